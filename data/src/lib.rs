@@ -1,0 +1,1 @@
+//! Croton's file formats and datasets.

@@ -1,0 +1,1 @@
+//! Croton's devices, fusion and kernels.

@@ -1,0 +1,237 @@
+//! Statistics over a whole pass.
+//!
+//! A phase's graph reduces each batch to a [`Summary`]. Summaries merge in the fixed tree over the
+//! batch index, so the result does not depend on who ran which batches, or when.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Array, DType, Result, ensure, error,
+    ops::{BinaryOp, Elementwise, Op},
+    tree,
+};
+
+/// What an accumulator gives. Each variant lists the parts of its summary, which have one shape.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Statistic {
+    /// A total, in 64 bits. Counts are totals too.
+    Sum,
+    /// A total in 64 bits, and an int64 count.
+    Mean,
+    /// The smallest value, and an int64 count. With a count of 0, a float gives NaN.
+    Min,
+    /// The largest value, and an int64 count.
+    Max,
+    /// An int64 count, a float64 mean, and the float64 sum of squared deviations from that mean.
+    Var { ddof: u32 },
+    /// As for `Var`.
+    Std { ddof: u32 },
+}
+
+/// The parts that a [`Statistic`] keeps about some batches.
+pub type Summary = Vec<Array>;
+
+fn combine(op: BinaryOp, a: &Array, b: &Array) -> Result<Array> {
+    Op::from(Elementwise::Binary(op)).evaluate_one(&[a, b])
+}
+
+fn malformed(statistic: Statistic) -> crate::Error {
+    error!(Value, "the summary of a {statistic:?} accumulator has the wrong parts")
+}
+
+impl Statistic {
+    /// The summary of the batches of `left` followed by those of `right`.
+    pub fn merge(self, left: &[Array], right: &[Array]) -> Result<Summary> {
+        let add = |a, b| combine(BinaryOp::Add, a, b);
+        Ok(match (self, left, right) {
+            (Self::Sum, [a], [b]) => vec![add(a, b)?],
+            (Self::Mean, [a, m], [b, n]) => vec![add(a, b)?, add(m, n)?],
+            (Self::Min, [a, m], [b, n]) => vec![combine(BinaryOp::Min, a, b)?, add(m, n)?],
+            (Self::Max, [a, m], [b, n]) => vec![combine(BinaryOp::Max, a, b)?, add(m, n)?],
+            (Self::Var { .. } | Self::Std { .. }, _, _) => {
+                let (a, b) = (Moments::of(self, left)?, Moments::of(self, right)?);
+                let counts = add(&left[0], &right[0])?;
+                let (means, squares): (Vec<_>, Vec<_>) = a.zip(b).map(|(a, b)| a.merge(b)).unzip();
+                let shape = counts.shape().to_vec();
+                vec![counts, Array::new(shape.clone(), means), Array::new(shape, squares)]
+            }
+            _ => return Err(malformed(self)),
+        })
+    }
+
+    /// The value that users see.
+    pub fn finish(self, summary: &[Array]) -> Result<Array> {
+        let float = |array: &Array| array.cast(DType::Float64);
+        let value = match (self, summary) {
+            (Self::Sum, [total]) => total.clone(),
+            (Self::Mean, [total, count]) => {
+                let dtype = total.dtype().promote(DType::Float64);
+                combine(BinaryOp::Div, &total.cast(dtype), &count.cast(dtype))?
+            }
+            (Self::Min | Self::Max, [extreme, count]) if extreme.dtype().is_float() => {
+                // count / count is 1, or NaN where nothing was seen.
+                let seen = combine(BinaryOp::Div, &float(count), &float(count))?;
+                combine(BinaryOp::Mul, extreme, &seen.cast(extreme.dtype()))?
+            }
+            (Self::Min | Self::Max, [extreme, _]) => extreme.clone(),
+            (Self::Var { ddof } | Self::Std { ddof }, _) => {
+                let variances = Moments::of(self, summary)?.map(|of| of.variance(ddof));
+                let root = matches!(self, Self::Std { .. });
+                Array::new(
+                    summary[0].shape(),
+                    variances.map(|v| if root { v.sqrt() } else { v }).collect(),
+                )
+            }
+            _ => return Err(malformed(self)),
+        };
+        Ok(value.with_canonical_nans())
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Moments {
+    count: f64,
+    mean: f64,
+    squares: f64,
+}
+
+impl Moments {
+    fn of(statistic: Statistic, summary: &[Array]) -> Result<impl Iterator<Item = Self>> {
+        let [count, mean, squares] = summary else { return Err(malformed(statistic)) };
+        let floats = count.ty().with_dtype(DType::Float64);
+        if count.dtype() != DType::Int64 || mean.ty() != floats || squares.ty() != floats {
+            return Err(malformed(statistic));
+        }
+        let parts = count.elements::<i64>().iter().zip(mean.elements()).zip(squares.elements());
+        Ok(parts.map(|((&count, &mean), &squares)| Self { count: count as f64, mean, squares }))
+    }
+
+    /// The mean and squared deviations of both (Chan, Golub and LeVeque, 1979).
+    fn merge(self, other: Self) -> (f64, f64) {
+        if self.count == 0.0 || other.count == 0.0 {
+            let only = if self.count == 0.0 { other } else { self };
+            return (only.mean, only.squares);
+        }
+        let (gap, share) = (other.mean - self.mean, other.count / (self.count + other.count));
+        (self.mean + gap * share, self.squares + other.squares + gap * gap * self.count * share)
+    }
+
+    fn variance(self, ddof: u32) -> f64 {
+        self.squares / (self.count - f64::from(ddof)).max(0.0)
+    }
+}
+
+/// The summaries of a whole subtree of batches: one for each of a phase's accumulators.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Subtree {
+    pub batches: Range<usize>,
+    pub summaries: Vec<Summary>,
+}
+
+/// The batches of a pass that are finished, as subtrees that cannot merge yet.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Forest {
+    /// In order, and never overlapping.
+    subtrees: Vec<Subtree>,
+}
+
+impl Forest {
+    /// Adds a subtree of a pass of `total` batches, and merges all that it completes.
+    ///
+    /// It refuses a batch that is already counted, and then changes nothing.
+    pub fn insert(
+        &mut self,
+        mut new: Subtree,
+        statistics: &[Statistic],
+        total: usize,
+    ) -> Result<()> {
+        let batches = new.batches.clone();
+        let whole = tree::cover(batches.clone(), total) == [batches.clone()];
+        let complete = new.summaries.len() == statistics.len();
+        ensure!(whole && complete, Value, "batches {batches:?} are not a subtree of {total}");
+        let at = self.subtrees.partition_point(|old| old.batches.end <= batches.start);
+        let counted = self.subtrees.get(at).is_some_and(|next| next.batches.start < batches.end);
+        ensure!(!counted, Value, "some of batches {batches:?} are already counted");
+
+        let merge = |left: &Subtree, right: &Subtree| -> Result<Subtree> {
+            let pairs = statistics.iter().zip(left.summaries.iter().zip(&right.summaries));
+            let summaries =
+                pairs.map(|(statistic, (a, b))| statistic.merge(a, b)).collect::<Result<_>>()?;
+            Ok(Subtree { batches: left.batches.start..right.batches.end, summaries })
+        };
+        let siblings = |left: &Subtree, right: &Subtree| {
+            tree::are_siblings(&left.batches, &right.batches, total)
+        };
+        let mut absorbed = at..at;
+        loop {
+            if let Some(left) =
+                self.subtrees[..absorbed.start].last().filter(|left| siblings(left, &new))
+            {
+                (new, absorbed.start) = (merge(left, &new)?, absorbed.start - 1);
+            } else if let Some(right) =
+                self.subtrees.get(absorbed.end).filter(|right| siblings(&new, right))
+            {
+                (new, absorbed.end) = (merge(&new, right)?, absorbed.end + 1);
+            } else {
+                self.subtrees.splice(absorbed, [new]);
+                return Ok(());
+            }
+        }
+    }
+
+    pub fn subtrees(&self) -> &[Subtree] {
+        &self.subtrees
+    }
+
+    pub fn into_subtrees(self) -> Vec<Subtree> {
+        self.subtrees
+    }
+
+    /// How many batches are finished.
+    pub fn batches(&self) -> usize {
+        self.subtrees.iter().map(|subtree| subtree.batches.len()).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn leaf(batch: usize, value: f64) -> Subtree {
+        let moments = vec![Array::scalar(1i64), Array::scalar(value), Array::scalar(0.0)];
+        Subtree { batches: batch..batch + 1, summaries: vec![vec![Array::scalar(value)], moments] }
+    }
+
+    const STATISTICS: [Statistic; 2] = [Statistic::Sum, Statistic::Var { ddof: 1 }];
+
+    #[test]
+    fn the_order_of_arrival_changes_no_bit() {
+        let values = [1e16, 1.0, -1e16, 1.0, 0.1, 0.7, 3.0];
+        let forest_for = |stride: usize| {
+            let mut forest = Forest::default();
+            for batch in (0..7).map(|i| (i * stride + 2) % 7) {
+                forest.insert(leaf(batch, values[batch]), &STATISTICS, 7).unwrap();
+            }
+            forest
+        };
+        let expected = ((1e16 + 1.0) + (-1e16 + 1.0)) + ((0.1 + 0.7) + 3.0);
+        assert_eq!(forest_for(1).subtrees()[0].summaries[0], [Array::scalar(expected)]);
+        (2..7).for_each(|stride| assert_eq!(forest_for(stride), forest_for(1)));
+    }
+
+    #[test]
+    fn a_batch_counts_once() {
+        let mut forest = Forest::default();
+        (0..3).for_each(|batch| {
+            forest.insert(leaf(batch, 1e9 + batch as f64), &STATISTICS, 3).unwrap()
+        });
+        assert!(forest.insert(leaf(1, 5.0), &STATISTICS, 3).is_err());
+        assert_eq!(
+            STATISTICS[1].finish(&forest.subtrees()[0].summaries[1]),
+            Ok(Array::scalar(1.0))
+        );
+    }
+}

@@ -1,0 +1,81 @@
+//! Reverse-mode differentiation. Gradients are ordinary expressions, so they nest.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::{Expr, Operand, Result, ensure, ops::Backward};
+
+/// The gradient of a scalar with respect to each of `targets`: `None` where no differentiable
+/// path leads from the target to it.
+pub fn gradients(loss: &Expr, targets: &[Expr]) -> Result<Vec<Option<Expr>>> {
+    ensure!(
+        loss.rank() == 0 && loss.dtype().is_float(),
+        Shape,
+        "grad needs one float to differentiate, but got {}; reduce it with mean or sum",
+        loss.ty()
+    );
+    pull_back(&[(loss.clone(), 1.0.beside(loss)?)], targets)
+}
+
+/// Carries each (value, its gradient) of `seeds` back to `targets`.
+pub fn pull_back(seeds: &[(Expr, Expr)], targets: &[Expr]) -> Result<Vec<Option<Expr>>> {
+    for target in targets {
+        let dtype = target.dtype();
+        ensure!(dtype.is_float(), DType, "grad needs a float to differentiate by, but got {dtype}");
+    }
+    let roots: Vec<_> = seeds.iter().map(|seed| seed.0.clone()).collect();
+    let history = Expr::history(&roots);
+
+    let mut varying: HashSet<_> = targets.iter().map(Expr::id).collect();
+    for node in &history {
+        if node.inputs.iter().any(|input| varying.contains(&input.id())) {
+            let floats = node.types.iter().enumerate().filter(|(_, ty)| ty.dtype.is_float());
+            varying.extend(floats.map(|(output, _)| (node.id, output)));
+        }
+    }
+
+    let mut uses = Uses::default();
+    for (value, gradient) in seeds {
+        uses.add(value, gradient.clone());
+    }
+    for node in history.into_iter().rev() {
+        let wanted: Vec<_> =
+            node.inputs.iter().map(|input| varying.contains(&input.id())).collect();
+        let outputs = Expr::outputs_of(node);
+        let arriving =
+            outputs.iter().map(|output| uses.total(output)).collect::<Result<Vec<_>>>()?;
+        if !wanted.contains(&true) || arriving.iter().all(Option::is_none) {
+            continue;
+        }
+        let or_zero =
+            |(gradient, output): (Option<Expr>, _)| gradient.map_or_else(|| 0.0.beside(output), Ok);
+        let gradients =
+            arriving.into_iter().zip(&outputs).map(or_zero).collect::<Result<Vec<_>>>()?;
+        let backward = Backward { inputs: &node.inputs, outputs: &outputs, gradients: &gradients };
+        for (index, input) in node.inputs.iter().enumerate().filter(|input| wanted[input.0]).rev() {
+            if let Some(gradient) = node.op.gradient(&backward, index)? {
+                node.origin.get().inspect(|origin| gradient.label(origin));
+                uses.add(input, gradient);
+            }
+        }
+    }
+    targets.iter().map(|target| uses.total(target)).collect()
+}
+
+/// What each use of a value adds to its gradient, last use first.
+#[derive(Default)]
+struct Uses(HashMap<(u64, usize), Vec<Expr>>);
+
+impl Uses {
+    fn add(&mut self, value: &Expr, gradient: Expr) {
+        self.0.entry(value.id()).or_default().push(gradient);
+    }
+
+    /// Adds the uses up in node order, once.
+    fn total(&mut self, value: &Expr) -> Result<Option<Expr>> {
+        let Some(terms) = self.0.get_mut(&value.id()) else { return Ok(None) };
+        let Some(first) = terms.pop() else { return Ok(None) };
+        let total = terms.drain(..).rev().try_fold(first, |sum, term| sum.add(term))?;
+        terms.push(total.clone());
+        Ok(Some(total))
+    }
+}

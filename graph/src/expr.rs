@@ -1,0 +1,170 @@
+//! Immutable expressions, over which composites and gradients are written.
+//!
+//! Their methods, which live with each op family, are strict: they neither broadcast nor promote.
+
+use std::{
+    collections::HashSet,
+    fmt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, Len, Result, Scalar, TensorType, error, ops::Op};
+
+/// The user's operation that a node is part of, for errors found while it runs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Origin {
+    pub op: String,
+    /// As in `job.toml:7:10`.
+    pub place: String,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.op, self.place)
+    }
+}
+
+pub(crate) struct Application {
+    /// Rises with time, so that sorting by it puts inputs first, in the order they were written.
+    pub(crate) id: u64,
+    pub(crate) op: Op,
+    pub(crate) inputs: Vec<Expr>,
+    pub(crate) types: Vec<TensorType>,
+    pub(crate) origin: OnceLock<Arc<Origin>>,
+}
+
+impl Drop for Application {
+    /// Unlinks a long history in a loop, where the default would recurse.
+    fn drop(&mut self) {
+        let mut orphans = std::mem::take(&mut self.inputs);
+        while let Some(expr) = orphans.pop() {
+            if let Some(mut last_use) = Arc::into_inner(expr.node) {
+                orphans.append(&mut last_use.inputs);
+            }
+        }
+    }
+}
+
+/// One output of an op applied to other expressions. Clones are the same value.
+#[derive(Clone)]
+pub struct Expr {
+    pub(crate) node: Arc<Application>,
+    pub(crate) output: usize,
+}
+
+impl Expr {
+    /// Applies an op with any number of outputs.
+    pub fn apply_all(op: impl Into<Op>, inputs: &[&Expr]) -> Result<Vec<Self>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let op = op.into();
+        let types = op.infer(&inputs.iter().map(|input| input.ty()).collect::<Vec<_>>())?;
+        let node = Arc::new(Application {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            op,
+            inputs: inputs.iter().copied().cloned().collect(),
+            types,
+            origin: OnceLock::new(),
+        });
+        Ok(Self::outputs_of(&node))
+    }
+
+    /// Applies an op with one output.
+    pub fn apply(op: impl Into<Op>, inputs: &[&Expr]) -> Result<Self> {
+        let outputs = <[Self; 1]>::try_from(Self::apply_all(op, inputs)?);
+        let [only] =
+            outputs.map_err(|all| error!(Value, "expected one output, not {}", all.len()))?;
+        Ok(only)
+    }
+
+    pub(crate) fn outputs_of(node: &Arc<Application>) -> Vec<Self> {
+        (0..node.types.len()).map(|output| Self { node: node.clone(), output }).collect()
+    }
+
+    /// Tells this value from every other in the process.
+    pub fn id(&self) -> (u64, usize) {
+        (self.node.id, self.output)
+    }
+
+    pub fn op(&self) -> &Op {
+        &self.node.op
+    }
+
+    pub fn inputs(&self) -> &[Expr] {
+        &self.node.inputs
+    }
+
+    pub fn ty(&self) -> &TensorType {
+        &self.node.types[self.output]
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.ty().dtype
+    }
+
+    pub fn shape(&self) -> &[Len] {
+        &self.ty().shape
+    }
+
+    pub fn rank(&self) -> usize {
+        self.ty().rank()
+    }
+
+    /// Credits `origin` with this node and the nodes under it that have no origin yet.
+    pub fn label(&self, origin: &Arc<Origin>) {
+        let mut pending = vec![self];
+        while let Some(expr) = pending.pop() {
+            if expr.node.origin.set(origin.clone()).is_ok() {
+                pending.extend(expr.inputs());
+            }
+        }
+    }
+
+    /// Every node that `roots` depend on, inputs first.
+    pub(crate) fn history(roots: &[Expr]) -> Vec<&Arc<Application>> {
+        let mut seen = HashSet::new();
+        let mut nodes = Vec::new();
+        let mut pending: Vec<_> = roots.iter().collect();
+        while let Some(expr) = pending.pop() {
+            if seen.insert(expr.node.id) {
+                nodes.push(&expr.node);
+                pending.extend(expr.inputs());
+            }
+        }
+        nodes.sort_unstable_by_key(|node| node.id);
+        nodes
+    }
+}
+
+impl fmt::Debug for Expr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.op().name(), self.ty())
+    }
+}
+
+/// An expression, or a number that takes the type of the expression it meets.
+pub trait Operand {
+    fn beside(self, other: &Expr) -> Result<Expr>;
+}
+
+impl Operand for &Expr {
+    fn beside(self, _: &Expr) -> Result<Expr> {
+        Ok(self.clone())
+    }
+}
+
+impl Operand for Expr {
+    fn beside(self, _: &Expr) -> Result<Expr> {
+        Ok(self)
+    }
+}
+
+impl Operand for f64 {
+    fn beside(self, other: &Expr) -> Result<Expr> {
+        Expr::full(other.ty(), Scalar::Float(self))
+    }
+}

@@ -1,0 +1,212 @@
+//! Graphs: flat, type-checked lists of nodes, in an order in which they can run.
+
+use std::{collections::HashMap, fmt, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Error, Expr, Len, Origin, Result, Symbol, TensorType, ensure,
+    limits::MAX_NODES,
+    ops::{Input, Op, Source},
+};
+
+/// An output of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Value {
+    pub node: usize,
+    pub output: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<Value>,
+    /// Worked out again whenever a graph is read.
+    #[serde(skip)]
+    pub types: Vec<TensorType>,
+    pub origin: Option<Arc<Origin>>,
+}
+
+impl Node {
+    /// Says which of the user's operations an error came from.
+    pub fn blame(&self, error: Error) -> Error {
+        match &self.origin {
+            Some(origin) => error.within(origin),
+            None => error.within(self.op.name()),
+        }
+    }
+}
+
+/// Nodes enter only through [`Graph::push`], so every graph is well typed, wherever it came from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
+pub struct Graph {
+    nodes: Vec<Node>,
+    outputs: Vec<Value>,
+}
+
+#[derive(Deserialize)]
+struct Unchecked {
+    nodes: Vec<Node>,
+    outputs: Vec<Value>,
+}
+
+impl TryFrom<Unchecked> for Graph {
+    type Error = Error;
+
+    fn try_from(Unchecked { nodes, outputs }: Unchecked) -> Result<Self> {
+        let mut graph = Self::default();
+        for node in nodes {
+            graph.push(node.op, node.inputs, node.origin)?;
+        }
+        graph.with_outputs(outputs)
+    }
+}
+
+impl Graph {
+    /// Lists all that `outputs` depend on, in the order it was written.
+    pub fn new(outputs: &[Expr]) -> Result<Self> {
+        let history = Expr::history(outputs);
+        check_size(history.len())?;
+        let places: HashMap<_, _> =
+            history.iter().enumerate().map(|(i, node)| (node.id, i)).collect();
+        let value_of = |expr: &Expr| Value { node: places[&expr.node.id], output: expr.output };
+        let nodes = history.iter().map(|node| Node {
+            op: node.op.clone(),
+            inputs: node.inputs.iter().map(value_of).collect(),
+            types: node.types.clone(),
+            origin: node.origin.get().cloned(),
+        });
+        Ok(Self { nodes: nodes.collect(), outputs: outputs.iter().map(value_of).collect() })
+    }
+
+    /// Appends a node, and gives its outputs.
+    pub fn push(
+        &mut self,
+        op: Op,
+        inputs: Vec<Value>,
+        origin: Option<Arc<Origin>>,
+    ) -> Result<Vec<Value>> {
+        let node = self.nodes.len();
+        check_size(node + 1)?;
+        self.check_values(&inputs)?;
+        let types = op.infer(&inputs.iter().map(|&input| self.ty(input)).collect::<Vec<_>>());
+        let mut added = Node { op, inputs, types: Vec::new(), origin };
+        added.types = types.map_err(|error| added.blame(error))?;
+        let outputs = (0..added.types.len()).map(|output| Value { node, output }).collect();
+        self.nodes.push(added);
+        Ok(outputs)
+    }
+
+    pub fn with_outputs(self, outputs: Vec<Value>) -> Result<Self> {
+        self.check_values(&outputs)?;
+        Ok(Self { outputs, ..self })
+    }
+
+    fn check_values(&self, values: &[Value]) -> Result<()> {
+        for &Value { node, output } in values {
+            let exists = self.nodes.get(node).is_some_and(|node| output < node.types.len());
+            ensure!(
+                exists,
+                Value,
+                "the graph uses output {output} of node {node} before it exists"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn outputs(&self) -> &[Value] {
+        &self.outputs
+    }
+
+    pub fn ty(&self, value: Value) -> &TensorType {
+        &self.nodes[value.node].types[value.output]
+    }
+
+    pub fn input_types(&self, node: &Node) -> Vec<&TensorType> {
+        node.inputs.iter().map(|&input| self.ty(input)).collect()
+    }
+
+    /// The input nodes, in the order that evaluators take their values.
+    pub fn inputs(&self) -> impl Iterator<Item = (&Input, &TensorType)> {
+        self.nodes.iter().filter_map(|node| match &node.op {
+            Op::Source(Source::Input(input, ty)) => Some((input, ty)),
+            _ => None,
+        })
+    }
+
+    /// Gives symbols their values, and checks every type rule again.
+    pub fn bind(&self, value_of: &dyn Fn(&Symbol) -> Option<Len>) -> Result<Self> {
+        let mut bound = Self::default();
+        for node in &self.nodes {
+            bound.push(node.op.bind(value_of)?, node.inputs.clone(), node.origin.clone())?;
+        }
+        bound.with_outputs(self.outputs.clone())
+    }
+
+    /// Drops the nodes that neither reach an output nor send anything.
+    pub fn pruned(self) -> Self {
+        let mut live: Vec<_> = self.nodes.iter().map(|node| node.types.is_empty()).collect();
+        self.outputs.iter().for_each(|output| live[output.node] = true);
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            if live[index] {
+                node.inputs.iter().for_each(|input| live[input.node] = true);
+            }
+        }
+        let mut places = vec![0; live.len()];
+        let mut nodes = Vec::new();
+        for (index, mut node) in self.nodes.into_iter().enumerate().filter(|node| live[node.0]) {
+            node.inputs.iter_mut().for_each(|input| input.node = places[input.node]);
+            places[index] = nodes.len();
+            nodes.push(node);
+        }
+        let outputs = self.outputs.iter().map(|&value| Value { node: places[value.node], ..value });
+        Self { nodes, outputs: outputs.collect() }
+    }
+
+    /// Builds the outputs as expressions, with the inputs that `replace` knows replaced.
+    pub fn instantiate(&self, replace: &dyn Fn(&Input) -> Option<Expr>) -> Result<Vec<Expr>> {
+        let mut built: Vec<Vec<Expr>> = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            if let Some(replacement) = node.op.as_input().and_then(replace) {
+                built.push(vec![replacement]);
+                continue;
+            }
+            let inputs: Vec<_> = node.inputs.iter().map(|v| &built[v.node][v.output]).collect();
+            let outputs = Expr::apply_all(node.op.clone(), &inputs)?;
+            if let (Some(output), Some(origin)) = (outputs.first(), &node.origin) {
+                output.label(origin);
+            }
+            built.push(outputs);
+        }
+        Ok(self.outputs.iter().map(|value| built[value.node][value.output].clone()).collect())
+    }
+}
+
+fn check_size(nodes: usize) -> Result<()> {
+    ensure!(nodes <= MAX_NODES, Limit, "the graph is over the limit of {MAX_NODES} nodes");
+    Ok(())
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.output {
+            0 => write!(f, "%{}", self.node),
+            output => write!(f, "%{}.{output}", self.node),
+        }
+    }
+}
+
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use crate::show_shape as list;
+        for (index, Node { op, inputs, types, .. }) in self.nodes.iter().enumerate() {
+            writeln!(f, "%{index} = {op:?} of {} -> {}", list(inputs), list(types))?;
+        }
+        write!(f, "outputs {}", list(&self.outputs))
+    }
+}

@@ -1,0 +1,182 @@
+//! A compiled job: plain data that the coordinator schedules and workers run.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Array, DType, Graph, Result, TensorType, accumulator::Statistic, philox};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub seed: u64,
+    pub epochs: u64,
+    pub variables: Vec<Variable>,
+    pub datasets: Vec<Dataset>,
+    pub phases: Vec<Phase>,
+    /// One bool, tested after each epoch. Like `keep` and `after`, it runs at the coordinator, and
+    /// may read variables, accumulators, `step` and `epoch`.
+    pub stop: Option<Graph>,
+    pub keep: Option<Keep>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Variable {
+    pub name: String,
+    /// Gives the starting value. Its only input, if any, is the random stream.
+    pub initializer: Graph,
+    /// An optimizer's state is committed like any variable, and left out of the results.
+    pub is_optimizer_state: bool,
+}
+
+/// After the last epoch, the variables go back to those of the epoch with the highest score, the
+/// earliest in a tie. A NaN score never wins over a number.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Keep {
+    /// One float64. `min` is written as the negated value.
+    pub score: Graph,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dataset {
+    pub name: String,
+    pub rows: usize,
+    pub columns: BTreeMap<String, Column>,
+}
+
+/// An array whose first axis is the dataset's rows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub source: ColumnSource,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ColumnSource {
+    /// A file, as it was when the job was compiled.
+    File { path: PathBuf, stamp: Stamp },
+    /// Values that travel with the job.
+    Inline(Array),
+}
+
+/// Equal for two looks at a file only if its contents did not change in between.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp(pub String);
+
+/// How a job file's paths become arrays. This crate opens no file itself.
+pub trait Resolver {
+    /// Finds the array that `path`, as written in the job, names, without reading its elements.
+    fn describe(&self, path: &str) -> Result<Column>;
+
+    /// Reads all of an array.
+    fn load(&self, column: &Column) -> Result<Array>;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum When {
+    Start,
+    #[default]
+    Epoch,
+    End,
+}
+
+/// One pass over a dataset.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Phase {
+    pub name: String,
+    pub when: When,
+    /// An index into [`Job::datasets`].
+    pub dataset: usize,
+    /// Rows in a batch. The dataset's last batch may be short.
+    pub batch: usize,
+    /// Batches in a pass: all of the dataset's, unless `steps` ends it sooner.
+    pub batches: usize,
+    /// Shards in a batch. 1 where the phase updates nothing, since its batches stay whole.
+    pub shards: usize,
+    pub shuffle: bool,
+    /// What one batch computes, written for the whole batch.
+    pub graph: Graph,
+    /// What each of the graph's outputs is for.
+    pub roles: Vec<Role>,
+    pub accumulators: Vec<Accumulator>,
+    pub writes: Vec<Written>,
+    pub after: Option<After>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// The next value of this one of [`Job::variables`], in the variable's type.
+    Update(usize),
+    /// A float scalar that stops the job if it is not finite.
+    Loss,
+    /// The next part of the batch's summary, for this one of [`Phase::accumulators`].
+    Summary(usize),
+    /// The batch's rows for this one of [`Phase::writes`], with the batch on the first axis.
+    Write(usize),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Accumulator {
+    pub name: String,
+    pub statistic: Statistic,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Written {
+    /// A relative path that stays inside the job's folder.
+    pub file: String,
+}
+
+/// Updates made once, at the end of a pass.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct After {
+    pub graph: Graph,
+    /// The one of [`Job::variables`] that each output sets.
+    pub variables: Vec<usize>,
+}
+
+impl Variable {
+    pub fn ty(&self) -> &TensorType {
+        self.initializer.ty(self.initializer.outputs()[0])
+    }
+}
+
+impl Phase {
+    /// The variables that each step sets.
+    pub fn updated(&self) -> impl Iterator<Item = usize> + '_ {
+        self.roles.iter().filter_map(|role| match role {
+            Role::Update(variable) => Some(*variable),
+            _ => None,
+        })
+    }
+
+    /// Whether each step depends on the one before, so that workers must share every batch.
+    pub fn is_lockstep(&self) -> bool {
+        self.updated().next().is_some()
+    }
+}
+
+impl Job {
+    /// The random stream that initializers draw from.
+    pub fn initial_stream(&self) -> u64 {
+        philox::derive("initializer", &[self.seed])
+    }
+
+    /// The random stream of one batch.
+    pub fn batch_stream(&self, epoch: u64, phase: usize, batch: usize) -> u64 {
+        philox::derive("batch", &[self.seed, epoch, phase as u64, batch as u64])
+    }
+
+    /// The key of an epoch's shuffle.
+    pub fn shuffle_key(&self, epoch: u64) -> u64 {
+        philox::derive("shuffle", &[self.seed, epoch])
+    }
+}
+
+/// The shards of a training batch on the CPU: the largest power of two up to a 32nd of its rows.
+pub fn default_shards(batch: usize) -> usize {
+    1 << (batch / 32).clamp(1, 64).ilog2()
+}

@@ -1,0 +1,33 @@
+//! Tensors, expressions, gradients, jobs and plans: everything that decides a result's bits.
+//!
+//! This crate does no I/O. [`Expr`] is what users and gradients build; [`Graph`] is the flat list
+//! that is stored, planned and run; [`reference`] defines what a graph computes.
+
+#![forbid(unsafe_code)]
+
+pub mod accumulator;
+mod array;
+pub mod autodiff;
+mod dtype;
+mod element;
+mod error;
+mod expr;
+mod graph;
+pub mod job;
+mod length;
+pub mod limits;
+pub mod math;
+pub mod ops;
+pub mod philox;
+pub mod reference;
+mod tensor_type;
+pub mod tree;
+
+pub use array::Array;
+pub use dtype::{DType, Kind};
+pub use element::{Bool, Complex64, Complex128, Element, Scalar, bf16, f16};
+pub use error::{Error, ErrorKind, Result};
+pub use expr::{Expr, Operand, Origin};
+pub use graph::{Graph, Node, Value};
+pub use length::{Len, Symbol};
+pub use tensor_type::{TensorType, show_shape};

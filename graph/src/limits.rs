@@ -1,0 +1,10 @@
+//! Bounds on what a job may ask for. Each is far above real use.
+
+/// Axes of one tensor.
+pub const MAX_RANK: usize = 32;
+/// Bytes of one tensor, whatever the device. Keeps all index arithmetic far from overflow.
+pub const MAX_TENSOR_BYTES: u64 = 1 << 48;
+/// Nodes of one graph.
+pub const MAX_NODES: usize = 1_000_000;
+/// Shards of one batch.
+pub const MAX_SHARDS: usize = 4096;

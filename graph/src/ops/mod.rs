@@ -1,0 +1,197 @@
+//! The primitive ops. Each family's file holds its type, gradient, sharding and reference rules,
+//! and the [`Expr`] methods that build it.
+
+mod composite;
+mod elementwise;
+mod index;
+mod matmul;
+mod movement;
+mod placed;
+mod reduce;
+mod source;
+
+pub use composite::Composite;
+pub use elementwise::{BinaryOp, CompareOp, Elementwise, UnaryOp};
+pub use index::{Index, IndexLayout, Indexing};
+pub use matmul::Matmul;
+pub use movement::{Movement, Stride};
+pub use placed::{Channel, PerShard, Placed};
+pub use reduce::{REDUCE_CHAIN, REDUCE_LANES, ReduceOp, Reduction};
+use serde::{Deserialize, Serialize};
+pub use source::{Input, Part, Source};
+
+use crate::{Array, Expr, Len, Result, Symbol, TensorType, ensure, error};
+
+/// What a gradient rule sees of a node.
+pub struct Backward<'a> {
+    pub inputs: &'a [Expr],
+    pub outputs: &'a [Expr],
+    /// The gradient with respect to each output.
+    pub gradients: &'a [Expr],
+}
+
+/// One way to run an op on parts of its inputs: cut the named axes at the same rows.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cut {
+    /// The axis cut in each input, or `None` where every part needs all of it.
+    pub inputs: Vec<Option<usize>>,
+    pub outputs: Vec<Pieces>,
+}
+
+/// How the results of the parts make up the whole result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pieces {
+    /// Side by side along this axis.
+    Along(usize),
+    /// Each is a partial result, to be combined by this op.
+    Partial(ReduceOp),
+}
+
+impl Cut {
+    fn along(inputs: impl Into<Vec<Option<usize>>>, axis: usize) -> Self {
+        Self { inputs: inputs.into(), outputs: vec![Pieces::Along(axis)] }
+    }
+
+    fn partial(inputs: impl Into<Vec<Option<usize>>>, op: ReduceOp) -> Self {
+        Self { inputs: inputs.into(), outputs: vec![Pieces::Partial(op)] }
+    }
+}
+
+/// The rules of an op family. All but `infer` may assume that `infer` accepted the inputs.
+trait Rules {
+    fn name(&self) -> &str;
+
+    fn infer(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>>;
+
+    /// The gradient with respect to one float input, or `None` where it is zero everywhere.
+    fn gradient(&self, node: &Backward<'_>, input: usize) -> Result<Option<Expr>>;
+
+    /// Every way to cut the op. With none, its inputs are gathered.
+    fn cuts(&self, inputs: &[&TensorType], outputs: &[TensorType]) -> Vec<Cut>;
+
+    fn evaluate(&self, inputs: &[&Array], outputs: &[TensorType]) -> Result<Vec<Array>>;
+
+    /// The lengths among the op's attributes.
+    fn lengths_mut(&mut self) -> Vec<&mut Len>;
+}
+
+macro_rules! families {
+    ($($family:ident),+) => {
+        /// A primitive op.
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum Op {
+            $($family($family)),+
+        }
+
+        impl Op {
+            fn rules(&self) -> &dyn Rules {
+                match self {
+                    $(Self::$family(op) => op),+
+                }
+            }
+
+            fn rules_mut(&mut self) -> &mut dyn Rules {
+                match self {
+                    $(Self::$family(op) => op),+
+                }
+            }
+        }
+
+        $(impl From<$family> for Op {
+            fn from(op: $family) -> Self {
+                Self::$family(op)
+            }
+        })+
+    };
+}
+
+families!(Source, Elementwise, Movement, Reduction, Matmul, Index, Composite, Placed);
+
+impl Op {
+    pub fn name(&self) -> &str {
+        self.rules().name()
+    }
+
+    pub fn as_input(&self) -> Option<&Input> {
+        match self {
+            Self::Source(Source::Input(input, _)) => Some(input),
+            _ => None,
+        }
+    }
+
+    /// The types of the outputs, or why the op refuses these inputs.
+    pub fn infer(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
+        let outputs = self.rules().infer(inputs)?;
+        outputs.iter().try_for_each(TensorType::check_limits)?;
+        Ok(outputs)
+    }
+
+    pub(crate) fn gradient(&self, node: &Backward<'_>, input: usize) -> Result<Option<Expr>> {
+        self.rules().gradient(node, input)
+    }
+
+    /// The ways to cut the op between the rows of a batch.
+    pub fn cuts(&self, inputs: &[&TensorType], outputs: &[TensorType]) -> Vec<Cut> {
+        let has_rows = |ty: &TensorType, axis: usize| ty.shape[axis].per_row().is_some();
+        let mut cuts = self.rules().cuts(inputs, outputs);
+        cuts.retain(|cut| {
+            let mut inputs = cut.inputs.iter().zip(inputs);
+            let mut outputs = cut.outputs.iter().zip(outputs);
+            inputs.all(|(axis, ty)| axis.is_none_or(|axis| has_rows(ty, axis)))
+                && outputs.all(|(pieces, ty)| match *pieces {
+                    Pieces::Along(axis) => has_rows(ty, axis),
+                    Pieces::Partial(_) => true,
+                })
+        });
+        cuts
+    }
+
+    /// The op that makes only `part` of this one's output, from the matching parts of its inputs.
+    pub fn restricted(&self, part: &Part) -> Self {
+        match self {
+            Self::Source(op) => op.restricted(part).into(),
+            Self::Movement(op) => op.restricted(part).into(),
+            // The others take their output's shape from their inputs.
+            other => other.clone(),
+        }
+    }
+
+    /// Runs the reference rule.
+    pub fn evaluate(&self, inputs: &[&Array]) -> Result<Vec<Array>> {
+        let types: Vec<_> = inputs.iter().map(|input| input.ty()).collect();
+        let outputs = self.infer(&types.iter().collect::<Vec<_>>())?;
+        self.rules().evaluate(inputs, &outputs)
+    }
+
+    /// Runs the reference rule of an op with one output.
+    pub fn evaluate_one(&self, inputs: &[&Array]) -> Result<Array> {
+        self.evaluate(inputs)?.pop().ok_or_else(|| error!(Value, "{} has no output", self.name()))
+    }
+
+    pub fn bind(&self, value_of: &dyn Fn(&Symbol) -> Option<Len>) -> Result<Self> {
+        if let Self::Composite(composite) = self {
+            return composite.bind(value_of).map(Self::Composite);
+        }
+        let mut bound = self.clone();
+        bound.rules_mut().lengths_mut().into_iter().for_each(|len| *len = len.bind(value_of));
+        Ok(bound)
+    }
+}
+
+fn operands<'a, const N: usize>(
+    op: &str,
+    inputs: &[&'a TensorType],
+) -> Result<[&'a TensorType; N]> {
+    let count = inputs.len();
+    inputs.try_into().map_err(|_| error!(Value, "{op} takes {N} inputs, but got {count}"))
+}
+
+fn check_axis(op: &str, axis: usize, ty: &TensorType) -> Result<()> {
+    ensure!(axis < ty.rank(), Shape, "{op} got axis {axis}, but {ty} has only {} axes", ty.rank());
+    Ok(())
+}
+
+fn shapes_agree(a: &[Len], b: &[Len]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.may_equal(b))
+}

@@ -1,0 +1,267 @@
+//! Reductions and scans, and the order in which they combine elements.
+//!
+//! The reduced elements are read in row-major order and dealt out to lanes: [`REDUCE_LANES`] of
+//! them when the last axis is reduced, and otherwise one, since a kernel then vectorises across
+//! outputs. A lane chains [`REDUCE_CHAIN`] elements at a time onto the identity. Its chains are
+//! combined in the fixed tree. Last, the upper half of the lanes is folded onto the lower half
+//! until one is left.
+
+use std::convert::Infallible;
+
+use ndarray::Axis;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Backward, BinaryOp, CompareOp, Cut, Movement, Op, Rules, Stride, check_axis, operands,
+};
+use crate::{
+    Array, DType, Element, Expr, Kind, Len, Operand, Result, Scalar, TensorType, ensure, tree,
+    with_element,
+};
+
+pub const REDUCE_LANES: usize = 16;
+pub const REDUCE_CHAIN: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ReduceOp {
+    Sum,
+    Prod,
+    Min,
+    Max,
+}
+
+impl ReduceOp {
+    #[inline(always)]
+    pub const fn binary(self) -> BinaryOp {
+        match self {
+            Self::Sum => BinaryOp::Add,
+            Self::Prod => BinaryOp::Mul,
+            Self::Min => BinaryOp::Min,
+            Self::Max => BinaryOp::Max,
+        }
+    }
+
+    #[inline(always)]
+    pub fn identity<T: Element>(self) -> T {
+        T::from_scalar(Scalar::Float(match self {
+            Self::Sum => 0.0,
+            Self::Prod => 1.0,
+            Self::Min => f64::INFINITY,
+            Self::Max if T::DTYPE == DType::Bool => 0.0,
+            Self::Max => f64::NEG_INFINITY,
+        }))
+    }
+
+    fn is_extreme(self) -> bool {
+        matches!(self, Self::Min | Self::Max)
+    }
+
+    fn fold<T: Element>(self, elements: &[T], lanes: usize) -> T {
+        let combine = |into: &mut [T], from: &[T]| {
+            into.iter_mut().zip(from).for_each(|(a, &b)| *a = a.binary(self.binary(), b));
+        };
+        let chains = elements.chunks(lanes * REDUCE_CHAIN).map(|block| {
+            let mut totals = [self.identity(); REDUCE_LANES];
+            block.chunks(lanes).for_each(|row| combine(&mut totals, row));
+            totals
+        });
+        let Ok(totals) = tree::combine_leaves(chains, |mut left, right| {
+            combine(&mut left, &right[..lanes]);
+            Ok::<_, Infallible>(left)
+        });
+        let Some(mut totals) = totals else { return self.identity() };
+        for half in (0..lanes.ilog2()).rev().map(|level| 1 << level) {
+            let (lower, upper) = totals.split_at_mut(half);
+            combine(lower, upper);
+        }
+        totals[0]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reduction {
+    /// Removes `axes`, which are in rising order.
+    Reduce { op: ReduceOp, axes: Vec<usize> },
+    /// The int64 index of the first largest or smallest element. The first NaN beats them all.
+    Arg { largest: bool, axis: usize },
+    /// Running sums: one chain, from zero, in index order.
+    Cumsum { axis: usize },
+}
+
+impl Reduction {
+    fn removed_axes(&self) -> &[usize] {
+        match self {
+            Self::Reduce { axes, .. } => axes,
+            Self::Arg { axis, .. } => std::slice::from_ref(axis),
+            Self::Cumsum { .. } => &[],
+        }
+    }
+
+    fn kept_axes(&self, rank: usize) -> Vec<usize> {
+        (0..rank).filter(|axis| !self.removed_axes().contains(axis)).collect()
+    }
+
+    fn compute<T: Element>(&self, x: &Array, shape: Vec<usize>) -> Result<Array> {
+        let rank = x.shape().len();
+        let order = [&self.kept_axes(rank), self.removed_axes()].concat();
+        let moved = Op::from(Movement::Permute(order)).evaluate_one(&[x])?;
+        let length = self.removed_axes().iter().map(|&axis| x.shape()[axis]).product::<usize>();
+        let groups = (0..shape.iter().product())
+            .map(|i: usize| &moved.elements::<T>()[i * length..][..length]);
+        Ok(match self {
+            Self::Reduce { op, axes } => {
+                let lanes = if axes.last() == Some(&(rank - 1)) { REDUCE_LANES } else { 1 };
+                Array::new(shape, groups.map(|group| op.fold(group, lanes)).collect())
+            }
+            Self::Arg { largest, .. } => Array::new(
+                shape,
+                groups.map(|group| first_extreme(group, *largest) as i64).collect(),
+            ),
+            Self::Cumsum { axis } => {
+                let mut sums = x.view::<T>().to_owned();
+                for lane in sums.lanes_mut(Axis(*axis)) {
+                    lane.into_iter().fold(T::zeroed(), |sum, element| {
+                        *element = sum.binary(BinaryOp::Add, *element);
+                        *element
+                    });
+                }
+                sums.into()
+            }
+        })
+    }
+}
+
+fn first_extreme<T: Element>(elements: &[T], largest: bool) -> usize {
+    let beats = |new: T, best: T| {
+        let (low, high) = if largest { (best, new) } else { (new, best) };
+        !best.is_nan() && (new.is_nan() || low.compare(CompareOp::Lt, high))
+    };
+    (1..elements.len()).fold(0, |best, i| if beats(elements[i], elements[best]) { i } else { best })
+}
+
+impl Rules for Reduction {
+    fn name(&self) -> &str {
+        match self {
+            Self::Reduce { op: ReduceOp::Sum, .. } => "sum",
+            Self::Reduce { op: ReduceOp::Prod, .. } => "prod",
+            Self::Reduce { op: ReduceOp::Min, .. } => "min",
+            Self::Reduce { op: ReduceOp::Max, .. } => "max",
+            Self::Arg { largest: true, .. } => "argmax",
+            Self::Arg { largest: false, .. } => "argmin",
+            Self::Cumsum { .. } => "cumsum",
+        }
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
+        let name = self.name();
+        let [x] = operands(name, inputs)?;
+        let axes = self.removed_axes();
+        axes.iter().try_for_each(|&axis| check_axis(name, axis, x))?;
+        let (picks_one, dtype) = match self {
+            Self::Reduce { op, axes } => {
+                let rising = !axes.is_empty() && axes.is_sorted_by(|a, b| a < b);
+                ensure!(
+                    rising,
+                    Value,
+                    "{name} needs distinct axes in rising order, but got {axes:?}"
+                );
+                (op.is_extreme(), x.dtype)
+            }
+            Self::Arg { .. } => (true, DType::Int64),
+            Self::Cumsum { axis } => (check_axis(name, *axis, x).map(|()| false)?, x.dtype),
+        };
+        if picks_one {
+            ensure!(x.dtype.kind() != Kind::Complex, DType, "{name} is not defined on {}", x.dtype);
+            let empty = axes.iter().any(|&axis| x.shape[axis].as_constant() == Some(0));
+            ensure!(!empty, Shape, "{name} needs at least one element, but got {x}");
+        } else {
+            let summable = x.dtype != DType::Bool && x.dtype == x.dtype.for_sums();
+            ensure!(summable, DType, "{name} is not defined on {}; cast it first", x.dtype);
+        }
+        let shape = self.kept_axes(x.rank()).into_iter().map(|axis| x.shape[axis].clone());
+        Ok(vec![TensorType::new(dtype, shape.collect::<Vec<_>>())])
+    }
+
+    fn gradient(&self, node: &Backward<'_>, _: usize) -> Result<Option<Expr>> {
+        let (x, y, g) = (&node.inputs[0], &node.outputs[0], &node.gradients[0]);
+        let axes = self.removed_axes();
+        let spread = |reduced: &Expr| reduced.unreduce(axes, x.shape());
+        let count = |marks: &Expr| marks.cast(x.dtype())?.reduce(ReduceOp::Sum, axes);
+        Ok(Some(match self {
+            Self::Reduce { op: ReduceOp::Sum, .. } => spread(g)?,
+            // Ties share the gradient evenly.
+            Self::Reduce { op: ReduceOp::Min | ReduceOp::Max, .. } => {
+                let chosen = x.compare(CompareOp::Eq, spread(y)?)?;
+                chosen.select(spread(&g.div(count(&chosen)?)?)?, 0.0)?
+            }
+            // The product of the other elements, without dividing by a zero.
+            Self::Reduce { op: ReduceOp::Prod, .. } => {
+                let zero = x.compare(CompareOp::Eq, 0.0)?;
+                let nonzero = zero.select(1.0.beside(x)?, x)?;
+                let others =
+                    spread(&g.mul(nonzero.reduce(ReduceOp::Prod, axes)?)?)?.div(nonzero)?;
+                spread(&count(&zero)?)?
+                    .compare(CompareOp::Eq, zero.cast(x.dtype())?)?
+                    .select(others, 0.0)?
+            }
+            Self::Cumsum { axis } => g.flip(*axis)?.cumsum(*axis)?.flip(*axis)?,
+            Self::Arg { .. } => return Ok(None),
+        }))
+    }
+
+    fn cuts(&self, inputs: &[&TensorType], _: &[TensorType]) -> Vec<Cut> {
+        let kept = self.kept_axes(inputs[0].rank());
+        let cut_at = |axis: usize| match (self, kept.binary_search(&axis)) {
+            (Self::Cumsum { axis: scanned }, _) if axis == *scanned => None,
+            (_, Ok(output_axis)) => Some(Cut::along([Some(axis)], output_axis)),
+            (Self::Reduce { op, .. }, Err(_)) => Some(Cut::partial([Some(axis)], *op)),
+            (Self::Arg { .. } | Self::Cumsum { .. }, Err(_)) => None,
+        };
+        (0..inputs[0].rank()).filter_map(cut_at).collect()
+    }
+
+    fn evaluate(&self, inputs: &[&Array], outputs: &[TensorType]) -> Result<Vec<Array>> {
+        let shape = outputs[0].fixed_shape()?;
+        Ok(vec![with_element!(inputs[0].dtype(), T => self.compute::<T>(inputs[0], shape))?])
+    }
+
+    fn lengths_mut(&mut self) -> Vec<&mut Len> {
+        Vec::new()
+    }
+}
+
+impl Expr {
+    /// Removes `axes`, which are in rising order. 16-bit floats are summed in float32.
+    pub fn reduce(&self, op: ReduceOp, axes: &[usize]) -> Result<Self> {
+        if axes.is_empty() {
+            return Ok(self.clone());
+        }
+        let wide = self.cast(self.dtype().for_sums())?;
+        Self::apply(Reduction::Reduce { op, axes: axes.to_vec() }, &[&wide])?.cast(self.dtype())
+    }
+
+    /// Repeats a reduction's result along the `axes` that it removed from `shape`.
+    pub fn unreduce(&self, axes: &[usize], shape: &[Len]) -> Result<Self> {
+        let kept = |(axis, len): (usize, &Len)| {
+            if axes.contains(&axis) { Len::new(1) } else { len.clone() }
+        };
+        self.reshape(&shape.iter().enumerate().map(kept).collect::<Vec<_>>())?.broadcast_to(shape)
+    }
+
+    pub fn arg_extreme(&self, largest: bool, axis: usize) -> Result<Self> {
+        Self::apply(Reduction::Arg { largest, axis }, &[self])
+    }
+
+    pub fn cumsum(&self, axis: usize) -> Result<Self> {
+        let wide = self.cast(self.dtype().for_sums())?;
+        Self::apply(Reduction::Cumsum { axis }, &[&wide])?.cast(self.dtype())
+    }
+
+    pub fn flip(&self, axis: usize) -> Result<Self> {
+        check_axis("flip", axis, self.ty())?;
+        let len = &self.shape()[axis];
+        self.slice(Stride { axis, start: len - &Len::new(1), step: -1 }, len.clone())
+    }
+}
