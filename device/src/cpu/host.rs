@@ -1,0 +1,36 @@
+//! How much memory this process may use.
+
+use std::{fs, path::Path};
+
+/// Physical memory, or the limit of this process's control group if that is lower.
+///
+/// Where the system tells neither, there is no known limit: `u64::MAX`.
+pub fn host_memory_bytes() -> u64 {
+    let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
+    let limit = cgroup_limit(Path::new("/sys/fs/cgroup"), &read("/proc/self/cgroup"));
+    physical_memory(&read("/proc/meminfo")).into_iter().chain(limit).min().unwrap_or(u64::MAX)
+}
+
+fn physical_memory(meminfo: &str) -> Option<u64> {
+    let total = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
+    total.split_whitespace().next()?.parse::<u64>().ok()?.checked_mul(1024)
+}
+
+/// The lowest limit on the groups in `membership` and their ancestors, in either cgroup version.
+fn cgroup_limit(root: &Path, membership: &str) -> Option<u64> {
+    let limit_of = |line: &str| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+        let (mount, file) = if controllers.is_empty() {
+            (root.to_owned(), "memory.max")
+        } else if controllers.split(',').any(|name| name == "memory") {
+            (root.join("memory"), "memory.limit_in_bytes")
+        } else {
+            return None;
+        };
+        let limit_at = |group: &Path| {
+            fs::read_to_string(mount.join(group).join(file)).ok()?.trim().parse::<u64>().ok()
+        };
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(limit_at).min()
+    };
+    membership.lines().filter_map(limit_of).min()
+}
