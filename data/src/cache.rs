@@ -1,0 +1,162 @@
+//! Decoded copies of the files that cannot be read in place.
+
+use std::{
+    env,
+    fs::{self, DirBuilder, File},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+    time::SystemTime,
+};
+
+use croton_graph::{Error, Result, error};
+use rustix::fs::Access;
+
+use crate::draft::{DRAFT_SUFFIX, Draft, is_at};
+
+const DEFAULT_LIMIT: u64 = 16 << 30;
+const ENTRY_SUFFIX: &str = ".rows";
+
+/// A folder of decoded arrays, which any number of processes may share.
+///
+/// An entry is named by a hash of what it was decoded from, and never changes once it is there.
+/// Its readers hold a shared lock on it, which keeps it from eviction.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    folder: PathBuf,
+    limit_bytes: u64,
+}
+
+impl Cache {
+    pub fn new(folder: impl Into<PathBuf>, limit_bytes: u64) -> Self {
+        Self { folder: folder.into(), limit_bytes }
+    }
+
+    /// The cache that `CROTON_CACHE_DIR` and `CROTON_CACHE_BYTES` describe, or the user's default.
+    pub fn from_env() -> Result<Self> {
+        let setting = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let limit_bytes = match setting("CROTON_CACHE_BYTES") {
+            None => DEFAULT_LIMIT,
+            Some(text) => text.to_str().and_then(|text| text.parse().ok()).ok_or_else(|| {
+                error!(Value, "CROTON_CACHE_BYTES must be a whole number of bytes, but is {text:?}")
+            })?,
+        };
+        if let Some(folder) = setting("CROTON_CACHE_DIR") {
+            return Ok(Self::new(folder, limit_bytes));
+        }
+        let in_home = setting("HOME").map(|home| Path::new(&home).join(".cache"));
+        let usual = [setting("XDG_CACHE_HOME").map(PathBuf::from), in_home].into_iter().flatten();
+        let writable = usual.map(|base| base.join("croton")).find(|folder| {
+            folder.is_absolute()
+                && create_private(folder).is_ok()
+                && rustix::fs::access(folder, Access::WRITE_OK).is_ok()
+        });
+        Ok(Self::new(writable.map_or_else(private_temp_folder, Ok)?, limit_bytes))
+    }
+
+    /// Opens the entry of `bytes` bytes for `key`, after `fill` has written it if it is not there.
+    pub(crate) fn entry(
+        &self,
+        key: blake3::Hash,
+        bytes: u64,
+        mut fill: impl FnMut(&File) -> Result<()>,
+    ) -> Result<File> {
+        let path = self.folder.join(format!("{}{ENTRY_SUFFIX}", key.to_hex()));
+        let failed = |cause| self.failure(cause);
+        loop {
+            if let Some(entry) = open_entry(&path, bytes).map_err(failed)? {
+                return Ok(entry);
+            }
+            create_private(&self.folder).map_err(failed)?;
+            let draft = Draft::claim(&path).map_err(failed)?;
+            // Another process may have filled it while we waited for the draft.
+            if let Some(entry) = open_entry(&path, bytes).map_err(failed)? {
+                return Ok(entry);
+            }
+            self.make_room(bytes);
+            fill(draft.file())?;
+            draft.publish().map_err(failed)?;
+        }
+    }
+
+    /// A file with no name, on the cache's disk, which vanishes however the process ends.
+    pub(crate) fn scratch(&self) -> Result<File> {
+        tempfile::tempfile_in(&self.folder).map_err(|cause| self.failure(cause))
+    }
+
+    pub(crate) fn failure(&self, cause: io::Error) -> Error {
+        unusable(&self.folder, cause)
+    }
+
+    /// Removes abandoned drafts, then the least recently used entries that nobody is reading.
+    fn make_room(&self, needed: u64) {
+        let mut entries = Vec::new();
+        for item in fs::read_dir(&self.folder).into_iter().flatten().flatten() {
+            let name = item.file_name();
+            let name = name.to_str().unwrap_or_default();
+            let drafted = name.strip_prefix('.').and_then(|name| name.strip_suffix(DRAFT_SUFFIX));
+            if drafted.is_some_and(is_entry_name) {
+                remove_if_unlocked(&item.path());
+            } else if is_entry_name(name)
+                && let Ok(metadata) = item.metadata()
+            {
+                entries.push((metadata.modified().ok(), metadata.len(), item.path()));
+            }
+        }
+        entries.sort();
+        let mut total = needed + entries.iter().map(|(_, bytes, _)| bytes).sum::<u64>();
+        for (_, bytes, path) in entries {
+            if total > self.limit_bytes && remove_if_unlocked(&path) {
+                total -= bytes;
+            }
+        }
+    }
+}
+
+fn open_entry(path: &Path, bytes: u64) -> io::Result<Option<File>> {
+    let file = match File::open(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => opened?,
+    };
+    file.lock_shared()?;
+    // Marks it as used. Only its owner may, and other users' reads are no less right for that.
+    let _ = file.set_modified(SystemTime::now());
+    Ok((file.metadata()?.len() == bytes).then_some(file))
+}
+
+/// The folder may hold the user's own files too, so only names of our making are ever removed.
+fn is_entry_name(name: &str) -> bool {
+    name.strip_suffix(ENTRY_SUFFIX).is_some_and(|key| blake3::Hash::from_hex(key).is_ok())
+}
+
+fn remove_if_unlocked(path: &Path) -> bool {
+    // NFS grants an exclusive lock only on a file that is open for writing.
+    File::options().write(true).open(path).is_ok_and(|file| {
+        file.try_lock().is_ok() && is_at(&file, path) && fs::remove_file(path).is_ok()
+    })
+}
+
+fn create_private(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+fn private_temp_folder() -> Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let folder = env::temp_dir().join(format!("croton-cache-{user}"));
+    let found = create_private(&folder).and_then(|()| fs::symlink_metadata(&folder));
+    let found = found.map_err(|cause| unusable(&folder, cause))?;
+    // Anyone can make this name first, and would then choose what we read.
+    if !found.is_dir() || found.uid() != user || found.mode() & 0o022 != 0 {
+        return Err(unusable(&folder, io::Error::other("other users can write to it")));
+    }
+    Ok(folder)
+}
+
+fn unusable(folder: &Path, cause: io::Error) -> Error {
+    error!(
+        Data,
+        "cannot keep a decoded copy in {}: {cause}; set CROTON_CACHE_DIR to a writable folder \
+         with enough space",
+        folder.display()
+    )
+}

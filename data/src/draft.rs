@@ -1,0 +1,104 @@
+//! Files that appear whole or not at all.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File, OpenOptions},
+    io::{self, BufWriter, Write},
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+use croton_graph::{Result, error};
+use rustix::fs::OFlags;
+
+pub(crate) const DRAFT_SUFFIX: &str = ".partial";
+
+/// Writes a file, and any folders above it. Readers see the old file or all of the new one, even
+/// after a kill or a power cut.
+pub fn publish_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let failed = |cause: io::Error| {
+        error!(
+            Data,
+            "cannot write {}: {cause}; check the folder's permissions and free space",
+            path.display()
+        )
+    };
+    create_folder_durably(folder_of(path)).map_err(failed)?;
+    let draft = Draft::claim(path).map_err(failed)?;
+    let mut out = BufWriter::with_capacity(1 << 18, draft.file());
+    write(&mut out).map_err(|cause| cause.within(path.display()))?;
+    out.flush().map_err(failed)?;
+    drop(out);
+    draft.publish().map_err(failed)
+}
+
+/// The next contents of a file, under a hidden name beside it. Dropping it discards them.
+///
+/// The name is fixed and the draft is locked, so writers of one file take turns, and what a killed
+/// writer left is taken over by the next.
+pub(crate) struct Draft {
+    file: File,
+    path: PathBuf,
+    target: PathBuf,
+    is_published: bool,
+}
+
+impl Draft {
+    /// Waits for any other writer of `target`, and starts empty.
+    pub fn claim(target: &Path) -> io::Result<Self> {
+        let mut name = OsString::from(".");
+        name.push(target.file_name().ok_or(io::ErrorKind::IsADirectory)?);
+        name.push(DRAFT_SUFFIX);
+        let path = target.with_file_name(name);
+        let mut options = OpenOptions::new();
+        options.write(true).create(true).custom_flags(OFlags::NOFOLLOW.bits() as i32);
+        loop {
+            let file = options.open(&path)?;
+            file.lock()?;
+            // The writer we waited for has renamed or removed the file that we opened.
+            if is_at(&file, &path) {
+                file.set_len(0)?;
+                return Ok(Self { file, path, target: target.into(), is_published: false });
+            }
+        }
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn publish(mut self) -> io::Result<()> {
+        self.file.sync_all()?;
+        fs::rename(&self.path, &self.target)?;
+        self.is_published = true;
+        File::open(folder_of(&self.target))?.sync_all()
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if !self.is_published {
+            // If this fails, the next writer takes the draft over.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// Whether `path` still names this open file.
+pub(crate) fn is_at(file: &File, path: &Path) -> bool {
+    match (file.metadata(), fs::symlink_metadata(path)) {
+        (Ok(open), Ok(named)) => (open.dev(), open.ino()) == (named.dev(), named.ino()),
+        _ => false,
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn create_folder_durably(folder: &Path) -> io::Result<()> {
+    let is_new = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
+    let new: Vec<&Path> = folder.ancestors().take_while(is_new).collect();
+    fs::create_dir_all(folder)?;
+    new.into_iter().try_for_each(|folder| File::open(folder_of(folder))?.sync_all())
+}

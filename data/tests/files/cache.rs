@@ -1,0 +1,101 @@
+//! The cache is filled once, survives its writers, and stays within its bound.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
+    sync::Barrier,
+    thread,
+    time::SystemTime,
+};
+
+use croton_data::{Cache, Reader};
+use croton_graph::job::Column;
+
+use crate::fixture::*;
+
+fn packed(folder: &Folder, seed: u64, bytes: usize) -> Column {
+    folder.put(&format!("{seed}.gz"), &gzip(&idx(8, &[bytes as u32], &noise(seed, bytes)))).unwrap()
+}
+
+/// The seeds of the cache's entries, found from their contents.
+fn cached_seeds(folder: &Folder) -> Vec<u64> {
+    let entries = folder.list("cache").into_iter();
+    let entries: Vec<_> =
+        entries.map(|name| fs::read(folder.path("cache").join(name)).unwrap()).collect();
+    (0..10).filter(|&seed| entries.iter().any(|entry| entry.starts_with(&noise(seed, 8)))).collect()
+}
+
+#[test]
+fn a_plain_file_is_read_in_place() {
+    let folder = Folder::new();
+    folder.read(&npy("<f8", false, &[2, 2], &[0; 32])).unwrap();
+    folder.read(&npy(">u1", true, &[1, 4], &[0; 4])).unwrap();
+    assert!(!folder.path("cache").exists());
+}
+
+#[test]
+fn readers_that_race_share_one_entry() {
+    let (folder, bytes) = (Folder::new(), 5 << 20);
+    let (column, start) = (packed(&folder, 0, bytes), Barrier::new(4));
+    let race = || {
+        start.wait();
+        let array = folder.open(&column).unwrap().read_all().unwrap();
+        assert!(*array.bytes() == noise(0, bytes));
+        let entry = folder.list("cache").pop().unwrap();
+        fs::metadata(folder.path("cache").join(entry)).unwrap().ino()
+    };
+    let inodes =
+        thread::scope(|scope| [(); 4].map(|()| scope.spawn(race)).map(|t| t.join().unwrap()));
+    assert_eq!(inodes, [inodes[0]; 4]);
+    assert_eq!(folder.list("cache").len(), 1);
+}
+
+#[test]
+fn what_killed_writers_left_is_never_read_and_is_cleared() {
+    let folder = Folder::new();
+    let column = packed(&folder, 0, 100);
+    folder.open(&column).unwrap();
+    let (cache, entry) = (folder.path("cache"), folder.list("cache").remove(0));
+    fs::write(cache.join(&entry), [7; 50]).unwrap();
+    fs::write(cache.join(format!(".{entry}.partial")), [7; 500]).unwrap();
+    fs::write(cache.join(format!(".{}.rows.partial", "0".repeat(64))), [7; 500]).unwrap();
+    assert_eq!(*folder.open(&column).unwrap().read_all().unwrap().bytes(), noise(0, 100));
+    assert_eq!(folder.list("cache"), [entry]);
+}
+
+#[test]
+fn new_contents_under_an_old_name_are_decoded_again() {
+    let folder = Folder::new();
+    for value in [1, 2, 1] {
+        assert_eq!(folder.read(&gzip(&idx(8, &[1], &[value]))).unwrap().elements::<u8>(), [value]);
+    }
+    assert_eq!(folder.list("cache").len(), 2);
+}
+
+#[test]
+fn the_least_recently_used_entry_that_is_not_open_goes_first() {
+    let folder = Folder::new();
+    let cache = Cache::new(folder.path("cache"), 300);
+    let open = |seed, bytes| Reader::open_in(&packed(&folder, seed, bytes), &cache).unwrap();
+    let held = open(0, 100);
+    drop((open(1, 100), open(2, 100)));
+    for name in folder.list("cache") {
+        let entry = File::open(folder.path("cache").join(name)).unwrap();
+        entry.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    }
+    fs::write(folder.path("cache/mine.rows"), [0; 1000]).unwrap();
+    drop((open(1, 100), open(3, 100)));
+    assert_eq!(cached_seeds(&folder), [0, 1, 3]);
+
+    drop(held);
+    assert_eq!(open(4, 1000).rows(), 1000);
+    assert_eq!(cached_seeds(&folder), [4]);
+    assert!(folder.path("cache/mine.rows").exists());
+}
+
+#[test]
+fn an_unusable_cache_names_the_setting() {
+    let folder = Folder::new();
+    fs::write(folder.path("cache"), "a file").unwrap();
+    assert_refused(folder.open(&packed(&folder, 0, 10)), &["0.gz", "CROTON_CACHE_DIR"]);
+}

@@ -1,0 +1,9 @@
+//! The data crate, through its public interface, on files that each test makes.
+
+mod cache;
+mod fixture;
+mod formats;
+mod order;
+mod refusals;
+mod stamps;
+mod writing;
