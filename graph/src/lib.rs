@@ -12,14 +12,17 @@ mod dtype;
 mod element;
 mod error;
 mod expr;
+pub mod functions;
 mod graph;
 pub mod job;
+mod language;
 mod length;
 pub mod limits;
 pub mod math;
 pub mod ops;
 pub mod philox;
 pub mod reference;
+pub mod registry;
 mod tensor_type;
 pub mod tree;
 

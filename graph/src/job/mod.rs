@@ -1,8 +1,20 @@
 //! A compiled job: plain data that the coordinator schedules and workers run.
 
+mod accumulation;
+mod builder;
+mod file;
+mod names;
+mod optimizer;
+mod phase;
+mod spec;
+
 use std::{collections::BTreeMap, path::PathBuf};
 
+pub use accumulation::{Accumulation, Measure};
+pub use file::{Compiled, JobFile, compile};
+pub use optimizer::{Method, Optimizer};
 use serde::{Deserialize, Serialize};
+pub use spec::{Goal, JobSpec, Minimize, PhaseSpec, Refusal, total_steps};
 
 use crate::{Array, DType, Graph, Result, TensorType, accumulator::Statistic, philox};
 

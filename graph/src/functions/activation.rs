@@ -1,0 +1,173 @@
+//! Activations. Those whose plain formula would overflow are composites with their own gradients.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use super::{
+    reduction::{in_float, spread},
+    resolve_axis,
+    term::to_float,
+};
+use crate::{
+    Expr, Operand, Result, error,
+    ops::{
+        BinaryOp, CompareOp, Composite, Elementwise, Movement, Op, ReduceOp, Source,
+        UnaryOp::{Abs, Erf, Exp, Expm1, Log, Log1p, Neg, Tanh},
+    },
+    registry::define_ops,
+};
+
+/// A composite of one input. `gradient` takes the input, the output and the output's gradient.
+fn with_gradient(
+    name: &str,
+    attributes: &[i64],
+    x: &Expr,
+    body: impl FnOnce(&Expr) -> Result<Expr>,
+    gradient: impl FnOnce(&Expr, &Expr, &Expr) -> Result<Expr>,
+) -> Result<Expr> {
+    let x = to_float(x)?;
+    let op = Composite::trace(name, attributes, &[&x], |x| Ok(vec![in_float(&x[0], body)?]))?
+        .with_gradient(&[&x], |node| {
+            Ok(vec![gradient(&node.inputs[0], &node.outputs[0], &node.gradients[0])?])
+        })?;
+    Expr::apply(op, &[&x])
+}
+
+/// NaN stays NaN, and the gradient at 0 is 0.
+pub fn relu(x: &Expr) -> Result<Expr> {
+    x.compare(CompareOp::Le, 0.0)?.select(0.0.beside(x)?, x)
+}
+
+pub fn leaky_relu(x: &Expr, slope: f64) -> Result<Expr> {
+    let x = to_float(x)?;
+    x.compare(CompareOp::Le, 0.0)?.select(x.mul(slope)?, &x)
+}
+
+pub fn elu(x: &Expr, alpha: f64) -> Result<Expr> {
+    let x = to_float(x)?;
+    let negative = x.compare(CompareOp::Le, 0.0)?;
+    // An overflow on the side not taken would still make the gradient NaN.
+    negative.select(negative.select(&x, 0.0)?.unary(Expm1)?.mul(alpha)?, &x)
+}
+
+pub fn sigmoid(x: &Expr) -> Result<Expr> {
+    with_gradient(
+        "sigmoid",
+        &[],
+        x,
+        |x| 1.0.beside(x)?.div(x.unary(Neg)?.unary(Exp)?.add(1.0)?),
+        |_, y, g| g.mul(y.mul(1.0.beside(y)?.sub(y)?)?),
+    )
+}
+
+pub fn softplus(x: &Expr) -> Result<Expr> {
+    with_gradient(
+        "softplus",
+        &[],
+        x,
+        |x| relu(x)?.add(x.unary(Abs)?.unary(Neg)?.unary(Exp)?.unary(Log1p)?),
+        |x, _, g| g.mul(sigmoid(x)?),
+    )
+}
+
+pub fn silu(x: &Expr) -> Result<Expr> {
+    in_float(x, |x| x.mul(sigmoid(x)?))
+}
+
+pub fn gelu(x: &Expr) -> Result<Expr> {
+    in_float(x, |x| x.mul(0.5)?.mul(x.mul(FRAC_1_SQRT_2)?.unary(Erf)?.add(1.0)?))
+}
+
+/// The approximation of [`gelu`] by `tanh`.
+pub fn gelu_tanh(x: &Expr) -> Result<Expr> {
+    in_float(x, |x| {
+        let inner = x.add(x.mul(x)?.mul(x)?.mul(0.044715)?)?.mul(FRAC_2_SQRT_PI * FRAC_1_SQRT_2)?;
+        x.mul(0.5)?.mul(inner.unary(Tanh)?.add(1.0)?)
+    })
+}
+
+pub fn softmax(x: &Expr, axis: i64) -> Result<Expr> {
+    let axes = [resolve_axis(axis, x.rank())?];
+    with_gradient(
+        "softmax",
+        &[axes[0] as i64],
+        x,
+        |x| {
+            let weights = x.sub(spread(x, ReduceOp::Max, &axes)?)?.unary(Exp)?;
+            weights.div(spread(&weights, ReduceOp::Sum, &axes)?)
+        },
+        |_, y, g| y.mul(g.sub(spread(&g.mul(y)?, ReduceOp::Sum, &axes)?)?),
+    )
+}
+
+pub fn log_softmax(x: &Expr, axis: i64) -> Result<Expr> {
+    let axes = [resolve_axis(axis, x.rank())?];
+    with_gradient(
+        "log_softmax",
+        &[axes[0] as i64],
+        x,
+        |x| {
+            let shifted = x.sub(spread(x, ReduceOp::Max, &axes)?)?;
+            let total = shifted.unary(Exp)?.reduce(ReduceOp::Sum, &axes)?;
+            shifted.sub(total.unary(Log)?.unreduce(&axes, x.shape())?)
+        },
+        |_, y, g| g.sub(y.unary(Exp)?.mul(spread(g, ReduceOp::Sum, &axes)?)?),
+    )
+}
+
+/// The input and attributes of `expr`, if it is the composite `name`.
+fn made_by<'a>(name: &str, expr: &'a Expr) -> Option<(&'a Expr, &'a [i64])> {
+    match (expr.op(), expr.inputs()) {
+        (Op::Composite(op), [x]) if op.name == name => Some((x, &op.attributes)),
+        _ => None,
+    }
+}
+
+fn is_ones(mut expr: &Expr) -> bool {
+    while let Op::Movement(Movement::Reshape(_) | Movement::Broadcast(_)) = expr.op() {
+        expr = &expr.inputs()[0];
+    }
+    let Op::Source(Source::Constant(array)) = expr.op() else { return false };
+    array.count() == 1 && array.to_vec::<f64>() == [1.0]
+}
+
+/// The logarithm, taken from the logits where `p` is a probability that may have rounded to 0.
+pub(super) fn stable_log(p: &Expr) -> Result<Expr> {
+    if let Some((x, &[axis])) = made_by("softmax", p) {
+        return log_softmax(x, axis);
+    }
+    if let Some((x, _)) = made_by("sigmoid", p) {
+        return softplus(&x.unary(Neg)?)?.unary(Neg);
+    }
+    if let (Op::Elementwise(Elementwise::Binary(BinaryOp::Sub)), [one, q]) = (p.op(), p.inputs())
+        && let Some((x, _)) = made_by("sigmoid", q)
+        && is_ones(one)
+    {
+        return softplus(x)?.unary(Neg);
+    }
+    p.unary(Log)
+}
+
+define_ops! {
+    /// `x` where it is positive, and 0 elsewhere.
+    relu(x: Expr) => relu(&x);
+    /// `x` where it is positive, and `negative_slope * x` elsewhere.
+    leaky_relu(x: Expr, negative_slope: f64 = 0.01) => leaky_relu(&x, negative_slope);
+    /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+    elu(x: Expr, alpha: f64 = 1.0) => elu(&x, alpha);
+    /// `1 / (1 + exp(-x))`.
+    sigmoid(x: Expr) => sigmoid(&x);
+    /// `log(1 + exp(x))`, without overflow.
+    softplus(x: Expr) => softplus(&x);
+    /// `x * sigmoid(x)`.
+    silu(x: Expr) => silu(&x);
+    /// `x` times the normal distribution function at `x`. `approximate="tanh"` is the faster form.
+    gelu(x: Expr, approximate: String = "none") => match approximate.as_str() {
+        "none" => gelu(&x),
+        "tanh" => gelu_tanh(&x),
+        other => Err(error!(Value, "`approximate` is \"none\" or \"tanh\", but got {other:?}")),
+    };
+    /// `exp(x)`, scaled to sum to 1 along an axis.
+    softmax(x: Expr, axis: i64 = -1) => softmax(&x, axis);
+    /// The logarithm of `softmax`, without overflow.
+    log_softmax(x: Expr, axis: i64 = -1) => log_softmax(&x, axis);
+}

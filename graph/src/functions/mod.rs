@@ -1,0 +1,56 @@
+//! The functions that users call: NumPy's where NumPy has them, and otherwise PyTorch's.
+//!
+//! They broadcast, promote and take negative axes, and build on the strict methods of
+//! [`Expr`](crate::Expr). Each file ends with its entries in the [`Registry`].
+
+mod activation;
+mod arithmetic;
+mod attention;
+mod axes;
+mod broadcast;
+mod creation;
+mod indexing;
+mod layers;
+mod linalg;
+mod loss;
+mod model;
+mod random;
+mod reduction;
+pub(crate) mod rewrite;
+mod shape;
+mod term;
+mod unary;
+
+pub use activation::*;
+pub use arithmetic::*;
+pub use attention::*;
+pub use axes::{Axes, resolve_axis};
+pub use creation::*;
+pub use indexing::*;
+pub use layers::*;
+pub use linalg::*;
+pub use loss::*;
+pub use model::*;
+pub use random::*;
+pub use reduction::*;
+pub use shape::*;
+pub use term::{Term, float_dtype, promote};
+pub use unary::*;
+
+use crate::registry::Registry;
+
+pub(crate) fn register_all(registry: &mut Registry) {
+    arithmetic::register(registry.section("Arithmetic, comparison and logic"));
+    unary::register(registry.section("Functions of one element"));
+    reduction::register(registry.section("Reductions"));
+    shape::register(registry.section("Shapes"));
+    indexing::register(registry.section("Indexing"));
+    linalg::register(registry.section("Products"));
+    creation::register(registry.section("New tensors"));
+    random::register(registry.section("Random numbers"));
+    model::register(registry.section("Variables and gradients"));
+    activation::register(registry.section("Activations"));
+    attention::register(registry.section("Attention"));
+    loss::register(registry.section("Losses"));
+    layers::register(registry.section("Layers"));
+}

@@ -1,0 +1,202 @@
+//! What expressions share beyond their values: variables, running statistics and random keys.
+
+use std::collections::HashMap;
+
+use super::{
+    Term,
+    rewrite::{Rewriter, inputs_of, needs_batch},
+};
+use crate::{
+    DType, Expr, Operand, Result, TensorType, autodiff, ensure, error, limits::MAX_BUILD_WORK,
+    ops::Input, philox, registry::define_ops,
+};
+
+/// A shared variable.
+#[derive(Clone, Debug)]
+pub struct Declared {
+    pub name: String,
+    /// Reads the variable.
+    pub value: Expr,
+    /// Depends on no input but the random stream.
+    pub initial: Expr,
+    /// False for a running statistic, which no optimizer may touch.
+    pub is_trainable: bool,
+}
+
+/// `variable = decay * variable + addend`, in each step of a training phase that computes `cause`.
+#[derive(Clone, Debug)]
+pub struct RunningUpdate {
+    pub variable: Expr,
+    pub cause: Expr,
+    pub decay: f64,
+    pub addend: Expr,
+}
+
+#[derive(Debug, Default)]
+pub struct Model {
+    variables: Vec<Declared>,
+    positions: HashMap<String, usize>,
+    running_updates: Vec<RunningUpdate>,
+    site: String,
+    draws: HashMap<String, u64>,
+    work: usize,
+}
+
+impl Model {
+    /// In the order of their declaration.
+    pub fn variables(&self) -> &[Declared] {
+        &self.variables
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&Declared> {
+        self.positions.get(name).map(|&position| &self.variables[position])
+    }
+
+    pub fn running_updates(&self) -> &[RunningUpdate] {
+        &self.running_updates
+    }
+
+    /// Names the place that the next random keys belong to, so that a draw added in one place
+    /// leaves the numbers of all others alone.
+    pub fn draw_for(&mut self, site: &str) {
+        site.clone_into(&mut self.site);
+    }
+
+    pub fn next_key(&mut self) -> u64 {
+        let draws = self.draws.entry(self.site.clone()).or_default();
+        *draws += 1;
+        philox::derive(&format!("draw {}", self.site), &[*draws])
+    }
+
+    /// Counts work whose cost is out of proportion to the text that asked for it.
+    pub(crate) fn spend(&mut self, work: usize) -> Result<()> {
+        self.work = self.work.saturating_add(work);
+        ensure!(
+            self.work <= MAX_BUILD_WORK,
+            Limit,
+            "building the graph is over the limit of {MAX_BUILD_WORK} nodes and list items"
+        );
+        Ok(())
+    }
+
+    fn spend_on(&mut self, expr: &Expr, cost_per_node: usize) -> Result<()> {
+        self.spend(0)?;
+        let nodes = Expr::history(std::slice::from_ref(expr)).len();
+        self.spend(nodes * cost_per_node)
+    }
+
+    /// Declares a variable. Other variables in `initial` stand for their own starting values.
+    pub fn shared(&mut self, name: &str, initial: &Expr) -> Result<Expr> {
+        ensure!(
+            self.variable(name).is_none(),
+            Value,
+            "there is already a variable `{name}`; give this one another name"
+        );
+        let start_of = |input: &Input| match input {
+            Input::Variable(name) => self.variable(name).map(|other| other.initial.clone()),
+            _ => None,
+        };
+        let initial = Rewriter::new(&start_of).rebuild(std::slice::from_ref(initial))?;
+        self.spend_on(&initial[0], 1)?;
+        if let Some(input) = inputs_of(&initial).into_keys().find(|input| *input != Input::Stream) {
+            return Err(error!(
+                Value,
+                "the starting value of `{name}` cannot depend on {input}; set it from the data \
+                 with a phase's `after`"
+            ));
+        }
+        let is_fixed = !needs_batch(&initial);
+        ensure!(is_fixed, Shape, "the variable `{name}` cannot depend on the batch's length");
+        self.declare(name, initial[0].clone(), true)
+    }
+
+    /// A layer's variable: a new one, or the one that already has the name. `initial` is given a
+    /// random key that depends on nothing but the name.
+    pub fn layer_variable(
+        &mut self,
+        name: &str,
+        is_trainable: bool,
+        initial: impl FnOnce(u64) -> Result<Expr>,
+    ) -> Result<Expr> {
+        let initial = initial(philox::derive(&format!("variable {name}"), &[]))?;
+        let ty = initial.ty();
+        ensure!(
+            ty.fixed_shape().is_ok(),
+            Shape,
+            "`{name}` would be {ty}, but a variable cannot depend on the batch's length; give \
+             the input an axis of features, as `x[:, None]` does"
+        );
+        let Some(Declared { value, .. }) = self.variable(name) else {
+            return self.declare(name, initial, is_trainable);
+        };
+        ensure!(
+            value.ty() == ty,
+            Shape,
+            "`{name}` is already {}, but here it must be {ty}; layers with one name share their \
+             weights, so give this one another",
+            value.ty()
+        );
+        Ok(value.clone())
+    }
+
+    fn declare(&mut self, name: &str, initial: Expr, is_trainable: bool) -> Result<Expr> {
+        let is_word = |part: &str| {
+            !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-'))
+        };
+        ensure!(
+            name.split('.').all(is_word),
+            Value,
+            "{name:?} cannot name a variable: use letters, digits, `_` and `-`, with dots between"
+        );
+        let value = Expr::input(Input::Variable(name.into()), initial.ty().clone())?;
+        self.positions.insert(name.into(), self.variables.len());
+        self.variables.push(Declared {
+            name: name.into(),
+            value: value.clone(),
+            initial,
+            is_trainable,
+        });
+        Ok(value)
+    }
+
+    pub fn add_running_update(&mut self, update: RunningUpdate) {
+        self.running_updates.push(update);
+    }
+}
+
+/// Whether the phase trains.
+pub fn training() -> Result<Expr> {
+    Expr::input(Input::Training, TensorType::new(DType::Bool, []))
+}
+
+/// `in_training` where `mode` holds, which by default is where the phase trains.
+pub(super) fn by_mode(mode: Option<&Term>, in_training: &Expr, otherwise: &Expr) -> Result<Expr> {
+    let holds = mode.map_or_else(training, Term::expr)?;
+    let is_flag = holds.dtype() == DType::Bool && holds.rank() == 0;
+    ensure!(is_flag, DType, "`training` must be True or False, but got {}", holds.ty());
+    holds.broadcast_to(otherwise.shape())?.select(in_training, otherwise)
+}
+
+/// The gradient of a scalar. It is zero where `loss` does not depend on `target`.
+pub fn grad(loss: &Expr, target: &Expr) -> Result<Expr> {
+    let found = autodiff::gradients(loss, std::slice::from_ref(target))?.pop().flatten();
+    found.map_or_else(|| 0.0.beside(target), Ok)
+}
+
+/// Nodes that a gradient adds for each node that it passes, roughly.
+const GRADIENT_GROWTH: usize = 8;
+
+define_ops! {
+    with context;
+    /// Declares a variable that starts at `value`. It takes the name that it is assigned to,
+    /// unless given one. A plain float gives float64, and an integer int64.
+    shared(value: Expr, name: Option<String> = None) => match name.as_deref().or(context.target) {
+        Some(name) => context.model.shared(name, &value),
+        None => Err(error!(Value, "a variable needs a name: write `w = shared(…)` on its own")),
+    };
+    /// The gradient of the scalar `loss` with respect to `x`, which is any float tensor.
+    grad(loss: Expr, x: Expr)
+        => context.model.spend_on(&loss, GRADIENT_GROWTH).and_then(|()| grad(&loss, &x));
+    /// `x`, as a constant to gradients.
+    stop_gradient(x: Expr) => x.stop_gradient();
+}

@@ -1,0 +1,135 @@
+//! The part of an accumulator that runs in the graph: from a batch's values to its summary.
+
+use crate::{
+    DType, Expr, Kind, Len, Result, TensorType,
+    accumulator::Statistic,
+    ensure,
+    functions::{Axes, count_along, sum_dtype},
+    ops::{CompareOp, ReduceOp},
+};
+
+/// What an accumulator is asked for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Measure {
+    Count,
+    Of(Statistic),
+}
+
+#[derive(Clone, Debug)]
+pub struct Accumulation {
+    pub statistic: Statistic,
+    /// The batch's summary, in the order that [`Statistic`] lists.
+    pub parts: Vec<Expr>,
+    /// The type of the finished accumulator.
+    pub ty: TensorType,
+}
+
+impl Accumulation {
+    /// Gives what NumPy would over the whole pass. A value with no row axis keeps its shape, and
+    /// stands for each of its batch's rows in all but a sum.
+    pub fn new(measure: Measure, x: &Expr, axes: &Axes, skip_nan: bool) -> Result<Self> {
+        let batch = Batch::new(x, axes, skip_nan)?;
+        let (statistic, parts) = match measure {
+            Measure::Count => (Statistic::Sum, vec![batch.count()?]),
+            Measure::Of(statistic) => (statistic, batch.summary(statistic)?),
+        };
+        let dtype = match statistic {
+            Statistic::Sum | Statistic::Min | Statistic::Max => parts[0].dtype(),
+            _ => parts[0].dtype().promote(DType::Float64),
+        };
+        Ok(Self { statistic, ty: parts[0].ty().with_dtype(dtype), parts })
+    }
+}
+
+struct Batch<'a> {
+    x: &'a Expr,
+    axes: Vec<usize>,
+    has_rows: bool,
+    /// Which elements count, unless all do.
+    present: Option<Expr>,
+}
+
+fn in_64_bits(dtype: DType) -> DType {
+    if dtype.kind() >= Kind::Float { dtype.promote(DType::Float64) } else { sum_dtype(dtype) }
+}
+
+impl<'a> Batch<'a> {
+    fn new(x: &'a Expr, axes: &Axes, skip_nan: bool) -> Result<Self> {
+        let ty = x.ty();
+        let rows: Vec<_> =
+            (0..x.rank()).filter(|&axis| ty.shape[axis].depends_on_batch()).collect();
+        ensure!(
+            !rows.is_empty() || *axes == Axes::All,
+            Shape,
+            "{ty} has no row axis, so it is accumulated element by element; leave out `axis`"
+        );
+        let axes = if rows.is_empty() { Vec::new() } else { axes.resolve(x.rank())? };
+        ensure!(
+            rows.iter().all(|axis| axes.contains(axis)),
+            Shape,
+            "an accumulator must reduce the row axis of {ty}; for a result per row, use `write`"
+        );
+        let may_skip = skip_nan && ty.dtype.kind() >= Kind::Float;
+        let present = may_skip.then(|| x.compare(CompareOp::Eq, x)).transpose()?;
+        Ok(Self { x, axes, has_rows: !rows.is_empty(), present })
+    }
+
+    fn summary(&self, statistic: Statistic) -> Result<Vec<Expr>> {
+        let dtype = self.x.dtype();
+        Ok(match statistic {
+            Statistic::Sum => vec![self.sum(&self.x.cast(in_64_bits(dtype))?)?],
+            Statistic::Mean => vec![self.weighed(self.total()?)?, self.count()?],
+            Statistic::Min => vec![self.extreme(ReduceOp::Min, f64::INFINITY)?, self.count()?],
+            Statistic::Max => vec![self.extreme(ReduceOp::Max, f64::NEG_INFINITY)?, self.count()?],
+            Statistic::Var { .. } | Statistic::Std { .. } => {
+                ensure!(dtype.kind() != Kind::Complex, DType, "{dtype} has no variance here");
+                let (count, x) = (self.count()?, self.x.cast(DType::Float64)?);
+                let mean = match self.has_rows {
+                    true => self.total()?.cast(DType::Float64)?.div(count.cast(DType::Float64)?)?,
+                    false => x.clone(),
+                };
+                let deviation = x.sub(mean.unreduce(&self.axes, x.shape())?)?;
+                vec![count, mean, self.sum(&deviation.mul(&deviation)?)?]
+            }
+        })
+    }
+
+    fn or_else(&self, values: &Expr, missing: f64) -> Result<Expr> {
+        self.present.as_ref().map_or(Ok(values.clone()), |present| present.select(values, missing))
+    }
+
+    fn sum(&self, values: &Expr) -> Result<Expr> {
+        self.or_else(values, 0.0)?.reduce(ReduceOp::Sum, &self.axes)
+    }
+
+    /// The sum for a mean. It is exact for narrow integers; 64-bit ones could overflow.
+    fn total(&self) -> Result<Expr> {
+        let dtype = self.x.dtype();
+        let is_wide = dtype.is_integer() && dtype.size() == 8;
+        self.sum(&self.x.cast(if is_wide { DType::Float64 } else { in_64_bits(dtype) })?)
+    }
+
+    fn weighed(&self, total: Expr) -> Result<Expr> {
+        if self.has_rows {
+            return Ok(total);
+        }
+        total.mul(Expr::length(Len::batch())?.cast(total.dtype())?.broadcast_to(total.shape())?)
+    }
+
+    fn count(&self) -> Result<Expr> {
+        if let Some(present) = &self.present {
+            return self.weighed(present.cast(DType::Int64)?.reduce(ReduceOp::Sum, &self.axes)?);
+        }
+        let kept = (0..self.x.rank()).filter(|axis| !self.axes.contains(axis));
+        let shape: Vec<_> = kept.map(|axis| self.x.shape()[axis].clone()).collect();
+        let each = if self.has_rows { count_along(self.x, &self.axes) } else { Len::batch() };
+        Expr::length(each)?.broadcast_to(&shape)
+    }
+
+    fn extreme(&self, op: ReduceOp, identity: f64) -> Result<Expr> {
+        let dtype = self.x.dtype();
+        ensure!(dtype.kind() != Kind::Complex, DType, "{dtype} values have no order");
+        let extreme = self.or_else(self.x, identity)?.reduce(op, &self.axes)?;
+        extreme.cast(if dtype == DType::Bool { dtype } else { in_64_bits(dtype) })
+    }
+}

@@ -1,0 +1,338 @@
+//! From a [`JobSpec`] to a [`Job`]: the checks that span phases, and each phase's batches.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::{
+    Accumulator, After, Dataset, Goal, Job, JobSpec, Keep, Phase, PhaseSpec, Role, Variable, When,
+    Written, default_shards,
+    names::{check_name, check_written_file},
+    phase::{declared, next_value},
+    spec::{Checked, Under, require, total_steps_symbol},
+};
+use crate::{
+    DType, Expr, Graph, Kind, Len, Operand, Result, TensorType, ensure, error,
+    functions::{
+        Model, Term,
+        rewrite::{Rewriter, needs_batch},
+    },
+    limits::{MAX_PHASES, MAX_SHARDS},
+    ops::{Input, UnaryOp},
+    registry::one_of,
+};
+
+/// A phase that updates nothing takes batches of about this much input, up to this many rows.
+const DEFAULT_BATCH_BYTES: usize = 1 << 20;
+const DEFAULT_BATCH_ROWS: usize = 1024;
+
+/// A graph in which each input appears once.
+fn graph_of(outputs: &[Expr]) -> Result<Graph> {
+    Graph::new(&Rewriter::new(&|_| None).rebuild(outputs)?)
+}
+
+/// The job's variables, which phases share by name.
+#[derive(Default)]
+struct Variables {
+    list: Vec<Variable>,
+    positions: HashMap<String, usize>,
+    /// Those whose types are settled, since some graph uses them.
+    used: BTreeSet<usize>,
+}
+
+impl Variables {
+    fn add(&mut self, name: &str, initial: &Expr, is_optimizer_state: bool) -> Result<usize> {
+        if let Some(&position) = self.positions.get(name) {
+            return Ok(position);
+        }
+        let initializer = graph_of(std::slice::from_ref(initial))?;
+        self.positions.insert(name.into(), self.list.len());
+        self.list.push(Variable { name: name.into(), initializer, is_optimizer_state });
+        Ok(self.list.len() - 1)
+    }
+
+    /// The position of a variable that a graph built over `model` reads or sets as a `ty`.
+    fn claim(&mut self, model: &Model, name: &str, ty: &TensorType) -> Result<usize> {
+        let position = self.positions.get(name).copied();
+        let position = position.ok_or_else(|| error!(Value, "there is no variable `{name}`"))?;
+        let variable = &mut self.list[position];
+        if let (true, Some(own)) = (self.used.insert(position), model.variable(name)) {
+            variable.initializer = graph_of(std::slice::from_ref(&own.initial))?;
+        }
+        let known = variable.ty();
+        ensure!(known == ty, Shape, "`{name}` is {known} in another phase, but {ty} in this one");
+        Ok(position)
+    }
+
+    fn claim_inputs(&mut self, model: &Model, graph: &Graph) -> Result<()> {
+        graph.inputs().try_for_each(|(input, ty)| match input {
+            Input::Variable(name) => self.claim(model, name, ty).map(drop),
+            _ => Ok(()),
+        })
+    }
+}
+
+/// Sorts phases as they first run.
+fn turn(when: When, index: usize) -> (u8, usize) {
+    (when as u8, index)
+}
+
+impl JobSpec<'_> {
+    pub fn build(self) -> Checked<Job> {
+        self.check_settings()?;
+        let mut variables = Variables::default();
+        for variable in self.phases.iter().flat_map(|phase| phase.model.variables()) {
+            variables.add(&variable.name, &variable.initial, false)?;
+        }
+        let assignments =
+            self.phases.iter().flat_map(|phase| phase.update.iter().chain(&phase.after));
+        let set_by_hand = assignments.map(|(name, _)| name.as_str()).collect();
+
+        let mut phases = Vec::new();
+        for index in 0..self.phases.len() {
+            let phase = self.phase(index, &set_by_hand, &mut variables);
+            phases.push(phase.under(index).under("phase")?);
+        }
+        let stop = self.stop.as_ref().map(|stop| self.stop_graph(stop, &mut variables));
+        let stop = stop.transpose().under("stop")?;
+        let keep = self.keep.as_ref().map(|(goal, score)| self.keep(*goal, score, &mut variables));
+        let keep = keep.transpose().under("keep")?;
+        let Self { seed, epochs, datasets, .. } = self;
+        let mut job = Job { seed, epochs, variables: variables.list, datasets, phases, stop, keep };
+        bind_total_steps(&mut job)?;
+        Ok(job)
+    }
+
+    fn check_settings(&self) -> Checked<()> {
+        require!(self.epochs > 0, "epochs", "`epochs` must be at least 1");
+        let shards = self.shards.unwrap_or(1);
+        let in_range = (1..=MAX_SHARDS).contains(&shards);
+        require!(in_range, "shards", "`shards` must be from 1 to {MAX_SHARDS}, but is {shards}");
+        require!(!self.phases.is_empty(), "phase", "the job has no phase; add a `[[phase]]` table");
+        require!(self.phases.len() <= MAX_PHASES, "phase", "a job may have {MAX_PHASES} phases");
+        self.datasets.iter().try_for_each(|set| check_rows(set).under(&set.name)).under("data")?;
+
+        let (mut names, mut files) = (BTreeSet::new(), Vec::new());
+        for (index, PhaseSpec { name, write, accumulate, .. }) in self.phases.iter().enumerate() {
+            let mut check = || {
+                check_name("a phase", name).under("name")?;
+                let is_new = names.insert(name);
+                require!(is_new, "name", "another phase is named `{name}`; give this one a `name`");
+                let mut own = BTreeSet::new();
+                for (name, _) in accumulate {
+                    check_name("an accumulator", name).under(name).under("accumulate")?;
+                    require!(own.insert(name), "accumulate", "`{name}` is accumulated twice");
+                }
+                (write.iter())
+                    .try_for_each(|(file, _)| check_written_file(file, &mut files).under(file))
+                    .under("write")
+            };
+            check().under(index).under("phase")?;
+        }
+        Ok(())
+    }
+
+    fn phase(
+        &self,
+        index: usize,
+        set_by_hand: &BTreeSet<&str>,
+        variables: &mut Variables,
+    ) -> Checked<Phase> {
+        let spec = &self.phases[index];
+        let dataset = find_dataset(&self.datasets, &spec.data).under("data")?;
+        let outputs = spec.outputs(set_by_hand)?;
+        let graph = graph_of(&outputs.all())?;
+        let row_bytes = check_columns(&graph, &self.datasets[dataset]).under("data")?;
+
+        let mut roles = Vec::new();
+        for (name, next) in &outputs.updates {
+            roles.push(Role::Update(variables.claim(spec.model, name, next.ty())?));
+        }
+        for (name, next) in &outputs.state {
+            roles.push(Role::Update(variables.add(name, &0.0.beside(next)?, true)?));
+        }
+        variables.claim_inputs(spec.model, &graph)?;
+        let updates = !roles.is_empty();
+        roles.extend(outputs.loss.map(|_| Role::Loss));
+        for (accumulator, parts) in outputs.summaries.iter().enumerate() {
+            roles.extend(parts.iter().map(|_| Role::Summary(accumulator)));
+        }
+        roles.extend((0..spec.write.len()).map(Role::Write));
+        if roles.is_empty() && spec.after.is_empty() {
+            let remedy = "give it `minimize`, `update`, `accumulate` or `write`";
+            return Err(error!(Value, "this phase does nothing; {remedy}").into());
+        }
+
+        require!(
+            spec.batch.is_some() || !updates,
+            "batch",
+            "a phase that updates variables needs `batch`: the rows of one step"
+        );
+        require!(spec.batch != Some(0), "batch", "`batch` must be at least 1");
+        require!(spec.steps != Some(0), "steps", "`steps` must be at least 1");
+        let whole_pass = spec.steps.is_none() || spec.write.is_empty();
+        require!(whole_pass, "steps", "`write` needs every row, so it cannot go with `steps`");
+        let rows = self.datasets[dataset].rows;
+        let by_size = (DEFAULT_BATCH_BYTES / row_bytes.max(1)).clamp(1, DEFAULT_BATCH_ROWS);
+        let batch = spec.batch.unwrap_or(by_size).min(rows);
+        let accumulators = (spec.accumulate.iter())
+            .map(|(name, own)| Accumulator { name: name.clone(), statistic: own.statistic });
+        Ok(Phase {
+            name: spec.name.clone(),
+            when: spec.when,
+            dataset,
+            batch,
+            batches: rows.div_ceil(batch).min(spec.steps.unwrap_or(usize::MAX)),
+            shards: if updates { self.shards.unwrap_or(default_shards(batch)) } else { 1 },
+            shuffle: spec.shuffle,
+            graph,
+            roles,
+            accumulators: accumulators.collect(),
+            writes: spec.write.iter().map(|(file, _)| Written { file: file.clone() }).collect(),
+            after: self.after(index, variables).under("after")?,
+        })
+    }
+
+    fn after(&self, index: usize, variables: &mut Variables) -> Checked<Option<After>> {
+        let PhaseSpec { model, after, when, .. } = &self.phases[index];
+        let (mut values, mut targets) = (Vec::new(), Vec::new());
+        for (name, value) in after {
+            let next = declared(model, name)
+                .and_then(|variable| next_value(variable, value, true))
+                .and_then(|next| self.between_passes(&next, turn(*when, index)))
+                .under(name)?;
+            let target = variables.claim(model, name, next.ty())?;
+            require!(!targets.contains(&target), name, "`{name}` is set twice");
+            values.push(next);
+            targets.push(target);
+        }
+        let graph = graph_of(&values)?;
+        variables.claim_inputs(model, &graph)?;
+        Ok((!targets.is_empty()).then_some(After { graph, variables: targets }))
+    }
+
+    /// Checks a value that is computed with no batch at hand, once the phase at `now` has run.
+    fn between_passes(&self, value: &Expr, now: (u8, usize)) -> Result<Expr> {
+        let not_training = Term::Bool(false).expr()?;
+        let replace = |input: &Input| (*input == Input::Training).then(|| not_training.clone());
+        let value = [Rewriter::new(&replace).rebuild_one(value)?];
+        let remedy = "accumulate it in a phase, and read that as `PHASE.NAME`";
+        for (input, _) in Graph::new(&value)?.inputs() {
+            match input {
+                Input::Variable(_) | Input::Step | Input::Epoch => {}
+                Input::Accumulator(name) => {
+                    let has_run = self.phases.iter().enumerate().any(|(index, phase)| {
+                        let is_named = |own: &String| **name == format!("{}.{own}", phase.name);
+                        turn(phase.when, index) <= now
+                            && phase.accumulate.iter().any(|(own, _)| is_named(own))
+                    });
+                    ensure!(has_run, Value, "`{name}` has no value yet: its phase runs later");
+                }
+                _ => return Err(error!(Value, "{input} has no value between passes; {remedy}")),
+            }
+        }
+        ensure!(!needs_batch(&value), Value, "there is no batch between passes; {remedy}");
+        let [value] = value;
+        Ok(value)
+    }
+
+    fn after_each_epoch(&self, value: &Expr, variables: &mut Variables) -> Result<Graph> {
+        let graph = graph_of(&[self.between_passes(value, turn(When::Epoch, usize::MAX))?])?;
+        variables.claim_inputs(self.phases[0].model, &graph)?;
+        Ok(graph)
+    }
+
+    fn stop_graph(&self, stop: &Expr, variables: &mut Variables) -> Result<Graph> {
+        let graph = self.after_each_epoch(stop, variables)?;
+        ensure!(
+            *stop.ty() == TensorType::new(DType::Bool, []),
+            DType,
+            "`stop` must be one bool, as `valid.loss < 0.1` is, but got {}",
+            stop.ty()
+        );
+        Ok(graph)
+    }
+
+    fn keep(&self, goal: Goal, score: &Expr, variables: &mut Variables) -> Result<Keep> {
+        let is_number = score.rank() == 0 && score.dtype().kind() != Kind::Complex;
+        ensure!(is_number, Shape, "`keep` compares one number, but got {}", score.ty());
+        let score = score.cast(DType::Float64)?;
+        let score = if goal == Goal::Min { score.unary(UnaryOp::Neg)? } else { score };
+        Ok(Keep { score: self.after_each_epoch(&score, variables)? })
+    }
+}
+
+pub(super) fn find_dataset(datasets: &[Dataset], name: &str) -> Result<usize> {
+    datasets.iter().position(|dataset| dataset.name == name).ok_or_else(|| {
+        let remedy = match datasets {
+            [] => format!("; add a `[data.{name}]` table"),
+            _ => one_of(name, datasets.iter().map(|dataset| dataset.name.as_str())),
+        };
+        error!(Value, "there is no dataset `{name}`{remedy}")
+    })
+}
+
+pub(super) fn check_rows(dataset: &Dataset) -> Checked<()> {
+    let Dataset { name: set, rows, columns } = dataset;
+    for (name, column) in columns {
+        let own = column.shape.first();
+        require!(own.is_some(), name, "column `{name}` is a single number, and has no rows");
+        require!(
+            own == Some(rows),
+            name,
+            "the columns of `{set}` must have the same number of rows, but `{name}` has {} and \
+             `{}` has {rows}",
+            column.shape[0],
+            columns.keys().next().unwrap_or(name)
+        );
+    }
+    ensure!(*rows > 0, Data, "the dataset `{set}` has no rows");
+    Ok(())
+}
+
+/// The type that a graph sees each column as.
+pub(super) fn column_types(dataset: &Dataset) -> BTreeMap<&str, TensorType> {
+    let types = dataset.columns.iter().map(|(name, column)| {
+        let row = column.shape.iter().skip(1).map(|&len| Len::from(len));
+        let shape: Vec<_> = [Len::batch()].into_iter().chain(row).collect();
+        (name.as_str(), TensorType::new(column.dtype, shape))
+    });
+    types.collect()
+}
+
+/// Checks that the dataset has what the graph reads, and gives the bytes of that in one row.
+fn check_columns(graph: &Graph, dataset: &Dataset) -> Result<usize> {
+    let (types, set, mut bytes) = (column_types(dataset), &dataset.name, 0usize);
+    for (input, ty) in graph.inputs() {
+        match input {
+            Input::Column(name) => {
+                let own = types.get(&**name).ok_or_else(|| {
+                    error!(Data, "this phase needs {input}, which the dataset `{set}` lacks")
+                })?;
+                ensure!(own == ty, Data, "this phase needs {input} as {ty}, but `{set}` has {own}");
+                bytes = bytes.saturating_add(ty.with_length(0, Len::new(1)).bytes()?);
+            }
+            Input::Accumulator(_) | Input::Parameter(_) => {
+                return Err(error!(Value, "{input} cannot be read during a pass"));
+            }
+            _ => {}
+        }
+    }
+    Ok(bytes)
+}
+
+fn bind_total_steps(job: &mut Job) -> Result<()> {
+    let steps = job.phases.iter().filter(|phase| phase.is_lockstep()).map(|phase| {
+        let runs = if phase.when == When::Epoch { job.epochs } else { 1 };
+        runs.saturating_mul(phase.batches as u64)
+    });
+    let total = Len::new(steps.fold(0, u64::saturating_add).try_into().unwrap_or(i64::MAX));
+    let symbol = total_steps_symbol();
+    let in_phases = job.phases.iter_mut().flat_map(|Phase { graph, after, .. }| {
+        [graph].into_iter().chain(after.as_mut().map(|after| &mut after.graph))
+    });
+    let initializers = job.variables.iter_mut().map(|variable| &mut variable.initializer);
+    let others = job.stop.iter_mut().chain(job.keep.as_mut().map(|keep| &mut keep.score));
+    for graph in in_phases.chain(initializers).chain(others) {
+        *graph = graph.bind(&|wanted| (*wanted == symbol).then(|| total.clone()))?;
+    }
+    Ok(())
+}

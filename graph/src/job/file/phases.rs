@@ -1,0 +1,213 @@
+//! The `[[phase]]` tables.
+
+use super::document::{Item, Value};
+use crate::{
+    Expr, Len, Result,
+    accumulator::Statistic,
+    error,
+    functions::{Axes, Model, Term},
+    job::{Accumulation, Measure, Method, Minimize, Optimizer, PhaseSpec, When},
+    language::{At, Call, Interpreter, Located, Syntax, parse_expression},
+    registry::{FromArgument, Signature, one_of},
+};
+
+const KEYS: &[&str] = &[
+    "data",
+    "name",
+    "when",
+    "batch",
+    "steps",
+    "shuffle",
+    "training",
+    "minimize",
+    "optimizer",
+    "variables",
+    "update",
+    "accumulate",
+    "write",
+    "after",
+];
+
+pub(super) fn tables(document: &Item) -> Located<&[Item]> {
+    let tables = match document.get("phase") {
+        Some(Item { value: Value::List(tables), .. }) => tables.as_slice(),
+        Some(other) => return Err(other.must_be("a list of tables, each headed `[[phase]]`")),
+        None => &[],
+    };
+    tables.iter().try_for_each(|table| table.allow_only("a phase", KEYS))?;
+    Ok(tables)
+}
+
+/// Reads expressions. `site` names their place in the job, and so keys their random numbers.
+pub(super) struct Reader<'a, 'b> {
+    pub interpreter: &'a mut Interpreter<'b>,
+    pub site: String,
+}
+
+impl Reader<'_, '_> {
+    fn parse(&mut self, key: &str, item: &Item) -> Located<Syntax> {
+        self.interpreter.model.draw_for(&format!("{}/{key}", self.site));
+        parse_expression(item.text().map_err(|_| item.must_be("an expression in quotes"))?)
+    }
+
+    pub fn expression<T: FromArgument>(&mut self, key: &str, item: &Item) -> Located<T> {
+        let number = match item.value {
+            Value::Float(value) => Some(Term::Float(value)),
+            Value::Integer(value) => value.try_into().ok().map(Term::Int),
+            _ => None,
+        };
+        if let Some(number) = number {
+            return T::from_argument(&number.into()).at(item.span);
+        }
+        let syntax = self.parse(key, item)?;
+        self.interpreter.evaluate_as(&syntax)
+    }
+
+    pub fn expressions<T: FromArgument>(
+        &mut self,
+        table: &Item,
+        key: &str,
+    ) -> Located<Vec<(String, T)>> {
+        let entries = table.entries(key)?.into_iter();
+        entries
+            .map(|(name, item)| {
+                self.expression(&format!("{key}/{name}"), item).map(|value| (name, value))
+            })
+            .collect()
+    }
+
+    /// All but `after`, which may read any phase's accumulators. `model` is a placeholder for the
+    /// interpreter's, which is still growing.
+    pub fn phase<'m>(&mut self, table: &Item, model: &'m Model) -> Located<PhaseSpec<'m>> {
+        let whens = [("start", When::Start), ("epoch", When::Epoch), ("end", When::End)];
+        let mut accumulate = Vec::new();
+        for (name, item) in table.entries("accumulate")? {
+            let syntax = self.parse(&format!("accumulate/{name}"), item)?;
+            accumulate.push((name, self.accumulation(&syntax)?));
+        }
+        Ok(PhaseSpec {
+            model,
+            name: name(table)?.into(),
+            data: table.required("a phase", "data")?.string()?.into(),
+            when: table.optional("when", |item| item.choice(&whens))?.unwrap_or_default(),
+            batch: table.optional("batch", Item::natural)?,
+            steps: table.optional("steps", Item::natural)?,
+            shuffle: table.optional("shuffle", Item::bool)?.unwrap_or(false),
+            training: table.optional("training", Item::bool)?,
+            minimize: self.minimize(table)?,
+            update: self.expressions(table, "update")?,
+            accumulate,
+            write: self.expressions(table, "write")?,
+            after: Vec::new(),
+        })
+    }
+
+    fn minimize(&mut self, table: &Item) -> Located<Option<Minimize>> {
+        let Some(loss) = table.get("minimize") else {
+            return match table.get("optimizer").or(table.get("variables")) {
+                Some(Item { key, key_span, .. }) => {
+                    Err(error!(Value, "`{key}` needs `minimize`, which names the loss")
+                        .at(*key_span))
+                }
+                None => Ok(None),
+            };
+        };
+        let optimizer = table.get("optimizer").ok_or_else(|| {
+            let example = "`optimizer = { kind = \"adam\", lr = 1e-3 }`";
+            error!(Value, "`minimize` needs an optimizer, as in {example}").at(loss.key_span)
+        })?;
+        let patterns = |item: &Item| {
+            item.list()?.iter().map(|pattern| pattern.string().map(String::from)).collect()
+        };
+        Ok(Some(Minimize {
+            loss: self.expression("minimize", loss)?,
+            optimizer: self.optimizer(optimizer)?,
+            variables: table.optional("variables", patterns)?,
+        }))
+    }
+
+    fn optimizer(&mut self, table: &Item) -> Located<Optimizer> {
+        table.table().map_err(|_| table.must_be("a table, as in `{ kind = \"adam\" }`"))?;
+        let kind = table.required("an optimizer", "kind")?;
+        let mut optimizer = kind.choice(&[
+            ("sgd", Optimizer::sgd()),
+            ("adam", Optimizer::adam()),
+            ("adamw", Optimizer::adamw()),
+        ])?;
+        let allow = |own: &[&str]| {
+            let keys = [&["kind", "lr", "weight_decay", "clip_norm"], own].concat();
+            table.allow_only(&format!("the {} optimizer", kind.string()?), &keys)
+        };
+        let number =
+            |key, default: f64| Located::Ok(table.optional(key, Item::number)?.unwrap_or(default));
+        match &mut optimizer.method {
+            Method::Sgd { momentum } => {
+                allow(&["momentum"])?;
+                *momentum = number("momentum", *momentum)?;
+            }
+            Method::Adam { betas, eps, .. } => {
+                allow(&["betas", "eps"])?;
+                *eps = number("eps", *eps)?;
+                let pair = |item: &Item| match item.list() {
+                    Ok([first, second]) => Ok([first.number()?, second.number()?]),
+                    _ => Err(item.must_be("a list of two numbers")),
+                };
+                *betas = table.optional("betas", pair)?.unwrap_or(*betas);
+            }
+        }
+        optimizer.weight_decay = number("weight_decay", optimizer.weight_decay)?;
+        optimizer.clip_norm = table.optional("clip_norm", Item::number)?;
+        if let Some(lr) = table.get("lr") {
+            optimizer.lr = self.expression("lr", lr)?;
+        }
+        Ok(optimizer)
+    }
+
+    fn accumulation(&mut self, syntax: &Syntax) -> Located<Accumulation> {
+        let call = self.interpreter.arguments_of(syntax)?;
+        let ddof = 0;
+        let measures = [
+            ("count", Measure::Count),
+            ("sum", Measure::Of(Statistic::Sum)),
+            ("mean", Measure::Of(Statistic::Mean)),
+            ("var", Measure::Of(Statistic::Var { ddof })),
+            ("std", Measure::Of(Statistic::Std { ddof })),
+            ("min", Measure::Of(Statistic::Min)),
+            ("max", Measure::Of(Statistic::Max)),
+        ];
+        let Some(&(_, measure)) = measures.iter().find(|(name, _)| *name == call.op) else {
+            let (op, remedy) = (&call.op, one_of(&call.op, measures.map(|(name, _)| name)));
+            let rule = "the outermost call names the accumulator";
+            return Err(error!(Value, "{rule}, and `{op}` is none{remedy}").at(call.op_span));
+        };
+        accumulate(measure, call).at(syntax.span)
+    }
+}
+
+fn accumulate(mut measure: Measure, call: Call) -> Result<Accumulation> {
+    let parameters: &[_] = match measure {
+        Measure::Count => &["x=None", "axis=None", "skip_nan=False"],
+        Measure::Of(Statistic::Var { .. } | Statistic::Std { .. }) => {
+            &["x", "axis=None", "ddof=0", "skip_nan=False"]
+        }
+        Measure::Of(_) => &["x", "axis=None", "skip_nan=False"],
+    };
+    let signature = Signature::new(&call.op, parameters);
+    let mut arguments = signature.bind(call.positional, call.keywords)?;
+    let x = match measure {
+        Measure::Count => {
+            arguments.take::<Option<Expr>>()?.map_or_else(|| Expr::iota(Len::batch()), Ok)?
+        }
+        Measure::Of(_) => arguments.take()?,
+    };
+    let axes: Axes = arguments.take()?;
+    if let Measure::Of(Statistic::Var { ddof } | Statistic::Std { ddof }) = &mut measure {
+        *ddof = arguments.take()?;
+    }
+    Accumulation::new(measure, &x, &axes, arguments.take()?)
+}
+
+/// The phase's own name, or else its dataset's.
+pub(super) fn name(table: &Item) -> Located<&str> {
+    table.get("name").map_or_else(|| table.required("a phase", "data"), Ok)?.string()
+}

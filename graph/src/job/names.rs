@@ -1,0 +1,49 @@
+//! The names that a job may give to its phases, accumulators and files.
+
+use crate::{Result, ensure};
+
+pub(super) fn check_name(what: &str, name: &str) -> Result<()> {
+    let allowed = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-');
+    ensure!(
+        !name.is_empty() && name.chars().all(allowed),
+        Value,
+        "{name:?} cannot name {what}: use letters, digits, `_` and `-`"
+    );
+    Ok(())
+}
+
+/// What every job leaves in its folder.
+const RESULT_FILES: [&str; 4] =
+    ["result.json", "metrics.jsonl", "variables.safetensors", "accumulators.safetensors"];
+/// The longest name that common file systems take, less room for a temporary suffix.
+const LONGEST_PART: usize = 200;
+
+/// Checks a path of `write` against those already `taken`, and adds it to them.
+pub(super) fn check_written_file(file: &str, taken: &mut Vec<String>) -> Result<()> {
+    let stays_inside = !file.starts_with('/') && !file.split('/').any(|part| part == "..");
+    ensure!(stays_inside, Value, "{file:?} is outside the job's folder; `write` stays inside it");
+    let is_plain = |part: &str| {
+        (1..=LONGEST_PART).contains(&part.len())
+            && !part.starts_with('.')
+            && !part.contains(|c: char| c.is_control() || matches!(c, '\\' | ':'))
+    };
+    ensure!(
+        file.split('/').all(is_plain),
+        Value,
+        "{file:?} cannot name a file: each part of the path needs 1 to {LONGEST_PART} bytes, no \
+         leading dot, and no `\\`, `:` or control character"
+    );
+    // Some file systems ignore case, and a file cannot also be another's folder.
+    let path = file.to_lowercase();
+    let holds = |outer: &str, inner: &str| {
+        inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    };
+    let collides = |other: &str| holds(other, &path) || holds(&path, other);
+    let is_result = RESULT_FILES.into_iter().any(collides);
+    ensure!(!is_result, Value, "{file:?} collides with one of the job's own result files");
+    let is_taken = taken.iter().any(|other| collides(other));
+    ensure!(!is_taken, Value, "{file:?} collides with another file that the job writes");
+    ensure!(file.ends_with(".npy"), Unsupported, "`write` makes `.npy` files, but got {file:?}");
+    taken.push(path);
+    Ok(())
+}

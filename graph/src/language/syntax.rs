@@ -1,0 +1,71 @@
+//! The syntax tree. The parser bounds its depth, so it can be walked by recursion.
+
+use super::Span;
+use crate::registry::Argument;
+
+/// `a = value`, or `a, b = value`.
+#[derive(Debug)]
+pub(crate) struct Statement {
+    pub targets: Vec<String>,
+    pub unpacks: bool,
+    pub value: Syntax,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub(crate) struct Syntax {
+    pub form: Form,
+    pub span: Span,
+    pub depth: usize,
+}
+
+#[derive(Debug)]
+pub(crate) enum Form {
+    Literal(Argument),
+    Name(String),
+    List(Vec<Syntax>),
+    /// An operator, by the name of its op.
+    Operator(&'static str, Vec<Syntax>),
+    Attribute(Box<Syntax>, String),
+    /// In `x.sum(0)`, `x` is the first positional argument.
+    Call {
+        op: String,
+        op_span: Span,
+        is_method: bool,
+        arguments: Vec<(Option<String>, Syntax)>,
+    },
+    Index(Box<Syntax>, Vec<Syntax>),
+    /// Only inside an index. Parts that were left out are `None` literals.
+    Slice(Box<[Syntax; 3]>),
+    Ellipsis,
+}
+
+impl Syntax {
+    pub fn new(form: Form, span: Span) -> Self {
+        let deepest = |children: &[Self]| children.iter().map(|child| child.depth).max();
+        let below = match &form {
+            Form::Literal(_) | Form::Name(_) | Form::Ellipsis => None,
+            Form::List(items) | Form::Operator(_, items) => deepest(items),
+            Form::Attribute(base, _) => Some(base.depth),
+            Form::Call { arguments, .. } => arguments.iter().map(|(_, value)| value.depth).max(),
+            Form::Index(base, items) => deepest(items).max(Some(base.depth)),
+            Form::Slice(parts) => deepest(&parts[..]),
+        };
+        Self { form, span, depth: below.unwrap_or(0) + 1 }
+    }
+
+    /// `a.b.c`, if that is all that this is.
+    pub fn dotted_name(&self) -> Option<String> {
+        match &self.form {
+            Form::Name(name) => Some(name.clone()),
+            Form::Attribute(base, name) => Some(format!("{}.{name}", base.dotted_name()?)),
+            _ => None,
+        }
+    }
+
+    /// Whether this is an index with a `None` in it.
+    pub fn adds_axis(&self) -> bool {
+        let is_none = |item: &Self| matches!(item.form, Form::Literal(Argument::None));
+        matches!(&self.form, Form::Index(_, items) if items.iter().any(is_none))
+    }
+}

@@ -1,0 +1,166 @@
+//! The named ops, with their parameters and help text. The job language, the libraries and the op
+//! reference all read them from here.
+
+mod argument;
+mod convert;
+mod signature;
+mod suggest;
+
+use std::{collections::HashMap, fmt::Write, sync::Arc};
+
+pub use argument::{Argument, List};
+pub use convert::{FromArgument, OneOrMore};
+pub use signature::{Bound, Parameter, Signature};
+pub(crate) use suggest::{one_of, suggestion};
+
+use crate::{
+    Array, Origin, Result, error,
+    functions::{self, Model, Term},
+};
+
+/// What an op may use besides its arguments.
+pub struct Context<'a> {
+    pub model: &'a mut Model,
+    /// Reads the array at a path.
+    pub load: &'a dyn Fn(&str) -> Result<Array>,
+    /// The name that the result is about to be given, if any.
+    pub target: Option<&'a str>,
+}
+
+type Build = dyn Fn(&mut Context<'_>, &mut Bound<'_>) -> Result<Term> + Send + Sync;
+
+#[derive(Clone)]
+pub struct Definition {
+    pub signature: Signature,
+    pub help: String,
+    /// Its heading in the op reference.
+    pub section: String,
+    build: Arc<Build>,
+}
+
+impl Definition {
+    /// Builds the op, and credits its nodes to `place` in the user's source.
+    pub fn call(
+        &self,
+        context: &mut Context<'_>,
+        positional: Vec<Argument>,
+        keywords: Vec<(String, Argument)>,
+        place: String,
+    ) -> Result<Term> {
+        let result = (self.build)(context, &mut self.signature.bind(positional, keywords)?)?;
+        finish(result, &self.signature.name, place)
+    }
+}
+
+/// Checks the lengths of what the user's `op` made, and labels its nodes.
+pub(crate) fn finish(result: Term, op: &str, place: String) -> Result<Term> {
+    match &result {
+        Term::Weak(expr) | Term::Tensor(expr) => {
+            convert::check_lengths(expr.shape())?;
+            expr.label(&Arc::new(Origin { op: op.into(), place }));
+        }
+        Term::Length(len) => convert::check_lengths(std::slice::from_ref(len))?,
+        Term::Bool(_) | Term::Int(_) | Term::Float(_) => {}
+    }
+    Ok(result)
+}
+
+#[derive(Clone, Default)]
+pub struct Registry {
+    definitions: Vec<Definition>,
+    positions: HashMap<String, usize>,
+    section: String,
+}
+
+impl Registry {
+    /// All of Croton's own ops.
+    pub fn standard() -> Self {
+        let mut registry = Self::default();
+        functions::register_all(&mut registry);
+        registry.section("Custom ops");
+        registry
+    }
+
+    /// Sets the heading of the ops that are defined next.
+    pub fn section(&mut self, heading: &str) -> &mut Self {
+        heading.clone_into(&mut self.section);
+        self
+    }
+
+    /// Adds an op, in place of any that has its name.
+    pub fn define(
+        &mut self,
+        signature: Signature,
+        help: &str,
+        build: impl Fn(&mut Context<'_>, &mut Bound<'_>) -> Result<Term> + Send + Sync + 'static,
+    ) {
+        let (name, section) = (signature.name.clone(), self.section.clone());
+        let definition =
+            Definition { signature, help: help.trim().into(), section, build: Arc::new(build) };
+        match self.positions.get(&name) {
+            Some(&position) => self.definitions[position] = definition,
+            None => {
+                self.positions.insert(name, self.definitions.len());
+                self.definitions.push(definition);
+            }
+        }
+    }
+
+    /// In the order of the op reference.
+    pub fn definitions(&self) -> &[Definition] {
+        &self.definitions
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Definition> {
+        self.positions.get(name).map(|&position| &self.definitions[position]).ok_or_else(|| {
+            let names = self.definitions.iter().map(|op| op.signature.name.as_str());
+            error!(Value, "there is no op `{name}`{}", suggestion(name, names))
+        })
+    }
+
+    /// A Markdown table of the ops under each heading.
+    pub fn reference(&self) -> String {
+        let mut text = String::new();
+        for section in self.definitions.chunk_by(|a, b| a.section == b.section) {
+            let _ = write!(text, "\n## {}\n\n| op | gives |\n|---|---|\n", section[0].section);
+            for Definition { signature, help, .. } in section {
+                let _ = writeln!(text, "| `{signature}` | {} |", help.replace('|', "\\|"));
+            }
+        }
+        text
+    }
+}
+
+/// Makes a `register` function from entries of the form
+///
+/// ```text
+/// /// Help text.
+/// name(x: Expr, axis: i64 = -1) => an expression that gives a Result of an Expr or a Term;
+/// ```
+///
+/// Defaults are spelt as in the job language. A first line `with NAME;` names the [`Context`].
+macro_rules! define_ops {
+    (with $context:ident; $(
+        $(#[doc = $help:literal])+
+        $name:ident($($parameter:ident: $Type:ty $(= $default:expr)?),*) => $body:expr;
+    )+) => {
+        #[allow(non_snake_case, unused_variables)]
+        pub(super) fn register(registry: &mut $crate::registry::Registry) {
+            $(registry.define(
+                $crate::registry::Signature::new(
+                    stringify!($name),
+                    &[$(concat!(stringify!($parameter) $(, "=", stringify!($default))?)),*],
+                ),
+                concat!($($help),+),
+                |$context, arguments| {
+                    $(let $parameter: $Type = arguments.take()?;)*
+                    $body.map(Into::into)
+                },
+            );)+
+        }
+    };
+    (#$($entries:tt)+) => {
+        define_ops! { with context; #$($entries)+ }
+    };
+}
+pub(crate) use define_ops;

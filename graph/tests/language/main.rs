@@ -1,0 +1,4 @@
+//! Jobs as users write them, run on the reference evaluator.
+
+mod harness;
+mod jobs;
