@@ -34,3 +34,27 @@ fn cgroup_limit(root: &Path, membership: &str) -> Option<u64> {
     };
     membership.lines().filter_map(limit_of).min()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_limit_above_a_group_applies() -> std::io::Result<()> {
+        let root = tempfile::tempdir()?;
+        for (file, limit) in [
+            ("job/memory.max", "4096\n"),
+            ("job/step/memory.max", "max\n"),
+            ("memory/old/memory.limit_in_bytes", "512\n"),
+        ] {
+            let path = root.path().join(file);
+            fs::create_dir_all(path.with_file_name(""))?;
+            fs::write(path, limit)?;
+        }
+        assert_eq!(cgroup_limit(root.path(), "0::/job/step\n"), Some(4096));
+        assert_eq!(cgroup_limit(root.path(), "3:cpu:/job\n2:memory:/old\n"), Some(512));
+        assert_eq!(cgroup_limit(root.path(), "0::/\n"), None);
+        assert_eq!(physical_memory("MemTotal:   16 kB\nMemFree: 1 kB\n"), Some(16384));
+        Ok(())
+    }
+}

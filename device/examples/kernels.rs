@@ -1,0 +1,151 @@
+//! Times single kernels, in milliseconds: the fastest and the median of many runs.
+//!
+//!     cargo run --release -p croton-device --example kernels -- [THREADS] [PART OF A NAME]
+
+use std::time::{Duration, Instant};
+
+use croton_device::{Config, Executor, InPlace, Linker};
+use croton_graph::{
+    Array, DType, Expr, Graph, Result, TensorType,
+    ops::{Input, Matmul, PerShard, Placed, ReduceOp, UnaryOp},
+    philox,
+    reference::Alone,
+};
+
+const TIME_PER_CASE: Duration = Duration::from_millis(700);
+
+struct Case {
+    name: String,
+    outputs: Vec<Expr>,
+    /// How many of the first outputs overwrite the first inputs.
+    in_place: usize,
+    flops: Option<usize>,
+}
+
+impl Case {
+    fn new(name: &str, outputs: Vec<Expr>) -> Self {
+        Self { name: name.into(), outputs, in_place: 0, flops: None }
+    }
+}
+
+fn input(index: usize, dtype: DType, shape: &[usize]) -> Result<Expr> {
+    Expr::input(Input::Parameter(index), TensorType::fixed(dtype, shape))
+}
+
+/// `layout` has `n` for a plain factor and `t` for a transposed one.
+fn product(dtype: DType, layout: &str, [m, k, n]: [usize; 3], shards: usize) -> Result<Case> {
+    let op = Matmul { transpose_a: layout.starts_with('t'), transpose_b: layout.ends_with('t') };
+    let a = input(0, dtype, &if op.transpose_a { [k, m] } else { [m, k] })?;
+    let b = input(1, dtype, &if op.transpose_b { [n, k] } else { [k, n] })?;
+    let [_, k_of_a, k_of_b, _] = op.axes(2);
+    let (op, axes) = (Box::new(op.into()), vec![Some(k_of_a), Some(k_of_b)]);
+    let cut =
+        PerShard { op, axes, rows: k, shard_rows: k.div_ceil(shards), combine: ReduceOp::Sum };
+    let name = format!("matmul {dtype} {layout} {m}x{k}x{n} /{shards}");
+    let outputs = vec![corner(&Expr::apply(Placed::PerShard(cut), &[&a, &b])?)?];
+    Ok(Case { flops: Some(2 * m * k * n), ..Case::new(&name, outputs) })
+}
+
+/// One element, so that the whole is computed but not copied out.
+fn corner(x: &Expr) -> Result<Expr> {
+    let first = croton_graph::ops::Movement::part(0, 0..1);
+    Expr::apply(first, &[&x.reshape(&[x.ty().count()])?])
+}
+
+fn adam(count: usize) -> Result<Case> {
+    let [w, m, v, g] = [0, 1, 2, 3].map(|index| input(index, DType::Float32, &[count]));
+    let (w, m, v, g) = (w?, m?, v?, g?);
+    let m = m.mul(0.9)?.add(g.mul(0.1)?)?;
+    let v = v.mul(0.999)?.add(g.mul(&g)?.mul(0.001)?)?;
+    let step = m.div(0.5)?.mul(1e-3)?.div(v.div(0.25)?.unary(UnaryOp::Sqrt)?.add(1e-8)?)?;
+    Ok(Case { in_place: 3, ..Case::new(&format!("adam {count}"), vec![w.sub(step)?, m, v]) })
+}
+
+fn cases() -> Result<Vec<Case>> {
+    use DType::{Float32, Float64, UInt8, UInt64};
+    let (a, b) = (input(0, Float32, &[4096, 4096])?, input(1, Float32, &[4096, 4096])?);
+    let bell = a.unary(UnaryOp::Neg)?.mul(&a)?.unary(UnaryOp::Exp)?;
+    let fused =
+        a.mul(&b)?.add(1.0)?.unary(UnaryOp::Tanh)?.mul(bell)?.reduce(ReduceOp::Sum, &[1])?;
+
+    let pixels = input(0, UInt8, &[1024, 18432])?;
+    let wide = pixels.cast(Float64)?;
+    let mean = wide.reduce(ReduceOp::Sum, &[0])?.div(1024.0)?;
+    let deviation = wide.sub(mean.broadcast_to(wide.shape())?)?;
+    let squares = deviation.mul(&deviation)?.reduce(ReduceOp::Sum, &[0])?;
+
+    let logits = input(0, Float32, &[65536, 10])?;
+    let shifted =
+        logits.sub(logits.reduce(ReduceOp::Max, &[1])?.unreduce(&[1], logits.shape())?)?;
+    let log_sum = shifted.unary(UnaryOp::Exp)?.reduce(ReduceOp::Sum, &[1])?.unary(UnaryOp::Log)?;
+
+    let square = input(0, Float32, &[2048, 2048])?;
+    Ok(vec![
+        product(Float32, "nt", [256, 784, 1024], 1)?,
+        product(Float32, "nt", [256, 1024, 512], 1)?,
+        product(Float32, "nt", [256, 512, 10], 1)?,
+        product(Float32, "nn", [256, 512, 1024], 1)?,
+        product(Float32, "nn", [256, 10, 512], 1)?,
+        product(Float32, "tn", [1024, 256, 784], 8)?,
+        product(Float32, "tn", [512, 256, 1024], 8)?,
+        product(Float32, "tn", [10, 256, 512], 8)?,
+        product(Float32, "nn", [2048, 2048, 2048], 1)?,
+        product(Float64, "nn", [1000, 1000, 1000], 1)?,
+        product(Float32, "nn", [2048, 2048, 1], 1)?,
+        product(Float32, "nn", [1, 2048, 2048], 1)?,
+        adam(1_333_770)?,
+        Case::new("fused 4096x4096", vec![fused]),
+        Case::new("moments 1024x18432", vec![mean, squares]),
+        Case::new(
+            "integer sum 1024x18432",
+            vec![pixels.cast(UInt64)?.reduce(ReduceOp::Sum, &[0])?],
+        ),
+        Case::new("log-sum-exp 65536x10", vec![log_sum]),
+        Case::new("transpose 2048x2048", vec![corner(&square.permute(&[1, 0])?)?]),
+        Case::new("uniform 2048x2048", vec![corner(&Expr::uniform(0, square.ty().clone())?)?]),
+    ])
+}
+
+fn time(executor: &mut Executor, case: &Case) -> Result<()> {
+    let graph = Graph::new(&case.outputs)?;
+    let in_place =
+        Vec::from_iter((0..case.in_place).map(|index| InPlace { output: index, input: index }));
+    let mut program = executor.compile(&graph, &in_place)?;
+    let mut buffers = Vec::new();
+    for (key, (_, ty)) in (0..).zip(graph.inputs()) {
+        let numbers =
+            (0..ty.count().fixed()? as u64).map(|index| philox::uniform_f32(0, key, index % 4099));
+        let array = Array::vector(numbers.collect()).cast(ty.dtype);
+        let mut buffer = executor.allocate(ty.bytes()?)?;
+        executor.write(&mut buffer, &mut |bytes| {
+            bytes.copy_from_slice(array.bytes());
+            Ok(())
+        })?;
+        buffers.push(buffer);
+    }
+    let (began, mut seconds) = (Instant::now(), Vec::new());
+    while began.elapsed() < TIME_PER_CASE {
+        let start = Instant::now();
+        executor.run(&mut program, &mut Vec::from_iter(&mut buffers), &mut Alone)?;
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    seconds.sort_by(f64::total_cmp);
+    let (fastest, median) = (seconds[0], seconds[seconds.len() / 2]);
+    let rate = case
+        .flops
+        .map_or(String::new(), |flops| format!("{:8.1} GFLOP/s", flops as f64 / fastest / 1e9));
+    println!("{:40}{:9.3}{:9.3}{rate}", case.name, fastest * 1e3, median * 1e3);
+    Ok(())
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let mut arguments = std::env::args().skip(1);
+    let threads = arguments.next().map_or(Ok(Config::default().threads), |text| text.parse())?;
+    let wanted = arguments.next().unwrap_or_default();
+    let mut executor = Executor::new(&Config { threads, linker: Linker::Fast })?;
+    println!("{:40}{:>9}{:>9}", executor.describe().detail, "fastest", "median");
+    for case in cases()?.iter().filter(|case| case.name.contains(&wanted)) {
+        time(&mut executor, case)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,198 @@
+//! The `check` linker: runs the reference and then the fast program, and names the first node where
+//! they differ, or where a NaN first appears.
+//!
+//! Only the reference talks to other workers. The fast program hears the same again.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use croton_graph::{
+    Array, Element, Error, Graph, Node, Result, Value, error,
+    ops::{Channel, Op, Placed, Source},
+    reference::{self, Exchange},
+    show_shape, with_element,
+};
+
+use crate::{
+    device::Device,
+    engine::{Engine, Executable, download, upload},
+    view::View,
+};
+
+pub fn run<D: Device>(
+    engine: &mut Engine<D>,
+    graph: &Graph,
+    targets: &[Option<usize>],
+    fast: &mut Executable<D>,
+    inputs: &mut [&mut D::Buffer],
+    exchange: &mut dyn Exchange,
+) -> Result<Vec<Array>> {
+    let arguments = engine.download_inputs(graph, inputs)?;
+    let trace = Trace::record(graph, &arguments, exchange)?;
+    let mut replay = trace.replay();
+    let returned = engine.run(fast, inputs, &mut replay)?;
+
+    let mut results = Vec::new();
+    for (value, bytes) in replay.sent {
+        let expected = trace.at(value);
+        results.push((value, Array::from_bytes(expected.dtype(), expected.shape(), bytes)?));
+    }
+    let mut unchecked = returned.iter();
+    for (&value, target) in graph.outputs().iter().zip(targets) {
+        let view = View::dense(0, trace.at(value).dtype(), trace.at(value).shape());
+        match target {
+            Some(input) => {
+                results.push((value, download(&mut engine.device, inputs[*input], &view)?))
+            }
+            None => results.extend(unchecked.next().map(|array| (value, array.clone()))),
+        }
+    }
+    let Some(symptom) = trace.first_difference(results) else { return Ok(returned) };
+
+    // To keep every value changes the program, so the difference may not show again.
+    for (buffer, argument) in inputs.iter_mut().zip(&arguments) {
+        upload(&mut engine.device, buffer, 0, argument)?;
+    }
+    let values = graph.nodes().iter().enumerate().flat_map(|(node, Node { types, .. })| {
+        (0..types.len()).map(move |output| Value { node, output })
+    });
+    let mut exposed =
+        engine.load(&graph.clone().with_outputs(values.clone().collect())?, &[], false)?;
+    let results = engine.run(&mut exposed, inputs, &mut trace.replay())?;
+    Err(trace.first_difference(values.zip(results)).unwrap_or(symptom))
+}
+
+/// The reference's value of every node.
+struct Trace<'a> {
+    graph: &'a Graph,
+    values: Vec<Vec<Array>>,
+}
+
+impl<'a> Trace<'a> {
+    fn record(graph: &'a Graph, arguments: &[Array], exchange: &mut dyn Exchange) -> Result<Self> {
+        let mut trace = Self { graph, values: Vec::with_capacity(graph.nodes().len()) };
+        let mut arguments = arguments.iter();
+        for node in graph.nodes() {
+            let outputs = if node.op.as_input().is_some() {
+                arguments.next().cloned().into_iter().collect()
+            } else {
+                let operands: Vec<_> = node.inputs.iter().map(|&input| trace.at(input)).collect();
+                reference::evaluate_node(node, &operands, exchange)?
+            };
+            // A constant NaN, such as the unused arm of a `where`, counts once an op passes it on.
+            if !matches!(node.op, Op::Source(Source::Constant(_)) | Op::Movement(_)) {
+                outputs.iter().try_for_each(|output| refuse_nan(node, output))?;
+            }
+            trace.values.push(outputs);
+        }
+        Ok(trace)
+    }
+
+    fn at(&self, value: Value) -> &Array {
+        &self.values[value.node][value.output]
+    }
+
+    fn replay(&self) -> Replay {
+        let mut replay = Replay::default();
+        for (node, outputs) in self.graph.nodes().iter().zip(&self.values) {
+            match node.op {
+                Op::Placed(Placed::Send { .. }) => replay.to_send.push_back(node.inputs[0]),
+                Op::Placed(Placed::Receive { .. }) => {
+                    replay.to_receive.push_back(outputs[0].bytes().clone())
+                }
+                _ => {}
+            }
+        }
+        replay
+    }
+
+    fn first_difference(&self, results: impl IntoIterator<Item = (Value, Array)>) -> Option<Error> {
+        let differences = results.into_iter().filter_map(|(value, fast)| {
+            let (fast, expected) =
+                (fast.with_canonical_nans(), self.at(value).clone().with_canonical_nans());
+            let byte = fast.bytes().iter().zip(expected.bytes()).position(|(a, b)| a != b)?;
+            Some((value, byte / fast.dtype().size(), fast))
+        });
+        let (value, index, fast) = differences.min_by_key(|difference| difference.0)?;
+        let show = |array: &Array| with_element!(array.dtype(), T => format!("{:?}", array.elements::<T>()[index]));
+        let (place, fast, expected) =
+            (coordinates(index, fast.shape()), show(&fast), show(self.at(value)));
+        let error = error!(
+            Value,
+            "at {place} of {value}, the fast kernel gives {fast}, but the reference {expected}"
+        );
+        Some(self.graph.nodes()[value.node].blame(error))
+    }
+}
+
+fn refuse_nan(node: &Node, array: &Array) -> Result<()> {
+    let found = with_element!(array.dtype(), T => array.elements::<T>().iter().position(|&x| Element::is_nan(x)));
+    let Some(index) = found else { return Ok(()) };
+    let what = node
+        .op
+        .as_input()
+        .map_or_else(|| format!("the {} result", array.ty()), ToString::to_string);
+    Err(node.blame(error!(
+        Value,
+        "a NaN first appears at {} of {what}",
+        coordinates(index, array.shape())
+    )))
+}
+
+fn coordinates(mut index: usize, shape: &[usize]) -> String {
+    let mut coordinates = shape.to_vec();
+    for len in coordinates.iter_mut().rev() {
+        (index, *len) = (index / *len, index % *len);
+    }
+    show_shape(&coordinates)
+}
+
+/// Gives the fast program what the reference received, and keeps what it sends.
+#[derive(Default)]
+struct Replay {
+    to_send: VecDeque<Value>,
+    to_receive: VecDeque<Bytes>,
+    sent: Vec<(Value, Bytes)>,
+}
+
+impl Exchange for Replay {
+    fn send(&mut self, _: Channel, _: &[usize], data: &[u8]) -> Result<()> {
+        let value = self.to_send.pop_front().ok_or_else(out_of_turn)?;
+        self.sent.push((value, Bytes::copy_from_slice(data)));
+        Ok(())
+    }
+
+    fn receive(&mut self, _: Channel, _: usize, into: &mut [u8]) -> Result<()> {
+        let data = self.to_receive.pop_front().filter(|data| data.len() == into.len());
+        into.copy_from_slice(&data.ok_or_else(out_of_turn)?);
+        Ok(())
+    }
+}
+
+fn out_of_turn() -> Error {
+    error!(Value, "the fast program and the reference exchange different tensors")
+}
+
+#[cfg(test)]
+mod tests {
+    use croton_graph::{DType, Expr, TensorType, ops::Input, reference::Alone};
+
+    use super::*;
+    use crate::{Simd, cpu::Cpu};
+
+    #[test]
+    fn a_wrong_result_is_reported_with_its_node() -> Result<()> {
+        let x = Expr::input(Input::Parameter(0), TensorType::fixed(DType::Float32, &[2, 2]))?;
+        let (graph, faulty) = (Graph::new(&[x.mul(&x)?])?, Graph::new(&[x.add(&x)?])?);
+        let mut engine = Engine::new(Cpu::new(1, Simd::Scalar)?)?;
+        let mut fast = engine.load(&faulty, &[], true)?;
+        let mut buffer = engine.device.allocate(16)?;
+        upload(&mut engine.device, &mut buffer, 0, &Array::vector(vec![0f32, 2.0, 3.0, 4.0]))?;
+        let outcome = run(&mut engine, &graph, &[None], &mut fast, &mut [&mut buffer], &mut Alone);
+        assert_eq!(
+            outcome.unwrap_err().message,
+            "multiply: at [1, 0] of %1, the fast kernel gives 6.0, but the reference 9.0"
+        );
+        Ok(())
+    }
+}

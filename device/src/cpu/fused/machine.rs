@@ -1,0 +1,100 @@
+//! Runs fused code on one thread, a tile at a time.
+
+use super::{
+    code::{Code, Home, Source},
+    loops::Tiles,
+};
+use crate::cpu::{
+    Operands,
+    memory::{CACHE_LINE, Ptr},
+};
+
+pub struct Machine<'a> {
+    code: &'a Code,
+    operands: &'a Operands,
+    tiles: Ptr,
+    /// Where each value's elements are, for the current run.
+    values: &'a mut [Ptr],
+}
+
+impl<'a> Machine<'a> {
+    /// # Safety
+    /// `operands` must be the views that `code` was made for. `workspace` must have its
+    /// [`Code::workspace_bytes`], and be the machine's own.
+    pub unsafe fn new(code: &'a Code, operands: &'a Operands, workspace: Ptr) -> Self {
+        // SAFETY: the caller's promise. A uniform value can be computed at any index.
+        unsafe {
+            let values = (workspace + code.pointers_offset()).slice_mut(code.values.len());
+            let mut machine = Self { code, operands, tiles: workspace, values };
+            for index in (0..code.values.len()).filter(|&index| code.values[index].uniform) {
+                machine.compute(index, 0, code.tile);
+            }
+            machine
+        }
+    }
+
+    /// Computes and stores `len` elements from `start`, and gives those that are to be reduced.
+    /// Meanwhile it fetches the run at `next`.
+    ///
+    /// # Safety
+    /// The run must be in range and at most a tile long, and no index may be evaluated twice.
+    pub unsafe fn evaluate(&mut self, start: usize, len: usize, next: usize) -> Ptr {
+        let code = self.code;
+        // A share of the fetches goes before each loop, so that memory works while the core does.
+        let share = len.div_ceil(code.varying.len().max(1));
+        for (turn, &index) in code.varying.iter().enumerate() {
+            self.prefetch(next + (turn * share).min(len), next + ((turn + 1) * share).min(len));
+            // SAFETY: the caller's promise.
+            unsafe { self.compute(index, start, len) };
+        }
+        for store in &code.stores {
+            let (view, elements) = (self.operands.writes[store.view], self.values[store.value]);
+            // SAFETY: the run is in range, and this thread's alone.
+            unsafe {
+                match store.walk.dense_run(view, start, len) {
+                    Some(run) => run.copy_from(elements, len * store.walk.size),
+                    None => store.walk.store(view, start, len, elements),
+                }
+            }
+        }
+        self.values[code.result]
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, start: usize, end: usize) {
+        for &(view, size) in &self.code.streams {
+            let mut byte = (start * size).next_multiple_of(CACHE_LINE);
+            while byte < end * size {
+                (self.operands.reads[view] + byte).prefetch();
+                byte += CACHE_LINE;
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::evaluate`]. The value's operands must have been computed for this run.
+    #[inline(always)]
+    unsafe fn compute(&mut self, index: usize, start: usize, len: usize) {
+        let value = &self.code.values[index];
+        let home = match value.home {
+            Home::Tile(tile) => self.tiles + tile * self.code.tile_bytes,
+            Home::Stored(view, size) => self.operands.writes[view] + start * size,
+        };
+        self.values[index] = match &value.source {
+            Source::Load(view, walk) => {
+                let view = self.operands.reads[*view];
+                walk.dense_run(view, start, len).unwrap_or_else(|| {
+                    // SAFETY: the run is in range, and a load that is not dense has a tile.
+                    unsafe { walk.load(view, start, len, home) };
+                    home
+                })
+            }
+            &Source::Apply(run, [a, b, c]) => {
+                let operands = [self.values[a], self.values[b], self.values[c]];
+                // SAFETY: `Code` never gives a value a home that overlaps a value still in use.
+                unsafe { run(&Tiles { result: home, operands, len }) };
+                home
+            }
+        };
+    }
+}

@@ -1,0 +1,297 @@
+//! Reduces the values of fused code as they are computed, in the order that
+//! [`croton_graph::ops::Reduction`] defines.
+//!
+//! Work comes in units: one output, whose elements are dealt to lanes, or else a run of neighbouring
+//! outputs, which are the lanes. Where units are too few for the threads, their elements are cut
+//! into pieces that are whole subtrees, and a second pass combines those.
+
+use std::ops::Range;
+
+use croton_graph::{
+    DType, Result,
+    ops::{REDUCE_CHAIN, REDUCE_LANES},
+};
+
+use super::{Code, Fold, Machine};
+use crate::{
+    cpu::{
+        Operands, Routine, Target,
+        memory::Ptr,
+        team::{MIN_TASK_COST, TASKS_PER_THREAD, Team, Workspace, runs_of},
+        tree::Tree,
+    },
+    kernel::Reduce,
+    view::{self, Axis},
+};
+
+pub struct Reducer {
+    code: Code,
+    fold: Fold,
+    /// The kept and the reduced axes, with their strides in the row-major index.
+    kept: Vec<Axis>,
+    reduced: Vec<Axis>,
+    /// Whether a unit is one output.
+    dealt: bool,
+    /// Outputs whose elements are neighbours. A unit holds up to `unit_width` of them.
+    neighbours: usize,
+    unit_width: usize,
+    units: usize,
+    /// Elements for each output, and of those, in a shard.
+    len: usize,
+    shard_len: usize,
+    /// Elements in a piece, if there are two passes.
+    piece_len: Option<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Unit {
+    first_output: usize,
+    outputs: usize,
+    lanes: usize,
+}
+
+impl Reducer {
+    pub fn new(code: Code, reduce: &Reduce, dtype: DType, target: Target) -> Result<Self> {
+        let axes = view::row_major(&reduce.shape);
+        let select = |reduced: bool| {
+            let chosen = (0..axes.len()).filter(|axis| reduce.axes.contains(axis) == reduced);
+            view::coalesce(chosen.map(|axis| axes[axis]))
+        };
+        let (kept, reduced) = (select(false), select(true));
+        let dealt = reduce.axes.contains(&(axes.len() - 1));
+        let neighbours =
+            kept.last().filter(|axis| !dealt && axis.stride == 1).map_or(1, |axis| axis.len);
+        let unit_width = neighbours.min(code.tile);
+        let units = view::count(&kept) / neighbours * neighbours.div_ceil(unit_width);
+
+        let len = view::count(&reduced);
+        let wanted = target.threads * TASKS_PER_THREAD;
+        let chain = REDUCE_CHAIN * if dealt { REDUCE_LANES } else { 1 };
+        let worthwhile = MIN_TASK_COST / (unit_width * code.cost);
+        let piece_len = (len / wanted).max(worthwhile).max(chain).next_power_of_two();
+        let two_passes = target.threads > 1
+            && units < wanted / 2
+            && piece_len < len
+            && chain <= reduce.shard_len;
+        Ok(Self {
+            fold: Fold::new(reduce.op, dtype, target.simd)?,
+            code,
+            kept,
+            reduced,
+            dealt,
+            neighbours,
+            unit_width,
+            units,
+            len,
+            shard_len: reduce.shard_len,
+            piece_len: two_passes.then_some(piece_len),
+        })
+    }
+
+    fn unit(&self, index: usize) -> Unit {
+        let per_run = self.neighbours.div_ceil(self.unit_width);
+        let skipped = index % per_run * self.unit_width;
+        let outputs = self.unit_width.min(self.neighbours - skipped);
+        let lanes = if self.dealt { REDUCE_LANES } else { outputs };
+        Unit { first_output: index / per_run * self.neighbours + skipped, outputs, lanes }
+    }
+
+    fn shards(&self) -> usize {
+        self.len.div_ceil(self.shard_len)
+    }
+
+    /// Room for any unit's lanes.
+    fn lane_bytes(&self) -> usize {
+        self.unit_width.max(REDUCE_LANES) * self.fold.size
+    }
+
+    /// After the machine's workspace come the stacks of the tree of chains and the tree of shards.
+    fn stacks(&self) -> [usize; 3] {
+        let chains = self.code.workspace_bytes();
+        let shards =
+            chains + Tree::depth(self.shard_len.div_ceil(REDUCE_CHAIN)) * self.lane_bytes();
+        [chains, shards, shards + Tree::depth(self.shards()) * self.lane_bytes()]
+    }
+
+    /// Feeds some of a unit's elements to the tree of chains.
+    ///
+    /// # Safety
+    /// `elements` must be in range, within one shard, and not evaluated before.
+    unsafe fn chain(
+        &self,
+        machine: &mut Machine<'_>,
+        unit: Unit,
+        elements: Range<usize>,
+        tree: &mut Tree,
+    ) {
+        let Unit { first_output, outputs, lanes } = unit;
+        let base = view::position(&self.kept, first_output);
+        let index_of = |element: usize| (base + view::position(&self.reduced, element)) as usize;
+        // Along this axis the unit's elements follow each other, so that a tile can hold several.
+        let adjacent = self.reduced.last().filter(|axis| axis.stride == outputs as isize);
+        let (size, chain_len) = (self.fold.size, lanes * REDUCE_CHAIN);
+        let (mut element, mut index, mut chained) = (elements.start, index_of(elements.start), 0);
+        while element < elements.end {
+            let rows = adjacent.map_or(1, |axis| {
+                (axis.len - element % axis.len)
+                    .min(elements.end - element)
+                    .min(self.code.tile / outputs)
+            });
+            element += rows;
+            let (mut left, next) = (rows * outputs, index_of(element));
+            // SAFETY: the caller's promise. Each fold stays within the tile and the next leaf.
+            unsafe {
+                let mut values = machine.evaluate(index, left, next);
+                while left > 0 {
+                    if chained == 0 {
+                        self.fold.clear(tree.next_leaf(), lanes);
+                    }
+                    let lane = chained % lanes;
+                    let width = left.min(lanes - lane);
+                    let len = if width == lanes {
+                        (left - left % lanes).min(chain_len - chained)
+                    } else {
+                        width
+                    };
+                    self.fold.rows(tree.next_leaf() + lane * size, values, len, width);
+                    (values, left, chained) = (values + len * size, left - len, chained + len);
+                    if chained == chain_len {
+                        tree.push();
+                        chained = 0;
+                    }
+                }
+            }
+            index = next;
+        }
+        if chained > 0 {
+            tree.push();
+        }
+    }
+
+    /// Writes a unit's outputs, with `fill` giving the tree of chains the leaves of each shard.
+    ///
+    /// # Safety
+    /// `results` must be the reduction's written view, and `workspace` this thread's.
+    unsafe fn finish(
+        &self,
+        unit: Unit,
+        results: Ptr,
+        workspace: Ptr,
+        mut fill: impl FnMut(Range<usize>, &mut Tree),
+    ) {
+        let ([chains, shards, _], size) = (self.stacks(), self.fold.size);
+        // SAFETY: `stacks` leaves room for both trees, and the unit's outputs are this thread's.
+        unsafe {
+            let mut chains = Tree::new(self.fold, workspace + chains, unit.lanes);
+            let mut shards = Tree::new(self.fold, workspace + shards, unit.outputs);
+            for shard in runs_of(self.shard_len, 0..self.len) {
+                fill(shard, &mut chains);
+                if self.dealt {
+                    self.fold.groups(
+                        shards.next_leaf(),
+                        chains.finish(),
+                        REDUCE_LANES,
+                        REDUCE_LANES,
+                    );
+                    shards.push();
+                } else {
+                    shards.push_copy(chains.finish());
+                }
+            }
+            (results + unit.first_output * size).copy_from(shards.finish(), unit.outputs * size);
+        }
+    }
+
+    /// Whether the outputs' elements are short runs, one after another, which need no tree.
+    fn has_short_rows(&self) -> bool {
+        self.dealt
+            && matches!(self.reduced[..], [] | [Axis { stride: 1, .. }])
+            && self.len <= self.shard_len.min(self.code.tile).min(REDUCE_LANES * REDUCE_CHAIN)
+    }
+
+    /// # Safety
+    /// As for [`Routine::run`].
+    unsafe fn run_in_pieces(
+        &self,
+        piece_len: usize,
+        operands: &Operands,
+        results: Ptr,
+        team: &mut Team,
+    ) {
+        let per_shard = self.shard_len.div_ceil(piece_len);
+        let (per_unit, subtotals) = (per_shard * self.shards(), team.shared());
+        let subtotal =
+            |unit: usize, piece: usize| subtotals + (unit * per_unit + piece) * self.lane_bytes();
+        let cost = piece_len.min(self.shard_len) * self.unit_width * self.code.cost;
+        team.split(self.units * per_unit, cost, &|pieces, workspace| {
+            // SAFETY: the pieces are disjoint, and each has its own subtotal.
+            unsafe {
+                let mut machine = Machine::new(&self.code, operands, workspace);
+                for (index, piece) in pieces.map(|piece| (piece / per_unit, piece % per_unit)) {
+                    let (unit, shard_start) =
+                        (self.unit(index), piece / per_shard * self.shard_len);
+                    let start = shard_start + piece % per_shard * piece_len;
+                    let end = (start + piece_len).min(shard_start + self.shard_len).min(self.len);
+                    let mut tree = Tree::new(self.fold, workspace + self.stacks()[0], unit.lanes);
+                    self.chain(&mut machine, unit, start..end, &mut tree);
+                    subtotal(index, piece).copy_from(tree.finish(), unit.lanes * self.fold.size);
+                }
+            }
+        });
+        team.split(self.units, per_unit * self.unit_width, &|units, workspace| {
+            for index in units {
+                // SAFETY: the first pass wrote the subtotal of every piece that has elements.
+                unsafe {
+                    self.finish(self.unit(index), results, workspace, |shard, tree| {
+                        let first = shard.start / self.shard_len * per_shard;
+                        for piece in first..first + shard.len().div_ceil(piece_len) {
+                            tree.push_copy(subtotal(index, piece));
+                        }
+                    });
+                }
+            }
+        });
+    }
+}
+
+impl Routine for Reducer {
+    fn workspace(&self) -> Workspace {
+        let pieces = self.piece_len.map_or(0, |len| self.shard_len.div_ceil(len) * self.shards());
+        Workspace { per_thread: self.stacks()[2], shared: self.units * pieces * self.lane_bytes() }
+    }
+
+    unsafe fn run(&self, operands: &Operands, team: &mut Team) -> Result<()> {
+        let results = operands.writes[operands.writes.len() - 1];
+        if let Some(piece_len) = self.piece_len {
+            // SAFETY: the caller's promise.
+            unsafe { self.run_in_pieces(piece_len, operands, results, team) };
+            return Ok(());
+        }
+        let (len, short_rows) = (self.len, self.has_short_rows());
+        team.split(self.units, len * self.unit_width * self.code.cost, &|units, workspace| {
+            // SAFETY: units share neither elements nor outputs.
+            unsafe {
+                let mut machine = Machine::new(&self.code, operands, workspace);
+                if short_rows {
+                    for rows in runs_of(self.code.tile / len, units) {
+                        let values =
+                            machine.evaluate(rows.start * len, rows.len() * len, rows.end * len);
+                        self.fold.groups(
+                            results + rows.start * self.fold.size,
+                            values,
+                            rows.len() * len,
+                            len,
+                        );
+                    }
+                    return;
+                }
+                for unit in units.map(|index| self.unit(index)) {
+                    self.finish(unit, results, workspace, |shard, tree| {
+                        self.chain(&mut machine, unit, shard, tree)
+                    });
+                }
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! The inner loops of a product, for each dtype and vector width.
+
+use croton_graph::{DType, Result, error};
+
+use super::{
+    pack::{Block, Pack},
+    tile::{Multiply, Tile},
+    vector::Vector,
+};
+use crate::cpu::simd::{self, LoopFn, Simd};
+
+/// Rows in a full tile. With two vectors it fills AVX2's registers, and with four AVX-512's.
+pub const ROWS: usize = 6;
+/// The heights of tile that exist, from which any remainder is made up.
+pub const HEIGHTS: [usize; 4] = [ROWS, 4, 2, 1];
+
+pub struct Kernels {
+    pub lanes: usize,
+    /// By the number of vectors, less one, and then as in [`HEIGHTS`].
+    pub tiles: Vec<[LoopFn<Tile>; HEIGHTS.len()]>,
+    pub pack_a: LoopFn<Block>,
+    pub pack_b: LoopFn<Block>,
+}
+
+macro_rules! kernels {
+    ($compiled:ident, $V:ty, [$($vectors:literal),+]) => {
+        Kernels {
+            lanes: <$V>::LANES,
+            tiles: vec![$([
+                simd::$compiled::<Multiply<$V, { HEIGHTS[0] }, $vectors>>,
+                simd::$compiled::<Multiply<$V, { HEIGHTS[1] }, $vectors>>,
+                simd::$compiled::<Multiply<$V, { HEIGHTS[2] }, $vectors>>,
+                simd::$compiled::<Multiply<$V, { HEIGHTS[3] }, $vectors>>,
+            ]),+],
+            pack_a: simd::$compiled::<Pack<$V, ROWS>>,
+            pack_b: simd::$compiled::<Pack<$V, { [$($vectors),+].len() * <$V>::LANES }>>,
+        }
+    };
+}
+
+impl Kernels {
+    pub fn new(dtype: DType, simd: Simd) -> Result<Self> {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
+        Ok(match (dtype, simd) {
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float32, Simd::Avx512) => kernels!(avx512, __m512, [1, 2, 3, 4]),
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float64, Simd::Avx512) => kernels!(avx512, __m512d, [1, 2, 3, 4]),
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float32, Simd::Avx2) => kernels!(avx2, __m256, [1, 2]),
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float64, Simd::Avx2) => kernels!(avx2, __m256d, [1, 2]),
+            (DType::Float32, _) => kernels!(portable, [f32; 4], [1, 2]),
+            (DType::Float64, _) => kernels!(portable, [f64; 4], [1]),
+            (DType::Int8 | DType::UInt8, _) => kernels!(portable, [u8; 4], [1]),
+            (DType::Int16 | DType::UInt16, _) => kernels!(portable, [u16; 4], [1]),
+            (DType::Int32 | DType::UInt32, _) => kernels!(portable, [u32; 4], [1]),
+            (DType::Int64 | DType::UInt64, _) => kernels!(portable, [u64; 4], [1]),
+            _ => return Err(error!(Unsupported, "the cpu cannot multiply matrices of {dtype}")),
+        })
+    }
+
+    /// Columns in a full tile.
+    pub fn columns(&self) -> usize {
+        self.lanes * self.tiles.len()
+    }
+}

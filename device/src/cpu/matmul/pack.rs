@@ -1,0 +1,80 @@
+//! Copies a block of a matrix into panels that the innermost loop reads from end to end.
+
+use std::marker::PhantomData;
+
+use bytemuck::Zeroable;
+
+use super::vector::Vector;
+use crate::cpu::{memory::Ptr, simd::Loop};
+
+/// Rows of the source that are read side by side: enough to fill whole cache lines of each panel,
+/// and few enough for the prefetcher to follow.
+const STREAMS: usize = 8;
+
+/// `width` by `depth` elements, with strides in bytes, and room for them in whole panels.
+pub struct Block {
+    pub from: Ptr,
+    pub across: isize,
+    pub along: isize,
+    pub width: usize,
+    pub depth: usize,
+    pub to: Ptr,
+}
+
+/// Makes panels of `depth` rows of `PANEL` elements. The last one's rows end in zeros.
+pub struct Pack<V, const PANEL: usize>(PhantomData<V>);
+
+impl<V: Vector, const PANEL: usize> Loop for Pack<V, PANEL> {
+    type Args = Block;
+
+    #[inline(always)]
+    unsafe fn run(&Block { from, across, along, width, depth, to }: &Block) {
+        let size = size_of::<V::Element>();
+        let source =
+            |column: usize, k: usize| from.offset(column as isize * across + k as isize * along);
+        let target = |column: usize, k: usize| {
+            to + ((column / PANEL * depth + k) * PANEL + column % PANEL) * size
+        };
+        // SAFETY: the contract of `Block`: every column is below `width`, or else only written and
+        // within the last panel, and every `k` is below `depth`.
+        unsafe {
+            if !width.is_multiple_of(PANEL) {
+                target(width - width % PANEL, 0)
+                    .slice_mut(depth * PANEL)
+                    .fill(V::Element::zeroed());
+            }
+            // The columns and the indices of `k` that a fast path has covered.
+            let mut done = (0, 0);
+            if across == size as isize {
+                done = (width - width % PANEL, depth);
+                for first in (0..depth).step_by(STREAMS) {
+                    for panel in 0..width / PANEL {
+                        for k in first..depth.min(first + STREAMS) {
+                            source(panel * PANEL, k + 2 * STREAMS).prefetch();
+                            let row = source(panel * PANEL, k).cast::<[V::Element; PANEL]>().read();
+                            target(panel * PANEL, k).cast::<[V::Element; PANEL]>().write(row);
+                        }
+                    }
+                }
+            } else if along == size as isize && PANEL.is_multiple_of(V::SQUARE) {
+                done = (width - width % V::SQUARE, depth - depth % V::SQUARE);
+                for column in (0..done.0).step_by(V::SQUARE) {
+                    for k in (0..done.1).step_by(V::SQUARE) {
+                        if k.is_multiple_of(2 * V::SQUARE) {
+                            (V::SQUARE..2 * V::SQUARE)
+                                .for_each(|ahead| source(column + ahead, k).prefetch());
+                        }
+                        V::transpose(source(column, k), across, target(column, k), PANEL * size);
+                    }
+                }
+            }
+            for column in 0..width {
+                for k in if column < done.0 { done.1 } else { 0 }..depth {
+                    target(column, k)
+                        .cast::<V::Element>()
+                        .write(source(column, k).cast::<V::Element>().read());
+                }
+            }
+        }
+    }
+}

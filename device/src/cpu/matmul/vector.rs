@@ -1,0 +1,132 @@
+//! The vector registers that a product is computed in.
+
+use croton_graph::{Element, ops::BinaryOp};
+
+use crate::cpu::memory::Ptr;
+
+/// Every method needs a processor that has these registers, and valid, perhaps unaligned, pointers.
+pub trait Vector: Copy {
+    type Element: Element;
+    const LANES: usize = size_of::<Self>() / size_of::<Self::Element>();
+    /// The side of the square that [`Self::transpose`] works on.
+    const SQUARE: usize;
+
+    unsafe fn splat(element: Self::Element) -> Self;
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn multiply_add(self, factor: Self, addend: Self) -> Self;
+    /// Strides are in bytes.
+    unsafe fn transpose(from: Ptr, from_stride: isize, to: Ptr, to_stride: usize);
+}
+
+/// Left to the compiler, which vectorises it as far as its target allows.
+impl<T: Element> Vector for [T; 4] {
+    type Element = T;
+    const SQUARE: usize = 1;
+
+    #[inline(always)]
+    unsafe fn splat(element: T) -> Self {
+        [element; 4]
+    }
+
+    #[inline(always)]
+    unsafe fn add(self, other: Self) -> Self {
+        std::array::from_fn(|lane| self[lane].binary(BinaryOp::Add, other[lane]))
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(self, factor: Self, addend: Self) -> Self {
+        std::array::from_fn(|lane| self[lane].multiply_add(factor[lane], addend[lane]))
+    }
+
+    #[inline(always)]
+    unsafe fn transpose(from: Ptr, _: isize, to: Ptr, _: usize) {
+        // SAFETY: the trait's contract.
+        unsafe { to.cast::<T>().write(from.cast::<T>().read()) }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::{Ptr, Vector};
+
+    macro_rules! vectors {
+        ($($V:ty: $T:ty, $splat:ident, $add:ident, $multiply_add:ident, $transpose:ident;)+) => {$(
+            impl Vector for $V {
+                type Element = $T;
+                const SQUARE: usize = 32 / size_of::<$T>();
+
+                #[inline(always)]
+                unsafe fn splat(element: $T) -> Self {
+                    // SAFETY: the trait's contract.
+                    unsafe { $splat(element) }
+                }
+
+                #[inline(always)]
+                unsafe fn add(self, other: Self) -> Self {
+                    // SAFETY: the trait's contract.
+                    unsafe { $add(self, other) }
+                }
+
+                #[inline(always)]
+                unsafe fn multiply_add(self, factor: Self, addend: Self) -> Self {
+                    // SAFETY: the trait's contract.
+                    unsafe { $multiply_add(self, factor, addend) }
+                }
+
+                #[inline(always)]
+                unsafe fn transpose(from: Ptr, from_stride: isize, to: Ptr, to_stride: usize) {
+                    // SAFETY: the trait's contract; AVX-512 includes AVX.
+                    unsafe { $transpose(from, from_stride, to, to_stride) }
+                }
+            }
+        )+};
+    }
+
+    vectors! {
+        __m256: f32, _mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps, transpose_8x8;
+        __m256d: f64, _mm256_set1_pd, _mm256_add_pd, _mm256_fmadd_pd, transpose_4x4;
+        __m512: f32, _mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps, transpose_8x8;
+        __m512d: f64, _mm512_set1_pd, _mm512_add_pd, _mm512_fmadd_pd, transpose_4x4;
+    }
+
+    /// Loads pair rows four apart, so that only shuffles within 128 bits remain.
+    #[inline(always)]
+    unsafe fn transpose_8x8(from: Ptr, from_stride: isize, to: Ptr, to_stride: usize) {
+        // SAFETY: the contract of `Vector`.
+        unsafe {
+            for half in 0..2 {
+                let mut rows = [_mm256_setzero_ps(); 4];
+                for (index, row) in rows.iter_mut().enumerate() {
+                    let low = from.offset(index as isize * from_stride) + half * 16;
+                    *row = _mm256_loadu2_m128(low.offset(4 * from_stride).cast(), low.cast());
+                }
+                let (a, b) =
+                    (_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]));
+                let (c, d) =
+                    (_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3]));
+                let to = to + half * 4 * to_stride;
+                _mm256_storeu_ps(to.cast(), _mm256_shuffle_ps::<0x44>(a, b));
+                _mm256_storeu_ps((to + to_stride).cast(), _mm256_shuffle_ps::<0xee>(a, b));
+                _mm256_storeu_ps((to + 2 * to_stride).cast(), _mm256_shuffle_ps::<0x44>(c, d));
+                _mm256_storeu_ps((to + 3 * to_stride).cast(), _mm256_shuffle_ps::<0xee>(c, d));
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn transpose_4x4(from: Ptr, from_stride: isize, to: Ptr, to_stride: usize) {
+        // SAFETY: the contract of `Vector`.
+        unsafe {
+            for half in 0..2 {
+                let (even, odd) = (from + half * 16, from.offset(from_stride) + half * 16);
+                let a = _mm256_loadu2_m128d(even.offset(2 * from_stride).cast(), even.cast());
+                let b = _mm256_loadu2_m128d(odd.offset(2 * from_stride).cast(), odd.cast());
+                let to = to + half * 2 * to_stride;
+                _mm256_storeu_pd(to.cast(), _mm256_unpacklo_pd(a, b));
+                _mm256_storeu_pd((to + to_stride).cast(), _mm256_unpackhi_pd(a, b));
+            }
+        }
+    }
+}

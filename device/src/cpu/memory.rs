@@ -1,0 +1,135 @@
+//! Aligned host memory, and the pointers that kernels share between threads.
+
+use std::{
+    alloc::{self, Layout},
+    ops::Add,
+    ptr, slice,
+};
+
+use croton_graph::{Result, error};
+
+use crate::device::DeviceBuffer;
+
+pub const CACHE_LINE: usize = 64;
+
+/// An address in a tensor or a workspace. Arithmetic on it is safe; access is not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Ptr(*mut u8);
+
+// SAFETY: it is only an address. Each access is unsafe, and must rule out races itself.
+unsafe impl Send for Ptr {}
+// SAFETY: as above.
+unsafe impl Sync for Ptr {}
+
+impl Ptr {
+    pub const NULL: Self = Self(ptr::null_mut());
+
+    pub fn of<T>(elements: &mut [T]) -> Self {
+        Self(elements.as_mut_ptr().cast())
+    }
+
+    #[inline(always)]
+    pub fn offset(self, bytes: isize) -> Self {
+        Self(self.0.wrapping_offset(bytes))
+    }
+
+    #[inline(always)]
+    pub fn cast<T>(self) -> *mut T {
+        self.0.cast()
+    }
+
+    /// # Safety
+    /// It must point to `len` elements that nothing writes while the slice lives.
+    #[inline(always)]
+    pub unsafe fn slice<'a, T>(self, len: usize) -> &'a [T] {
+        // SAFETY: the caller's promise.
+        unsafe { slice::from_raw_parts(self.cast(), len) }
+    }
+
+    /// # Safety
+    /// It must point to `len` elements that nothing else uses while the slice lives.
+    #[inline(always)]
+    pub unsafe fn slice_mut<'a, T>(self, len: usize) -> &'a mut [T] {
+        // SAFETY: the caller's promise.
+        unsafe { slice::from_raw_parts_mut(self.cast(), len) }
+    }
+
+    /// # Safety
+    /// `from` must be readable and `self` writable for `bytes`. They may overlap.
+    #[inline(always)]
+    pub unsafe fn copy_from(self, from: Self, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy(from.0, self.0, bytes) }
+    }
+
+    /// Asks for the cache line at this address, which need not be valid.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.cast());
+        }
+    }
+}
+
+impl Add<usize> for Ptr {
+    type Output = Self;
+
+    #[inline(always)]
+    fn add(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
+/// Owned bytes that start on a cache line.
+pub struct Memory {
+    allocation: Ptr,
+    layout: Layout,
+    start: Ptr,
+    len: usize,
+}
+
+impl Memory {
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let refused = || error!(Limit, "cannot allocate {len} bytes");
+        // Aligned by hand: asked for alignment, the allocator clears every page at once, where it
+        // would otherwise leave untouched pages unmapped.
+        let layout = Layout::array::<u8>(len.saturating_add(CACHE_LINE)).map_err(|_| refused())?;
+        // SAFETY: the layout is not empty.
+        let allocation = Ptr(unsafe { alloc::alloc_zeroed(layout) });
+        if allocation == Ptr::NULL {
+            return Err(refused());
+        }
+        let start = allocation + allocation.0.addr().wrapping_neg() % CACHE_LINE;
+        Ok(Self { allocation, layout, start, len })
+    }
+
+    pub fn start(&mut self) -> Ptr {
+        self.start
+    }
+
+    pub fn as_slice(&self) -> &[u8] {
+        // SAFETY: these bytes are initialised and owned, and writers need `&mut self`.
+        unsafe { self.start.slice(self.len) }
+    }
+
+    pub fn as_mut_slice(&mut self) -> &mut [u8] {
+        // SAFETY: these bytes are initialised, owned and exclusively borrowed.
+        unsafe { self.start.slice_mut(self.len) }
+    }
+}
+
+impl DeviceBuffer for Memory {
+    fn bytes(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated with this layout.
+        unsafe { alloc::dealloc(self.allocation.0, self.layout) }
+    }
+}

@@ -1,0 +1,166 @@
+//! The CPU device.
+//!
+//! Threads, vector width and block sizes decide only which core computes an element, and when. The
+//! order of every sum comes from the kernel's description.
+
+mod fused;
+mod host;
+mod index;
+mod matmul;
+mod memory;
+mod pool;
+mod scan;
+mod simd;
+mod source;
+mod strided;
+mod team;
+mod tree;
+
+use std::ops::Range;
+
+use croton_graph::{Result, ensure};
+pub use host::host_memory_bytes;
+use memory::{Memory, Ptr};
+pub use simd::Simd;
+use team::{Team, Workspace};
+
+use crate::{
+    device::{Description, Device},
+    kernel::Kernel,
+    view::View,
+};
+
+/// Far above any machine, and low enough to refuse a mistyped number.
+const MAX_THREADS: usize = 4096;
+
+/// What a routine is tuned for.
+#[derive(Clone, Copy)]
+struct Target {
+    /// The processor has it.
+    simd: Simd,
+    threads: usize,
+}
+
+/// The first element of each view that a kernel was compiled with.
+#[derive(Default)]
+struct Operands {
+    reads: Vec<Ptr>,
+    writes: Vec<Ptr>,
+}
+
+/// A kernel, prepared for its shapes and strides.
+trait Routine: Send + Sync {
+    fn workspace(&self) -> Workspace {
+        Workspace::default()
+    }
+
+    /// # Safety
+    /// `operands` must be the views that the routine was made for, as [`Kernel`] describes them,
+    /// with no other user during the call. `team` must have the routine's workspace.
+    unsafe fn run(&self, operands: &Operands, team: &mut Team) -> Result<()>;
+}
+
+pub struct Compiled {
+    routine: Box<dyn Routine>,
+    /// The buffer and the offset of each view.
+    reads: Vec<(usize, usize)>,
+    writes: Vec<(usize, usize)>,
+}
+
+pub struct Cpu {
+    target: Target,
+    memory_bytes: u64,
+    team: Team,
+    /// Kept so that a launch allocates nothing.
+    operands: Operands,
+}
+
+impl Cpu {
+    pub fn new(threads: usize, cap: Simd) -> Result<Self> {
+        let sensible = (1..=MAX_THREADS).contains(&threads);
+        ensure!(sensible, Value, "threads must be from 1 to {MAX_THREADS}, but is {threads}");
+        Ok(Self {
+            target: Target { simd: cap.min(Simd::widest()), threads },
+            memory_bytes: host_memory_bytes(),
+            team: Team::new(threads)?,
+            operands: Operands::default(),
+        })
+    }
+}
+
+impl Device for Cpu {
+    type Buffer = Memory;
+    type Compiled = Compiled;
+
+    fn describe(&self) -> Description {
+        let Target { simd, threads } = self.target;
+        let detail = format!("{simd}, {threads} thread{}", if threads == 1 { "" } else { "s" });
+        Description { name: "cpu".into(), detail, memory_bytes: self.memory_bytes }
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Memory> {
+        // The system would promise more than it has, and kill the process on first use.
+        let limit = self.memory_bytes;
+        ensure!(bytes as u64 <= limit, Limit, "cannot allocate {bytes} bytes: the cpu has {limit}");
+        Memory::zeroed(bytes)
+    }
+
+    fn write(
+        &mut self,
+        buffer: &mut Memory,
+        bytes: Range<usize>,
+        fill: &mut dyn FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        fill(&mut buffer.as_mut_slice()[bytes])
+    }
+
+    fn read(
+        &mut self,
+        buffer: &Memory,
+        bytes: Range<usize>,
+        take: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        take(&buffer.as_slice()[bytes])
+    }
+
+    fn compile(&mut self, kernel: &Kernel, reads: &[View], writes: &[View]) -> Result<Compiled> {
+        let (target, result) = (self.target, &writes[0]);
+        let routine: Box<dyn Routine> = match *kernel {
+            Kernel::Fused(ref fused) => fused::compile(fused, reads, writes, target)?,
+            Kernel::Matmul { chain } => {
+                Box::new(matmul::Product::new([&reads[0], &reads[1], result], chain, target)?)
+            }
+            Kernel::Scan(scan) => Box::new(scan::Scanner::new(scan, &reads[0])),
+            Kernel::Gather { indexing, layout } => {
+                Box::new(index::Gather::new(indexing, layout, result.dtype))
+            }
+            Kernel::ScatterAdd { indexing, layout, chain } => {
+                Box::new(index::ScatterAdd::new(indexing, layout, chain, result.dtype, target)?)
+            }
+            Kernel::Iota { start } => Box::new(source::Iota { start, count: result.count() }),
+            Kernel::Random { key, ref run, period } => {
+                Box::new(source::Random::new(key, run.clone(), period, result, target))
+            }
+        };
+        let addresses =
+            |views: &[View]| views.iter().map(|view| (view.buffer, view.offset)).collect();
+        Ok(Compiled { routine, reads: addresses(reads), writes: addresses(writes) })
+    }
+
+    unsafe fn launch(&mut self, kernel: &Compiled, buffers: &mut [&mut Memory]) -> Result<()> {
+        let Operands { reads, writes } = &mut self.operands;
+        for (pointers, addresses) in [(reads, &kernel.reads), (writes, &kernel.writes)] {
+            pointers.clear();
+            pointers
+                .extend(addresses.iter().map(|&(buffer, offset)| buffers[buffer].start() + offset));
+        }
+        self.team.reserve(kernel.routine.workspace())?;
+        // SAFETY: the caller vouches for the views, and has lent their buffers exclusively.
+        unsafe { kernel.routine.run(&self.operands, &mut self.team) }
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        self.team.rest();
+        Ok(())
+    }
+}

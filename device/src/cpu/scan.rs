@@ -1,0 +1,124 @@
+//! Arg-reductions and running sums, along the middle axis of `[outer, len, inner]`.
+
+use croton_graph::{
+    Element, Result,
+    ops::{BinaryOp, CompareOp},
+    with_element,
+};
+
+use super::{Operands, Routine, memory::Ptr, team::Team};
+use crate::{kernel::Scan, view::View};
+
+/// Neighbouring columns that are scanned together.
+const STRIP: usize = 256;
+
+/// `len` rows of `width` elements, `stride` elements apart.
+#[derive(Clone, Copy)]
+struct Strip {
+    elements: Ptr,
+    /// One row for an arg-reduction, and otherwise the shape and the stride of the elements.
+    results: Ptr,
+    len: usize,
+    width: usize,
+    stride: usize,
+}
+
+pub struct Scanner {
+    scan: Scan,
+    run: unsafe fn(Strip),
+    size: usize,
+    shape: [usize; 3],
+}
+
+impl Scanner {
+    pub fn new(scan: Scan, x: &View) -> Self {
+        let run = with_element!(x.dtype, T => match scan {
+            Scan::Arg { largest: true } => first_extreme::<T, true> as unsafe fn(Strip),
+            Scan::Arg { largest: false } => first_extreme::<T, false>,
+            Scan::Cumsum => running_sums::<T>,
+        });
+        Self {
+            scan,
+            run,
+            size: x.dtype.size(),
+            shape: std::array::from_fn(|axis| x.axes[axis].len),
+        }
+    }
+}
+
+impl Routine for Scanner {
+    unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
+        let [outer, len, inner] = self.shape;
+        let strips = inner.div_ceil(STRIP);
+        team.split(outer * strips, 8 * len * inner.min(STRIP), &|run, _| {
+            for (plane, column) in run.map(|strip| (strip / strips, strip % strips * STRIP)) {
+                let offset = (plane * len * inner + column) * self.size;
+                let results = match self.scan {
+                    Scan::Arg { .. } => writes[0] + (plane * inner + column) * size_of::<i64>(),
+                    Scan::Cumsum => writes[0] + offset,
+                };
+                let width = STRIP.min(inner - column);
+                // SAFETY: the strip lies within both views, and no other shares its results.
+                unsafe {
+                    (self.run)(Strip {
+                        elements: reads[0] + offset,
+                        results,
+                        len,
+                        width,
+                        stride: inner,
+                    })
+                };
+            }
+        });
+        Ok(())
+    }
+}
+
+unsafe fn first_extreme<T: Element, const LARGEST: bool>(strip: Strip) {
+    let Strip { elements, results, len, width, stride } = strip;
+    // SAFETY: the contract of `Strip`.
+    let (elements, results) = unsafe {
+        (elements.slice::<T>((len - 1) * stride + width), results.slice_mut::<i64>(width))
+    };
+    let beats = |new: T, best: T| {
+        let (low, high) = if LARGEST { (best, new) } else { (new, best) };
+        !best.is_nan() & (new.is_nan() | low.compare(CompareOp::Lt, high))
+    };
+    if stride == 1 {
+        let better = |best: (i64, T), new: (i64, T)| if beats(new.1, best.1) { new } else { best };
+        results[0] = (0..).zip(elements.iter().copied()).fold((0, elements[0]), better).0;
+        return;
+    }
+    let mut bests = [elements[0]; STRIP];
+    bests[..width].copy_from_slice(&elements[..width]);
+    results.fill(0);
+    for (index, row) in (0..).zip(elements.chunks(stride)) {
+        for ((result, best), &new) in results.iter_mut().zip(&mut bests).zip(row) {
+            if beats(new, *best) {
+                (*result, *best) = (index, new);
+            }
+        }
+    }
+}
+
+unsafe fn running_sums<T: Element>(Strip { elements, results, len, width, stride }: Strip) {
+    let add = |sums: &mut [T], row: usize| {
+        let offset = row * stride * size_of::<T>();
+        // SAFETY: the contract of `Strip`.
+        let (row, results) = unsafe {
+            ((elements + offset).slice::<T>(sums.len()), (results + offset).slice_mut(sums.len()))
+        };
+        for ((sum, &element), result) in sums.iter_mut().zip(row).zip(results) {
+            *sum = sum.binary(BinaryOp::Add, element);
+            *result = *sum;
+        }
+    };
+    if width == 1 {
+        // Apart, so that the sum stays in a register.
+        let mut sum = [T::zeroed()];
+        (0..len).for_each(|row| add(&mut sum, row));
+    } else {
+        let mut sums = [T::zeroed(); STRIP];
+        (0..len).for_each(|row| add(&mut sums[..width], row));
+    }
+}

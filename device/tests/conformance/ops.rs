@@ -1,0 +1,309 @@
+//! Each op alone, on every dtype. The `fast` linker shows that a kernel did the work.
+
+use croton_device::{Executor, Linker};
+use croton_graph::{
+    Array, DType, ErrorKind, Kind, TensorType,
+    ops::{
+        BinaryOp, CompareOp, Elementwise, Index, Indexing, Matmul, Movement, Part, ReduceOp,
+        Reduction, Source, Stride, UnaryOp,
+    },
+};
+
+use crate::{
+    case::{Case, executors, lengths, per_shard},
+    random::Random,
+};
+
+pub const REDUCE_OPS: [ReduceOp; 4] = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max];
+
+/// Checks `rounds` cases for each dtype. Only complex arithmetic may take the portable path.
+fn for_each_dtype(rounds: u64, build: impl Fn(&mut Case, &mut Random, DType)) {
+    let (mut fast, mut auto) = (executors(Linker::Fast), executors(Linker::Auto));
+    for (dtype, round) in
+        DType::ALL.into_iter().flat_map(|dtype| (0..rounds).map(move |round| (dtype, round)))
+    {
+        let mut case = Case::default();
+        build(&mut case, &mut Random::new(round << 8 | dtype as u64), dtype);
+        case.check(if dtype.kind() == Kind::Complex { &mut auto } else { &mut fast });
+    }
+}
+
+#[test]
+fn elementwise() {
+    for_each_dtype(4, |case, random, dtype| {
+        let shape = random.pick(&[vec![], vec![0, 3], vec![1500], vec![37, 29], vec![3, 1, 700]]);
+        for shape in [shape, vec![1100]] {
+            let [a, b] = [(); 2].map(|()| case.input(random.awkward_array(dtype, &shape)));
+            let condition = case.input(random.array(DType::Bool, &shape));
+            UnaryOp::ALL
+                .iter()
+                .for_each(|&op| case.output_if_defined(Elementwise::Unary(op), &[a]));
+            BinaryOp::ALL
+                .iter()
+                .for_each(|&op| case.output_if_defined(Elementwise::Binary(op), &[a, b]));
+            CompareOp::ALL
+                .iter()
+                .for_each(|&op| case.output_if_defined(Elementwise::Compare(op), &[a, b]));
+            case.output(Elementwise::Select, &[condition, a, b]);
+            case.output(Elementwise::StopGradient, &[a]);
+            for to in DType::ALL
+                .into_iter()
+                .filter(|to| to.kind() < Kind::Complex || dtype.kind() == Kind::Complex)
+            {
+                case.output(Elementwise::Cast(to), &[a]);
+            }
+        }
+    });
+}
+
+/// `count` indices of an axis of `len`, forwards or backwards.
+pub fn random_stride(random: &mut Random, axis: usize, len: usize) -> (Stride, usize) {
+    let step = 1 + random.below(3);
+    let count = random.len(len.div_ceil(step)).min(len);
+    let reach = count.saturating_sub(1) * step;
+    let lowest = random.below((len - reach).max(1));
+    let (start, step) =
+        if random.one_in(3) { (lowest + reach, -(step as i64)) } else { (lowest, step as i64) };
+    (Stride { axis, start: start.into(), step }, count)
+}
+
+#[test]
+fn movement() {
+    for_each_dtype(12, |case, random, dtype| {
+        let (rank, elements) = (1 + random.below(4), random.pick(&[50, 3000, 70_000]));
+        let shape = random.shape(rank, elements);
+        let (x, axis) = (case.strided_input(random, dtype, &shape), random.below(rank));
+        case.output(Movement::Permute(random.order(rank)), &[x]);
+        let reshaped = case
+            .apply(Movement::Reshape(lengths(&Vec::from_iter(shape.iter().rev().copied()))), &[x]);
+        case.output(Movement::Permute(random.order(rank)), &[reshaped]);
+        let (stride, count) = random_stride(random, axis, shape[axis]);
+        let part = case.apply(Movement::Slice { stride: stride.clone(), len: count.into() }, &[x]);
+        case.output(Movement::Pad { stride, len: shape[axis].into() }, &[part]);
+        case.output(Movement::Concat { axis }, &[part, x, part]);
+    });
+}
+
+fn reduce_case(
+    case: &mut Case,
+    random: &mut Random,
+    dtype: DType,
+    shape: &[usize],
+    axes: Vec<usize>,
+) {
+    let x = case.strided_input(random, dtype, shape);
+    for op in REDUCE_OPS {
+        let reduce = Reduction::Reduce { op, axes: axes.clone() };
+        case.output_if_defined(reduce.clone(), &[x]);
+        let axis = if random.one_in(4) { random.pick(&axes) } else { axes[0] };
+        case.output_if_defined(per_shard(random, reduce, &[axis], shape[axis], op), &[x]);
+    }
+}
+
+#[test]
+fn reductions() {
+    for_each_dtype(24, |case, random, dtype| {
+        let rank = 1 + random.below(4);
+        let shape = random.shape(rank, 5000);
+        let mask = 1 + random.below((1 << rank) - 1);
+        reduce_case(
+            case,
+            random,
+            dtype,
+            &shape,
+            (0..rank).filter(|axis| mask >> axis & 1 == 1).collect(),
+        );
+    });
+}
+
+#[test]
+fn reductions_that_threads_share() {
+    let mut executors = executors(Linker::Fast);
+    let cases: [(&[usize], &[usize]); 9] = [
+        (&[200_003], &[0]),
+        (&[3, 70_001], &[1]),
+        (&[9001, 17], &[0]),
+        (&[67, 2100], &[0]),
+        (&[700, 300], &[1]),
+        (&[9000, 10], &[1]),
+        (&[90, 3, 33, 21], &[0, 2, 3]),
+        (&[41, 5, 37, 19], &[0, 2]),
+        (&[70_000, 2, 1], &[0, 2]),
+    ];
+    for (seed, (shape, axes)) in (0..).zip(cases) {
+        let mut case = Case::default();
+        let dtype = [DType::Float32, DType::Float64][seed as usize % 2];
+        reduce_case(&mut case, &mut Random::new(seed), dtype, shape, axes.to_vec());
+        case.check(&mut executors);
+    }
+}
+
+#[test]
+fn scans_and_extremes_among_ties_and_nans() {
+    for_each_dtype(10, |case, random, dtype| {
+        let (rank, elements) = (1 + random.below(3), random.pick(&[20, 1000, 30_000]));
+        let (shape, axis) = (random.shape(rank, elements), random.below(rank));
+        for x in [
+            case.input(random.awkward_array(dtype, &shape)),
+            case.strided_input(random, dtype, &shape),
+        ] {
+            case.output_if_defined(Reduction::Arg { largest: true, axis }, &[x]);
+            case.output_if_defined(Reduction::Arg { largest: false, axis }, &[x]);
+            case.output_if_defined(Reduction::Cumsum { axis }, &[x]);
+            REDUCE_OPS.into_iter().for_each(|op| {
+                case.output_if_defined(Reduction::Reduce { op, axes: vec![axis] }, &[x])
+            });
+        }
+    });
+}
+
+fn check_product(
+    executors: &mut [Executor],
+    random: &mut Random,
+    dtype: DType,
+    batch: &[usize],
+    [m, k, n]: [usize; 3],
+) {
+    let mut case = Case::default();
+    let op = Matmul { transpose_a: random.one_in(2), transpose_b: random.one_in(2) };
+    let [a, b] =
+        [(m, k, op.transpose_a), (k, n, op.transpose_b)].map(|(rows, columns, transposed)| {
+            let matrix = if transposed { [columns, rows] } else { [rows, columns] };
+            let x = case.strided_input(random, dtype, &[batch, &matrix].concat());
+            let axis = batch.len() + random.below(2);
+            let len = matrix[axis - batch.len()];
+            let stride = Stride { axis, start: len.saturating_sub(1).into(), step: -1 };
+            if random.one_in(8) {
+                case.apply(Movement::Slice { stride, len: len.into() }, &[x])
+            } else {
+                x
+            }
+        });
+    case.output(op, &[a, b]);
+    let [_, k_of_a, k_of_b, _] = op.axes(batch.len() + 2);
+    case.output(per_shard(random, op, &[k_of_a, k_of_b], k, ReduceOp::Sum), &[a, b]);
+    case.check(executors);
+}
+
+#[test]
+fn matrix_products() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(1));
+    for dtype in DType::ALL
+        .into_iter()
+        .filter(|dtype| dtype.is_integer() || matches!(dtype, DType::Float32 | DType::Float64))
+    {
+        for _ in 0..if dtype.is_float() { 120 } else { 10 } {
+            let rank = random.pick(&[0, 0, 1, 2]);
+            let (batch, lengths) =
+                (random.shape(rank, 4), [30, 70, 140].map(|most| random.len(most)));
+            check_product(&mut executors, random, dtype, &batch, lengths);
+        }
+    }
+}
+
+#[test]
+fn matrix_products_across_blocks() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(2));
+    let shapes = [
+        [101, 130, 150],
+        [7, 1100, 70],
+        [1100, 9, 40],
+        [13, 20, 1100],
+        [300, 600, 1],
+        [1, 600, 300],
+        [5, 5000, 9],
+        [55, 1030, 64],
+    ];
+    for lengths in shapes {
+        for dtype in [DType::Float32, DType::Float32, DType::Float64] {
+            check_product(&mut executors, random, dtype, &[], lengths);
+        }
+    }
+}
+
+#[test]
+fn gather_and_scatter_add() {
+    for_each_dtype(16, |case, random, dtype| {
+        let indexing = Indexing { batch_axes: random.pick(&[0, 0, 1, 2]), wraps: random.one_in(2) };
+        let (pick_rank, item_rank) = (random.below(3), random.below(3));
+        let (batch, choices) = (random.shape(indexing.batch_axes, 4), 1 + random.len(40));
+        let most_picks = random.pick(&[8, 150]);
+        let picks = [batch.clone(), random.shape(pick_rank, most_picks)].concat();
+        let item = random.shape(item_rank, 24_000 / most_picks / 2);
+        let lowest = if indexing.wraps { -(choices as i64) } else { 0 };
+        let indices = (0..picks.iter().product())
+            .map(|_: usize| lowest + random.below((choices as i64 - lowest) as usize) as i64);
+        let indices = case.input(Array::new(picks.clone(), indices.collect()));
+
+        let table = case.strided_input(random, dtype, &[&batch[..], &[choices], &item].concat());
+        case.output(Index::Gather(indexing), &[table, indices]);
+        let values = case.strided_input(random, dtype, &[&picks[..], &item].concat());
+        let scatter = Index::ScatterAdd { indexing, choices: choices.into() };
+        case.output_if_defined(scatter.clone(), &[values, indices]);
+        if pick_rank > 0 {
+            let axis = indexing.batch_axes;
+            case.output_if_defined(
+                per_shard(random, scatter, &[axis; 2], picks[axis], ReduceOp::Sum),
+                &[values, indices],
+            );
+        }
+    });
+}
+
+#[test]
+fn scatter_add_that_threads_share() {
+    let (mut case, random) = (Case::default(), &mut Random::new(3));
+    let scatter = Index::ScatterAdd {
+        indexing: Indexing { batch_axes: 0, wraps: false },
+        choices: 20.into(),
+    };
+    let values = case.input(random.array(DType::Float32, &[200, 1100]));
+    let indices = case.input(Array::vector((0..200).map(|_| random.below(20) as i64).collect()));
+    case.output(scatter.clone(), &[values, indices]);
+    for _ in 0..3 {
+        case.output(
+            per_shard(random, scatter.clone(), &[0; 2], 200, ReduceOp::Sum),
+            &[values, indices],
+        );
+    }
+    case.check(&mut executors(Linker::Fast));
+}
+
+#[test]
+fn the_first_bad_index_is_reported() {
+    let mut executors = executors(Linker::Fast);
+    for (wraps, bad, item) in [(false, -1, 2), (true, -4, 2), (true, 3, 0), (true, i64::MIN, 1)] {
+        let indexing = Indexing { batch_axes: 0, wraps };
+        for op in [Index::Gather(indexing), Index::ScatterAdd { indexing, choices: 3.into() }] {
+            let mut case = Case::default();
+            let x = case.input(Random::new(0).array(DType::Float32, &[3, item]));
+            let indices = case.input(Array::vector(vec![2, bad, i64::MAX]));
+            case.output(op, &[x, indices]);
+            assert_eq!(case.expected().unwrap_err().kind, ErrorKind::Index);
+            case.check(&mut executors);
+        }
+    }
+}
+
+#[test]
+fn ranges_and_random_numbers() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(4));
+    for _ in 0..60 {
+        let mut case = Case::default();
+        case.output(
+            Source::Iota { start: random.below(1000), len: random.len(100_000).into() },
+            &[],
+        );
+        case.output(Source::Length(random.len(9).into()), &[]);
+        let (stream, rank) = (case.input(Array::scalar(random.bits())), random.below(4));
+        let shape = random.shape(rank, 10_000);
+        let part = (rank > 0 && random.one_in(2)).then(|| {
+            let axis = random.below(rank);
+            let start = random.below(shape[axis] + 1);
+            Part { axis, range: start..start + random.below(shape[axis] - start + 1) }
+        });
+        let whole = TensorType::fixed(random.pick(&[DType::Float32, DType::Float64]), &shape);
+        case.output(Source::Random { key: random.bits(), whole, part }, &[stream]);
+        case.check(&mut executors);
+    }
+}
