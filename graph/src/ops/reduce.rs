@@ -202,9 +202,12 @@ impl Rules for Reduction {
                 let nonzero = zero.select(1.0.beside(x)?, x)?;
                 let others =
                     spread(&g.mul(nonzero.reduce(ReduceOp::Prod, axes)?)?)?.div(nonzero)?;
-                spread(&count(&zero)?)?
-                    .compare(CompareOp::Eq, zero.cast(x.dtype())?)?
-                    .select(others, 0.0)?
+                let elsewhere = |own: Expr| spread(&own.reduce(ReduceOp::Sum, axes)?)?.sub(own);
+                let other_zeros = elsewhere(zero.cast(x.dtype())?)?;
+                // A lone other zero stays a factor, since the second derivative by it is not zero.
+                let with_zero = others.mul(elsewhere(zero.select(x, 0.0)?)?)?;
+                let with_zeros = other_zeros.compare(CompareOp::Eq, 1.0)?.select(with_zero, 0.0)?;
+                other_zeros.compare(CompareOp::Eq, 0.0)?.select(others, with_zeros)?
             }
             Self::Cumsum { axis } => g.flip(*axis)?.cumsum(*axis)?.flip(*axis)?,
             Self::Arg { .. } => return Ok(None),
