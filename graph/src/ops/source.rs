@@ -80,8 +80,14 @@ impl Source {
         match self {
             Self::Input(input, ty) => Self::Input(input.clone(), ty.with_length(part.axis, len)),
             Self::Iota { start, .. } => Self::Iota { start: start + part.range.start, len },
-            Self::Random { key, whole, .. } => {
-                Self::Random { key: *key, whole: whole.clone(), part: Some(part.clone()) }
+            Self::Random { key, whole, part: earlier } => {
+                let start = earlier.as_ref().map_or(0, |earlier| earlier.range.start);
+                let range = start + part.range.start..start + part.range.end;
+                Self::Random {
+                    key: *key,
+                    whole: whole.clone(),
+                    part: Some(Part { range, ..*part }),
+                }
             }
             Self::Constant(_) | Self::Length(_) => self.clone(),
         }
