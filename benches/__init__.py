@@ -1,0 +1,1 @@
+"""Benchmarks of Croton beside its peers. `benches/run` starts them."""

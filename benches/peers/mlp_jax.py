@@ -1,0 +1,88 @@
+"""`mlp` in JAX: the whole step is one compiled function, which updates its state in place."""
+
+import argparse
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import fashion
+
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+
+Layers = list[tuple[jax.Array, jax.Array]]
+
+
+class State(NamedTuple):
+    layers: Layers
+    means: Layers
+    squares: Layers
+    steps: jax.Array
+
+
+def initial_state() -> State:
+    """Weights are drawn as PyTorch draws them."""
+    rng = np.random.default_rng(0)
+
+    def uniform(inputs: int, *shape: int) -> jax.Array:
+        return jnp.asarray(rng.uniform(-1, 1, shape) / inputs**0.5, jnp.float32)
+
+    layers = [(uniform(m, m, n), uniform(m, n)) for m, n in pairwise(fashion.WIDTHS)]
+    means, squares = (jax.tree.map(jnp.zeros_like, layers) for _ in range(2))
+    return State(layers, means, squares, jnp.zeros((), jnp.int32))
+
+
+def mean_loss(layers: Layers, images: jax.Array, labels: jax.Array) -> jax.Array:
+    h = images.astype(jnp.float32) / 255
+    for weight, bias in layers[:-1]:
+        h = jax.nn.relu(h @ weight + bias)
+    weight, bias = layers[-1]
+    return -jnp.take_along_axis(jax.nn.log_softmax(h @ weight + bias), labels[:, None], 1).mean()
+
+
+def adam_step(
+    state: State, images: jax.Array, labels: jax.Array, rows: jax.Array
+) -> tuple[State, jax.Array]:
+    loss, gradients = jax.value_and_grad(mean_loss)(state.layers, images[rows], labels[rows])
+    steps = state.steps + 1
+    means = jax.tree.map(lambda m, g: BETA1 * m + (1 - BETA1) * g, state.means, gradients)
+    squares = jax.tree.map(lambda v, g: BETA2 * v + (1 - BETA2) * g * g, state.squares, gradients)
+    rate, scale = fashion.LEARNING_RATE / (1 - BETA1**steps), 1 / (1 - BETA2**steps)
+    layers = jax.tree.map(
+        lambda w, m, v: w - rate * m / (jnp.sqrt(v * scale) + EPSILON), state.layers, means, squares
+    )
+    return State(layers, means, squares, steps), loss
+
+
+def main(data_dir: Path, epochs: int) -> None:
+    images, labels = map(jnp.asarray, fashion.load_training_set(data_dir))
+    step = jax.jit(adam_step, donate_argnums=0)
+    state = initial_state()
+    for rows in fashion.warm_up_batches(len(images)):
+        state, _ = step(state, images, labels, rows)
+    jax.block_until_ready(state)
+    state = jax.block_until_ready(initial_state())
+
+    start = time.perf_counter()
+    for epoch in range(epochs):
+        # Losses are read only at the end, so that dispatch runs ahead of the work.
+        losses = []
+        for rows in fashion.shuffled_batches(len(images), epoch):
+            state, loss = step(state, images, labels, rows)
+            losses.append((loss, len(rows)))
+    jax.block_until_ready(state)
+    seconds = time.perf_counter() - start
+
+    mean = sum(float(loss) * count for loss, count in losses) / len(images)
+    fashion.report(f"JAX {jax.__version__}, jit", int(state.steps), seconds, mean)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir", type=Path)
+    parser.add_argument("epochs", type=int)
+    main(**vars(parser.parse_args()))
