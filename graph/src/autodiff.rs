@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::{Expr, Operand, Result, ensure, ops::Backward};
+use crate::{Expr, Kind, Operand, Result, ensure, ops::Backward};
 
 /// The gradient of a scalar with respect to each of `targets`: `None` where no differentiable
 /// path leads from the target to it.
@@ -28,8 +28,10 @@ pub fn pull_back(seeds: &[(Expr, Expr)], targets: &[Expr]) -> Result<Vec<Option<
     let mut varying: HashSet<_> = targets.iter().map(Expr::id).collect();
     for node in &history {
         if node.inputs.iter().any(|input| varying.contains(&input.id())) {
-            let floats = node.types.iter().enumerate().filter(|(_, ty)| ty.dtype.is_float());
-            varying.extend(floats.map(|(output, _)| (node.id, output)));
+            // The rules hold for complex values on the way too, since those ops are holomorphic.
+            let outputs = node.types.iter().enumerate();
+            let inexact = outputs.filter(|(_, ty)| ty.dtype.kind() >= Kind::Float);
+            varying.extend(inexact.map(|(output, _)| (node.id, output)));
         }
     }
 

@@ -3,7 +3,7 @@
 use std::slice;
 
 use croton_graph::{
-    Array, DType, ErrorKind, Expr, Graph, Len, Result, TensorType,
+    Array, Complex128, DType, ErrorKind, Expr, Graph, Len, Result, TensorType,
     autodiff::gradients,
     ops::{BinaryOp, Cut, Indexing, Input, Op, Part, Pieces, ReduceOp, Source, Stride, UnaryOp},
     reference::{self, Alone, value_of},
@@ -110,6 +110,16 @@ fn ties_share_a_gradient() {
 #[test]
 fn a_gradient_passes_through_a_narrower_float() {
     assert_eq!(slope(&[1.1], |x| x.cast(DType::BFloat16)?.mul(3.0)), [3.0]);
+}
+
+#[test]
+fn a_gradient_passes_through_complex_values() {
+    let mut point = Point::default();
+    let x = point.parameter(Array::vector(vec![0.7, -1.3]));
+    let offset = constant(&[2], &[Complex128::new(0.5, 2.0), Complex128::new(-1.0, 0.25)]);
+    let z = x.cast(DType::Complex128).and_then(|z| z.mul(&offset)?.div(z.add(&offset)?)).unwrap();
+    let real_part = z.reduce(ReduceOp::Prod, &[0]).and_then(|z| z.cast(DType::Float64)).unwrap();
+    point.check_derivatives(&real_part, 2, &mut Draw::new(0, Placement::Small));
 }
 
 #[test]

@@ -113,7 +113,8 @@ pub fn check(case: &Case, draw: &mut Draw) {
     for (x, gradient) in floats.iter().zip(found) {
         assert!(gradient.is_none_or(|gradient| gradient.ty() == x.ty()), "the gradient's type");
     }
-    let is_coarse = |x: &Expr| x.dtype().kind() >= Kind::Float && x.dtype() != DType::Float64;
+    let is_fine = |dtype| matches!(dtype, DType::Float64 | DType::Complex128);
+    let is_coarse = |x: &Expr| x.dtype().kind() >= Kind::Float && !is_fine(x.dtype());
     if !floats.iter().chain(&outputs).any(is_coarse) {
         point.check_derivatives(&loss, 2, draw);
     }
