@@ -22,3 +22,5 @@ pub const MAX_LENGTH_FORMULA: usize = 256;
 pub const MAX_BUILD_WORK: usize = 2_000_000;
 /// Phases of one job, and datasets of one job.
 pub const MAX_PHASES: usize = 256;
+/// Datasets in use whose columns differ in type. The graph is built once for each.
+pub const MAX_SCHEMAS: usize = 16;

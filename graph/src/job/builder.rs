@@ -15,7 +15,7 @@ use crate::{
         Model, Term,
         rewrite::{Rewriter, needs_batch},
     },
-    limits::{MAX_PHASES, MAX_SHARDS},
+    limits::{MAX_NODES, MAX_PHASES, MAX_SHARDS},
     ops::{Input, UnaryOp},
     registry::one_of,
 };
@@ -90,6 +90,12 @@ impl JobSpec<'_> {
         for index in 0..self.phases.len() {
             let phase = self.phase(index, &set_by_hand, &mut variables);
             phases.push(phase.under(index).under("phase")?);
+            let nodes: usize = phases.iter().map(|phase| phase.graph.nodes().len()).sum();
+            ensure!(
+                nodes <= MAX_NODES,
+                Limit,
+                "the phases are over the limit of {MAX_NODES} nodes"
+            );
         }
         let stop = self.stop.as_ref().map(|stop| self.stop_graph(stop, &mut variables));
         let stop = stop.transpose().under("stop")?;

@@ -6,10 +6,11 @@ use std::{
 };
 
 use crate::{
-    DType, Expr, Len, Result, TensorType,
+    DType, Expr, Len, Result, TensorType, error,
     functions::{Term, training},
     job::{Dataset, builder::column_types, total_steps},
     language::{At, Host, Interpreter, Located, Span, Statement},
+    limits::MAX_SCHEMAS,
     ops::Input,
     registry::Argument,
 };
@@ -42,6 +43,11 @@ impl<'a> Scopes<'a> {
             let known = schemas.iter().position(|schema| *schema == columns);
             of_phase.push(known.unwrap_or(schemas.len()));
             schemas.extend(known.is_none().then_some(columns));
+        }
+
+        if schemas.len() > MAX_SCHEMAS {
+            let what = "datasets whose columns differ in type";
+            return Err(error!(Limit, "a job may use {MAX_SCHEMAS} {what}").at(Span::default()));
         }
 
         let interpreters = schemas.into_iter().map(|columns| prelude(host, columns, epochs));
