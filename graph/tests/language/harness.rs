@@ -164,3 +164,22 @@ pub fn assert_close(what: &str, got: &[f64], expected: &[f64], tolerance: f64) {
     let all_close = got.len() == expected.len() && got.iter().zip(expected).all(close);
     assert!(all_close, "{what}: got {got:?}, expected {expected:?}");
 }
+
+/// A job with one phase, over a dataset `d` whose one column is the file `x`.
+pub fn job_text(graph: &str, phase: &str) -> String {
+    format!("graph = '''\n{graph}\n'''\n[data.d]\nx = 'x'\n[[phase]]\ndata = 'd'\n{phase}")
+}
+
+pub fn column(x: &[f64]) -> Memory {
+    Memory(vec![("x", Array::vector(x.to_vec()))])
+}
+
+pub fn over(x: &[f64], graph: &str, phase: &str) -> Outcome {
+    column(x).run(&job_text(graph, phase))
+}
+
+/// The value of an expression that reads no data.
+pub fn value(graph: &str, expression: &str) -> Array {
+    let graph = format!("{graph}\nresult = shared({expression})");
+    over(&[0.0], &graph, "accumulate.n = 'count()'").values["result"].clone()
+}

@@ -1,4 +1,13 @@
 //! Jobs as users write them, run on the reference evaluator.
 
+mod accumulators;
+mod docs;
+mod errors;
+mod gradients;
 mod harness;
 mod jobs;
+mod layers;
+mod optimizers;
+mod robustness;
+mod settings;
+mod values;

@@ -1,0 +1,63 @@
+//! Accumulators give what NumPy would over the whole pass, whatever the batch.
+
+use croton_graph::{Array, DType};
+
+use crate::harness::{Memory, assert_close, job_text};
+
+#[track_caller]
+fn check(x: &Array, accumulator: &str, dtype: DType, expected: &[f64]) {
+    for batch in [1, 2, 1000] {
+        let phase = format!("batch = {batch}\naccumulate.a = '{accumulator}'");
+        let got = &Memory(vec![("x", x.clone())]).run(&job_text("", &phase)).values["d.a"];
+        assert_eq!(got.dtype(), dtype, "{accumulator}");
+        assert_close(accumulator, &got.to_vec(), expected, 1e-14);
+    }
+}
+
+#[test]
+fn each_statistic_covers_the_whole_pass() {
+    let x = Array::new([3, 2], vec![1i8, -4, 2, 0, 6, 127]);
+    check(&x, "count()", DType::Int64, &[3.0]);
+    check(&x, "count(x)", DType::Int64, &[6.0]);
+    check(&x, "sum(x)", DType::Int64, &[132.0]);
+    check(&x, "sum(x.T, axis=-1)", DType::Int64, &[9.0, 123.0]);
+    check(&x, "mean(x, axis=0)", DType::Float64, &[3.0, 41.0]);
+    check(&x, "mean(x[:, 0] == 1)", DType::Float64, &[1.0 / 3.0]);
+    check(&x, "var(x, 0)", DType::Float64, &[14.0 / 3.0, 11102.0 / 3.0]);
+    check(&x, "std(x[:, 0], ddof=1)", DType::Float64, &[7f64.sqrt()]);
+    check(&x, "min(x, axis=0)", DType::Int64, &[1.0, -4.0]);
+    check(&x, "max(x / 2)", DType::Float64, &[63.5]);
+}
+
+#[test]
+fn sums_neither_overflow_nor_cancel() {
+    check(&Array::vector(vec![1u8; 256]), "sum(x)", DType::UInt64, &[256.0]);
+    check(&Array::vector(vec![i64::MAX; 3]), "mean(x)", DType::Float64, &[i64::MAX as f64]);
+    check(&Array::vector(vec![1e8f32, 1.0, -1e8, 1.0]), "sum(x)", DType::Float64, &[2.0]);
+    let offset = Array::vector(vec![1e9 + 1.0, 1e9 + 2.0, 1e9 + 3.0]);
+    check(&offset, "var(x, ddof=1)", DType::Float64, &[1.0]);
+}
+
+#[test]
+fn nan_propagates_unless_it_is_skipped() {
+    const NAN: f64 = f64::NAN;
+    let x = Array::new([3, 2], vec![1.0, NAN, NAN, NAN, 3.0, NAN]);
+    check(&x, "count(x, axis=0, skip_nan=True)", DType::Int64, &[2.0, 0.0]);
+    check(&x, "sum(x, axis=0, skip_nan=True)", DType::Float64, &[4.0, 0.0]);
+    for (name, skipped) in [("mean", 2.0), ("var", 1.0), ("min", 1.0), ("max", 3.0)] {
+        check(&x, &format!("{name}(x, axis=0)"), DType::Float64, &[NAN, NAN]);
+        check(&x, &format!("{name}(x, axis=0, skip_nan=True)"), DType::Float64, &[skipped, NAN]);
+    }
+}
+
+#[test]
+fn a_value_without_rows_is_taken_element_by_element() {
+    let x = Array::new([3, 2], vec![1.0, 2.0, 3.0, 4.0, 8.0, 0.0]);
+    check(&x, "sum(x.T @ x)", DType::Float64, &[74.0, 14.0, 14.0, 20.0]);
+    check(&x, "mean(mean(x, axis=0))", DType::Float64, &[4.0, 2.0]);
+    check(&x, "max(max(x, axis=0))", DType::Float64, &[8.0, 4.0]);
+
+    // The batches' means are 2, for two rows, and 8.
+    let text = job_text("", "batch = 2\naccumulate.a = 'var(mean(x[:, 0]))'");
+    Memory(vec![("x", x)]).run(&text).assert_close("d.a", &[8.0], 1e-15);
+}
