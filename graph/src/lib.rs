@@ -21,6 +21,7 @@ pub mod limits;
 pub mod math;
 pub mod ops;
 pub mod philox;
+pub mod plan;
 pub mod reference;
 pub mod registry;
 mod tensor_type;

@@ -14,6 +14,7 @@ pub use composite::Composite;
 pub use elementwise::{BinaryOp, CompareOp, Elementwise, UnaryOp};
 pub use index::{Index, IndexLayout, Indexing};
 pub use matmul::Matmul;
+pub(crate) use matmul::swapped;
 pub use movement::{Movement, Stride};
 pub use placed::{Channel, PerShard, Placed};
 pub use reduce::{REDUCE_CHAIN, REDUCE_LANES, ReduceOp, Reduction};
