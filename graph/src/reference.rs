@@ -35,12 +35,7 @@ pub fn evaluate(
     inputs: &[Array],
     exchange: &mut dyn Exchange,
 ) -> Result<Vec<Array>> {
-    let mut last_use: Vec<_> = (0..graph.nodes().len()).collect();
-    for (index, node) in graph.nodes().iter().enumerate() {
-        node.inputs.iter().for_each(|input| last_use[input.node] = index);
-    }
-    graph.outputs().iter().for_each(|output| last_use[output.node] = usize::MAX);
-
+    let last_use = last_uses(graph);
     let mut unread = inputs.iter();
     let mut values: Vec<Vec<Array>> = Vec::with_capacity(last_use.len());
     for (index, node) in graph.nodes().iter().enumerate() {
@@ -83,4 +78,33 @@ pub fn evaluate_node(
 /// Evaluates an expression that has no inputs.
 pub fn value_of(expr: &Expr) -> Result<Array> {
     Ok(evaluate(&Graph::new(std::slice::from_ref(expr))?, &[], &mut Alone)?.remove(0))
+}
+
+/// For each node, the last node that needs it.
+fn last_uses(graph: &Graph) -> Vec<usize> {
+    let mut last_use: Vec<_> = (0..graph.nodes().len()).collect();
+    for (index, node) in graph.nodes().iter().enumerate() {
+        node.inputs.iter().for_each(|input| last_use[input.node] = index);
+    }
+    graph.outputs().iter().for_each(|output| last_use[output.node] = usize::MAX);
+    last_use
+}
+
+/// About the most memory that [`evaluate`] holds at once.
+pub fn peak_bytes(graph: &Graph) -> Result<u64> {
+    let last_use = last_uses(graph);
+    let (mut sizes, mut live, mut peak) = (Vec::new(), 0u64, 0);
+    for (index, node) in graph.nodes().iter().enumerate() {
+        let inner = match &node.op {
+            Op::Composite(composite) => peak_bytes(&composite.body)?,
+            _ => 0,
+        };
+        sizes.push(node.types.iter().map(|ty| ty.bytes()).sum::<Result<usize>>()? as u64);
+        live = live.saturating_add(sizes[index]);
+        peak = peak.max(live.saturating_add(inner));
+        for input in node.inputs.iter().filter(|input| last_use[input.node] == index) {
+            live = live.saturating_sub(std::mem::take(&mut sizes[input.node]));
+        }
+    }
+    Ok(peak)
 }

@@ -6,7 +6,9 @@ mod file;
 mod names;
 mod optimizer;
 mod phase;
+mod schedule;
 mod spec;
+mod validate;
 
 use std::{collections::BTreeMap, path::PathBuf};
 

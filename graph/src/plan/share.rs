@@ -25,6 +25,8 @@ pub struct Share {
     pub graph: Graph,
     /// What each output is for. Only the first worker has outputs other than updates.
     pub roles: Vec<Role>,
+    /// Each update, as an index into the outputs, with the index of the input that it replaces.
+    pub in_place: Vec<(usize, usize)>,
     /// The rows of the batch that this worker reads.
     pub rows: Range<usize>,
 }
@@ -66,9 +68,32 @@ impl Plan {
             round.into_iter().try_for_each(|node| writer.write_node(node))?;
             writer.share_combined_slices()?;
         }
-        let (roles, outputs) = writer.outputs()?.into_iter().unzip();
+        let (roles, outputs): (Vec<_>, _) = writer.outputs()?.into_iter().unzip();
         let rows = writer.rows_of(seat.rank);
-        Ok(Share { graph: writer.graph.with_outputs(outputs)?.pruned(), roles, rows })
+        let mut graph = writer.graph.with_outputs(outputs)?.pruned();
+        let in_place = self.pair_updates(&mut graph, &roles)?;
+        Ok(Share { graph, roles, in_place, rows })
+    }
+
+    /// Finds the input that each update replaces, and adds it where nothing reads the old value.
+    fn pair_updates(&self, graph: &mut Graph, roles: &[Role]) -> Result<Vec<(usize, usize)>> {
+        let declared: HashMap<_, _> = self.variables.iter().copied().collect();
+        let mut positions: HashMap<_, _> =
+            graph.inputs().map(|(input, _)| input.clone()).zip(0..).collect();
+        let mut pairs = Vec::new();
+        for (output, role) in roles.iter().enumerate() {
+            let Role::Update(variable) = role else { continue };
+            let Some(input) = self.graph.nodes()[declared[variable].node].op.as_input() else {
+                continue;
+            };
+            if !positions.contains_key(input) {
+                let ty = graph.ty(graph.outputs()[output]).clone();
+                graph.push(Source::Input(input.clone(), ty).into(), Vec::new(), None)?;
+                positions.insert(input.clone(), positions.len());
+            }
+            pairs.push((output, positions[input]));
+        }
+        Ok(pairs)
     }
 
     /// Groups nodes by how many exchanges they wait for, so that all the work that can be done

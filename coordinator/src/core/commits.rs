@@ -1,0 +1,139 @@
+//! When the state in memory is made durable.
+//!
+//! Spans end with their pass, so short ones share a commit. Work goes on while a commit is written,
+//! but stops when the next is due: the store is never more than one commit behind.
+
+use std::{sync::Arc, time::Duration};
+
+use croton_graph::Array;
+use croton_proto::Pass;
+
+use super::{Context, Effect, Time, pace::WRITTEN_BYTES};
+use crate::{
+    state::{CommitId, State},
+    store::Commit,
+};
+
+const FULL_DISK_RETRY: Duration = Duration::from_secs(1);
+
+enum Writing {
+    Nothing,
+    Since(Time, Arc<Commit>),
+    /// The disk is full.
+    RetryAt(Time, Arc<Commit>),
+}
+
+pub(super) struct Commits {
+    job: String,
+    /// The id that the next commit will have.
+    next: CommitId,
+    durable: u64,
+    writing: Writing,
+    last_started: Time,
+    /// Whether the state has moved on since the last commit was made from it.
+    changed: bool,
+    rows: Vec<Array>,
+    row_bytes: usize,
+    passes: Vec<Pass>,
+    pub(super) disk_was_full: bool,
+}
+
+impl Commits {
+    pub(super) fn new(job: String, term: u64, durable: u64, now: Time) -> Self {
+        Self {
+            job,
+            next: CommitId { number: durable + 1, term },
+            durable,
+            writing: Writing::Nothing,
+            last_started: now,
+            changed: false,
+            rows: Vec::new(),
+            row_bytes: 0,
+            passes: Vec::new(),
+            disk_was_full: false,
+        }
+    }
+
+    pub(super) fn durable(&self) -> u64 {
+        self.durable
+    }
+
+    pub(super) fn note_change(&mut self) {
+        self.changed = true;
+    }
+
+    pub(super) fn note_pass(&mut self, pass: Pass) {
+        self.passes.push(pass);
+    }
+
+    /// Queues rows for the next commit, and says where in it they will be.
+    pub(super) fn note_rows(&mut self, rows: Vec<Array>) -> (CommitId, std::ops::Range<usize>) {
+        let first = self.rows.len();
+        self.row_bytes += rows.iter().map(|rows| rows.bytes().len()).sum::<usize>();
+        self.rows.extend(rows);
+        (self.next, first..self.rows.len())
+    }
+
+    /// Gives up on what is not yet being written.
+    pub(super) fn abandon(&mut self) {
+        self.changed = false;
+        if self.is_disk_full() {
+            self.writing = Writing::Nothing;
+        }
+    }
+
+    /// A span is seldom exactly as long as intended, so a little less than one counts.
+    pub(super) fn is_due(&self, now: Time, span_time: Duration) -> bool {
+        self.changed
+            && (now >= self.last_started + span_time * 2 / 3 || self.row_bytes >= WRITTEN_BYTES)
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        !self.changed && matches!(self.writing, Writing::Nothing)
+    }
+
+    pub(super) fn is_disk_full(&self) -> bool {
+        self.deadline().is_some()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        if let Writing::RetryAt(time, _) = self.writing { Some(time) } else { None }
+    }
+
+    /// Starts a commit if one is wanted and the store is free, or tries a refused one again.
+    pub(super) fn advance(&mut self, cx: &mut Context<'_>, state: &State, wanted: bool) {
+        let commit = match &self.writing {
+            Writing::RetryAt(time, commit) if cx.now >= *time => commit.clone(),
+            Writing::Nothing if wanted && self.changed => {
+                let (rows, passes) =
+                    (std::mem::take(&mut self.rows), std::mem::take(&mut self.passes));
+                let commit = Commit {
+                    job: self.job.clone(),
+                    id: self.next,
+                    state: state.clone(),
+                    rows,
+                    passes,
+                };
+                self.next.number += 1;
+                (self.changed, self.row_bytes, self.last_started) = (false, 0, cx.now);
+                Arc::new(commit)
+            }
+            _ => return,
+        };
+        self.writing = Writing::Since(cx.now, commit.clone());
+        cx.effects.push(Effect::Commit(commit));
+    }
+
+    /// Takes the store's answer, and gives how long it took.
+    pub(super) fn answered(&mut self, now: Time, written: bool) -> Option<Duration> {
+        let Writing::Since(started, commit) = &self.writing else { return None };
+        let took = now - *started;
+        self.writing = if written {
+            self.durable = commit.id.number;
+            Writing::Nothing
+        } else {
+            Writing::RetryAt(now + FULL_DISK_RETRY, commit.clone())
+        };
+        Some(took)
+    }
+}

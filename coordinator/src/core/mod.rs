@@ -1,0 +1,200 @@
+//! The coordinator's decisions, as a state machine.
+//!
+//! It has no clock, socket, file or hash-ordered map. An event and the time go in, effects and a
+//! deadline come out, and so a simulator can replay any history exactly.
+
+mod commits;
+mod members;
+mod pace;
+mod run;
+mod spans;
+
+use std::{sync::Arc, time::Duration};
+
+use croton_graph::{Error, job::Job};
+use croton_proto::{Command, Fence, Notice, Pulse, Report, Submission, Welcome, WorkerId};
+
+pub use self::run::RECOVERY_BUDGET;
+use self::{members::Members, run::Run};
+use crate::{
+    state::State,
+    store::{Commit, CommitError},
+};
+
+/// Time since any fixed moment.
+pub type Time = Duration;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// A worker that is silent for this long is taken for lost.
+    pub heartbeat_timeout: Duration,
+    /// How long a span should last, and so the most work that a failure undoes.
+    pub commit_interval: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { heartbeat_timeout: Duration::from_secs(6), commit_interval: Duration::from_secs(1) }
+    }
+}
+
+impl Settings {
+    fn pulse_interval(&self) -> Duration {
+        (self.heartbeat_timeout / 8).min(Duration::from_millis(250))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// Its `Hello` makes a worker a member. An id is never used again within a term.
+    Report(WorkerId, Report),
+    Pulse(Pulse),
+    LinkBroken(WorkerId),
+    /// Runs a job from its last commit, which has this number, or from its initial state and 0.
+    Start {
+        submission: Submission,
+        state: Box<State>,
+        commits: u64,
+    },
+    Stop,
+    /// The answer to the last [`Effect::Commit`].
+    Committed(Result<(), CommitError>),
+    Deadline,
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Send(WorkerId, Command),
+    /// Closes the link, after what was sent on it.
+    Disconnect(WorkerId),
+    /// Never issued while another is unanswered.
+    Commit(Arc<Commit>),
+    Notify(Notice),
+    /// The job is over, for now or for good, and another may start.
+    End(Ending),
+}
+
+#[derive(Debug)]
+pub enum Ending {
+    /// Finished, and committed.
+    Done {
+        id: String,
+        job: Arc<Job>,
+        state: Box<State>,
+    },
+    Stopped(croton_proto::Progress),
+    Failed(Error),
+}
+
+/// What a running job needs of the core while one event is handled.
+struct Context<'a> {
+    now: Time,
+    settings: &'a Settings,
+    fence: &'a mut Fence,
+    members: &'a mut Members,
+    effects: &'a mut Vec<Effect>,
+}
+
+impl Context<'_> {
+    fn send(&mut self, worker: WorkerId, command: Command) {
+        self.effects.push(Effect::Send(worker, command));
+    }
+
+    fn tell(&mut self, message: String) {
+        self.effects.push(Effect::Notify(Notice::Message(message)));
+    }
+}
+
+pub struct Core {
+    settings: Settings,
+    fence: Fence,
+    members: Members,
+    run: Option<Run>,
+    next_check: Time,
+}
+
+impl Core {
+    pub fn new(settings: Settings, term: u64) -> Self {
+        let fence = Fence { term, generation: 0 };
+        Self { settings, fence, members: Members::default(), run: None, next_check: Time::ZERO }
+    }
+
+    /// When to deliver [`Event::Deadline`].
+    pub fn deadline(&self) -> Time {
+        self.run
+            .as_ref()
+            .and_then(Run::deadline)
+            .map_or(self.next_check, |run| run.min(self.next_check))
+    }
+
+    /// The running job's state, with the spans that are in but not yet durable.
+    pub fn state(&self) -> Option<&State> {
+        self.run.as_ref().map(Run::state)
+    }
+
+    pub fn handle(&mut self, now: Time, event: Event) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        let Self { settings, fence, members, run, next_check } = self;
+        let cx = &mut Context { now, settings, fence, members, effects: &mut effects };
+        match event {
+            Event::Pulse(pulse) => {
+                if pulse.fence.term == cx.fence.term {
+                    cx.members.feel(now, pulse);
+                }
+                return effects;
+            }
+            Event::Report(worker, Report::Hello(hello)) => {
+                if cx.members.admit(now, worker, hello) {
+                    let pulse_seconds = cx.settings.pulse_interval().as_secs_f64();
+                    cx.send(
+                        worker,
+                        Command::Welcome(Welcome { worker, fence: *cx.fence, pulse_seconds }),
+                    );
+                }
+            }
+            Event::Report(worker, report) => {
+                if let (true, Some(run)) = (cx.members.hear(now, worker, &report), run.as_mut()) {
+                    run.receive(cx, worker, report);
+                }
+            }
+            Event::LinkBroken(worker) => remove(cx, run, worker, "was lost"),
+            Event::Start { submission, state, commits } => {
+                run.get_or_insert_with(|| Run::new(cx, submission, *state, commits));
+            }
+            Event::Stop => run.iter_mut().for_each(Run::stop),
+            Event::Committed(result) => {
+                run.iter_mut().for_each(|run| run.committed(cx, result.clone()))
+            }
+            Event::Deadline if now >= *next_check => {
+                *next_check = now + cx.settings.pulse_interval();
+                for (worker, name) in cx.members.silent(now, cx.settings.heartbeat_timeout) {
+                    remove(cx, run, worker, "stopped answering");
+                    cx.effects.push(Effect::Notify(Notice::Silent(name)));
+                }
+                run.iter_mut().for_each(|run| run.watch(cx));
+            }
+            Event::Deadline => {}
+        }
+        if let Some(ending) = run.as_mut().and_then(|run| run.advance(cx)) {
+            *run = None;
+            cx.effects.push(Effect::End(ending));
+        }
+        for worker in cx.members.draining() {
+            if run.as_ref().is_none_or(|run| !run.awaits(worker)) {
+                cx.members.remove(worker);
+                cx.send(worker, Command::Dismiss);
+                cx.effects.push(Effect::Disconnect(worker));
+            }
+        }
+        effects
+    }
+}
+
+fn remove(cx: &mut Context<'_>, run: &mut Option<Run>, worker: WorkerId, what_happened: &str) {
+    cx.effects.push(Effect::Disconnect(worker));
+    if let (Some(member), Some(run)) = (cx.members.remove(worker), run)
+        && run.awaits(worker)
+    {
+        run.recover(cx, &format!("{} {what_happened}", member.hello.name));
+    }
+}

@@ -1,0 +1,88 @@
+//! How many batches to put in a span. It decides only speed.
+
+use std::time::Duration;
+
+use croton_graph::job::{Job, Phase};
+
+/// Written rows are held in memory until they are committed, so this bounds a span and a commit.
+pub(super) const WRITTEN_BYTES: usize = 32 << 20;
+/// A span lasts at least this many times what a commit costs its workers.
+const WORK_PER_SNAPSHOT: f64 = 40.0;
+/// And this many times what the store takes, most of which is waiting, beside the next span.
+const WORK_PER_WRITE: f64 = 5.0;
+/// A first measurement may be far off, so spans grow by at most this factor.
+const GROWTH: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+struct Speed {
+    seconds_per_batch: Option<f64>,
+    longest_span: usize,
+}
+
+pub(super) struct Pace {
+    interval: Duration,
+    phases: Vec<Speed>,
+    snapshot: Typical,
+    write: Typical,
+}
+
+/// The least of the last few measurements, so that one hiccup does not stretch the next span.
+#[derive(Default)]
+struct Typical([f64; 3]);
+
+impl Typical {
+    fn record(&mut self, seconds: f64) {
+        self.0.rotate_left(1);
+        self.0[2] = seconds;
+    }
+
+    fn seconds(&self) -> f64 {
+        self.0.into_iter().fold(f64::INFINITY, f64::min)
+    }
+}
+
+impl Pace {
+    pub(super) fn new(job: &Job, interval: Duration) -> Self {
+        let phases = vec![Speed::default(); job.phases.len()];
+        Self { interval, phases, snapshot: Typical::default(), write: Typical::default() }
+    }
+
+    /// How long a span should last.
+    pub(super) fn span_time(&self) -> Duration {
+        let affordable = (WORK_PER_SNAPSHOT * self.snapshot.seconds())
+            .max(WORK_PER_WRITE * self.write.seconds());
+        // A user who asks for more frequent commits also accepts their greater share of the time.
+        let share = self.interval.as_secs_f64().min(1.0);
+        self.interval.max(Duration::from_secs_f64(affordable * share))
+    }
+
+    pub(super) fn record_batches(&mut self, phase: usize, batches: usize, seconds: f64) {
+        let speed = &mut self.phases[phase];
+        speed.seconds_per_batch = Some(seconds / batches as f64);
+        speed.longest_span = speed.longest_span.max(batches);
+    }
+
+    pub(super) fn record_snapshot(&mut self, seconds: f64) {
+        self.snapshot.record(seconds);
+    }
+
+    pub(super) fn record_write(&mut self, took: Duration) {
+        self.write.record(took.as_secs_f64());
+    }
+
+    /// The length of the next span, which divides `remaining` batches evenly.
+    pub(super) fn batches(&self, index: usize, phase: &Phase, remaining: usize) -> usize {
+        let Speed { seconds_per_batch, longest_span } = self.phases[index];
+        let in_time = seconds_per_batch
+            .map_or(1.0, |seconds| self.span_time().as_secs_f64() / seconds)
+            as usize;
+        let bytes = phase
+            .written_types()
+            .into_iter()
+            .map(|ty| ty.with_length(0, phase.batch.into()).bytes());
+        let in_memory = WRITTEN_BYTES / bytes.map(|bytes| bytes.unwrap_or(0)).sum::<usize>().max(1);
+        let most = in_time.min(in_memory).min(longest_span.saturating_mul(GROWTH)).max(1);
+        // Rounding to the nearest number of spans keeps their mean length at the target.
+        remaining.div_ceil(((remaining + most / 2) / most).max(1))
+    }
+}

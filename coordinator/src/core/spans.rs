@@ -1,0 +1,112 @@
+//! Spans that are out with workers, and what their results do to the state.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use croton_graph::{Array, Result, ensure, error, job::Job};
+use croton_proto::{Slice, SpanResult, WorkerId};
+
+use super::{Time, commits::Commits};
+use crate::state::{Chunk, Position, State, Versioned};
+
+/// A span whose results are not all in.
+pub(super) struct Flight {
+    pub(super) id: u64,
+    pub(super) batches: Range<usize>,
+    pub(super) issued_at: Time,
+    /// The workers, by rank.
+    pub(super) gang: Vec<WorkerId>,
+    /// Whether a worker has finished its batches.
+    pub(super) ended: bool,
+    pub(super) keeps_rows: bool,
+    /// By rank.
+    pub(super) results: BTreeMap<usize, SpanResult>,
+}
+
+impl Flight {
+    /// The worker's rank, if its result is still due.
+    pub(super) fn awaited_rank(&self, worker: WorkerId) -> Option<usize> {
+        self.gang.binary_search(&worker).ok().filter(|rank| !self.results.contains_key(rank))
+    }
+
+    pub(super) fn awaited(&self) -> impl Iterator<Item = WorkerId> + '_ {
+        let ranks = (0..self.gang.len()).filter(|rank| !self.results.contains_key(rank));
+        ranks.map(|rank| self.gang[rank])
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        self.results.len() == self.gang.len()
+    }
+
+    /// Moves the state past this span. After an error, the state must not be committed.
+    pub(super) fn land(
+        self,
+        job: &Job,
+        at: Position,
+        state: &mut State,
+        commits: &mut Commits,
+    ) -> Result<()> {
+        let phase = &job.phases[at.phase];
+        let mut results: Vec<_> = self.results.into_values().collect();
+        if phase.is_lockstep() {
+            state.step += self.batches.len() as u64;
+            state.version += self.batches.len() as u64;
+        }
+        let mut slices: Vec<_> = results
+            .iter_mut()
+            .map(|result| std::mem::take(&mut result.slices).into_iter())
+            .collect();
+        for variable in phase.updated() {
+            let own: Vec<_> = slices.iter_mut().filter_map(Iterator::next).collect();
+            let value = assemble(variable, &state.variables[variable].value, &own)?;
+            state.variables[variable] = Versioned { version: state.version, value };
+        }
+
+        let SpanResult { subtrees, written, .. } = results.swap_remove(0);
+        let mut covered = self.batches.start;
+        for subtree in subtrees {
+            ensure!(subtree.batches.start == covered, Value, "a result skips batch {covered}");
+            covered = subtree.batches.end;
+            state.forest.insert(subtree, &phase.statistics(), phase.batches)?;
+        }
+        ensure!(
+            covered == self.batches.end,
+            Value,
+            "a result does not cover batches {:?}",
+            self.batches
+        );
+
+        let rows = job.positions(phase, self.batches.clone()).len();
+        state.tally.phases[at.phase].rows += rows as u64;
+        if self.keeps_rows {
+            let expected =
+                phase.written_types().into_iter().map(|ty| ty.with_length(0, rows.into()));
+            ensure!(
+                expected.eq(written.iter().map(Array::ty)),
+                Shape,
+                "a result's written rows have the wrong types"
+            );
+            let (commit, tensors) = commits.note_rows(written);
+            state.keep_rows(Chunk { pass: at, batches: self.batches, commit, tensors });
+        }
+        commits.note_change();
+        Ok(())
+    }
+}
+
+/// Puts a variable's new value together from its workers' slices, in order of rank.
+fn assemble(variable: usize, old: &Array, slices: &[Slice]) -> Result<Array> {
+    let end = slices.iter().try_fold(0, |start, slice| {
+        let fits =
+            (slice.variable, slice.start, slice.elements.dtype()) == (variable, start, old.dtype());
+        fits.then(|| start + slice.elements.count())
+    });
+    end.filter(|&end| end == old.count())
+        .ok_or_else(|| error!(Shape, "the results do not make up variable {variable}"))?;
+    let pieces =
+        slices.iter().map(|slice| slice.elements.bytes().clone()).filter(|bytes| !bytes.is_empty());
+    Array::from_bytes(
+        old.dtype(),
+        old.shape(),
+        croton_proto::Payload(pieces.collect()).into_contiguous(),
+    )
+}

@@ -1,0 +1,14 @@
+//! The coordinator: membership, scheduling, shared variables, accumulators and the store.
+//!
+//! [`core`] decides everything, as a pure state machine. The driver connects it to links, a clock
+//! and a [`store`].
+
+#![forbid(unsafe_code)]
+
+pub mod core;
+mod driver;
+mod results;
+pub mod state;
+pub mod store;
+
+pub use driver::drive;

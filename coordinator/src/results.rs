@@ -1,0 +1,64 @@
+//! Hands a finished job's results to a client.
+
+use std::sync::Arc;
+
+use croton_graph::{Result, error, job::Job};
+use croton_proto::{Named, Notice, Outbox, Outcome, Rows};
+
+use crate::{driver::SharedStore, state::State};
+
+/// Sends the written rows in order, a span's worth at a time, and then the outcome.
+pub(crate) async fn send(
+    store: SharedStore,
+    id: String,
+    job: Arc<Job>,
+    state: State,
+    client: Outbox<Notice>,
+) {
+    let last = match send_rows(&store, &id, &state, &client).await {
+        Ok(()) => outcome(&store, id, &job, state).await.map_or_else(Notice::Failed, Notice::Done),
+        Err(error) => Notice::Failed(error),
+    };
+    _ = client.send(last).await;
+}
+
+async fn send_rows(
+    store: &SharedStore,
+    id: &str,
+    state: &State,
+    client: &Outbox<Notice>,
+) -> Result<()> {
+    let mut chunks = state.written.clone();
+    chunks.sort_by_key(|chunk| (chunk.pass.phase, chunk.batches.start));
+    for chunk in chunks {
+        let (id, pass) = (id.to_owned(), chunk.pass);
+        let written = store.with(move |store| store.rows(&id, &chunk)).await?;
+        let rows = Notice::Rows(Rows { phase: pass.phase, epoch: pass.epoch, written });
+        client.send_paced(rows).await.map_err(|_| error!(Interrupted, "the client left"))?;
+    }
+    Ok(())
+}
+
+async fn outcome(store: &SharedStore, id: String, job: &Job, state: State) -> Result<Outcome> {
+    let model = job
+        .variables
+        .iter()
+        .zip(state.variables)
+        .filter(|(variable, _)| !variable.is_optimizer_state);
+    Ok(Outcome {
+        steps: state.step,
+        seconds: state.tally.phases.iter().map(|phase| phase.seconds).sum(),
+        recoveries: state.tally.recoveries,
+        variables: model
+            .map(|(variable, last)| Named { name: variable.name.clone(), value: last.value })
+            .collect(),
+        accumulators: state
+            .accumulators
+            .into_iter()
+            .map(|(name, value)| Named { name, value })
+            .collect(),
+        passes: store.with(move |store| store.passes(&id, state.passes)).await?,
+        phases: state.tally.phases,
+        workers: state.tally.workers.into_values().collect(),
+    })
+}

@@ -1,0 +1,227 @@
+//! The state folder: a log, and checksummed files of tensors.
+//!
+//! A commit's files are written, synced and renamed; their folder is synced; then its row is added
+//! to the log. A crash at any point leaves the commit before it whole. Each state file holds every
+//! variable, so that damage to one commit does not reach the other that is kept.
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, File, TryLockError},
+    io,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use croton_graph::{Array, Error, Result, ensure, error, job::Job};
+use croton_proto::Pass;
+
+use super::{
+    Commit, CommitError, Loaded, Store,
+    log::Log,
+    record::StateRecord,
+    tensor_file::{self, TensorFile},
+};
+use crate::state::{Chunk, CommitId, State};
+
+/// A killed coordinator takes a moment to let go of its lock.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+fn state_file(id: CommitId) -> String {
+    format!("commit-{}-term-{}.state", id.number, id.term)
+}
+
+fn rows_file(id: CommitId) -> String {
+    format!("commit-{}-term-{}.rows", id.number, id.term)
+}
+
+/// The term in the name of one of this store's files.
+fn term_of(file: &str) -> Option<u64> {
+    file.strip_prefix("commit-")?.split_once("-term-")?.1.split_once('.')?.0.parse().ok()
+}
+
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
+
+/// Creates a folder and its missing parents so that they survive a power cut.
+fn create_durably(folder: &Path) -> io::Result<()> {
+    let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
+    fs::create_dir_all(folder)?;
+    missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)
+}
+
+fn lock(folder: &Path) -> io::Result<File> {
+    let file = File::options().create(true).append(true).open(folder.join("coordinator.lock"))?;
+    let started = Instant::now();
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(cause)) => return Err(cause),
+            Err(TryLockError::WouldBlock) if started.elapsed() > LOCK_PATIENCE => {
+                return Err(io::Error::other(
+                    "another coordinator is using it; stop that one, or use another folder",
+                ));
+            }
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+}
+
+fn unusable(folder: &Path, cause: &io::Error) -> Error {
+    let remedy = match cause.kind() {
+        io::ErrorKind::InvalidData => {
+            ". It is damaged: restore it from a copy, or start over with --fresh"
+        }
+        _ => "",
+    };
+    error!(Data, "cannot use the state folder {}: {cause}{remedy}", folder.display())
+}
+
+pub struct DiskStore {
+    folder: PathBuf,
+    log: Log,
+    _lock: File,
+}
+
+impl DiskStore {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let open = || {
+            let folder = std::path::absolute(folder)?;
+            create_durably(&folder)?;
+            let lock = lock(&folder)?;
+            Ok(Self { log: Log::open(&folder.join("log.sqlite"))?, folder, _lock: lock })
+        };
+        open().map_err(|cause| unusable(folder, &cause))
+    }
+
+    fn folder_of(&self, job: &str) -> PathBuf {
+        self.folder.join("jobs").join(job)
+    }
+
+    fn read_tensors<T>(
+        &self,
+        job: &str,
+        name: &str,
+        read: impl FnOnce(TensorFile) -> io::Result<T>,
+    ) -> Result<T> {
+        let folder = self.folder_of(job);
+        TensorFile::open(&folder, name)
+            .and_then(read)
+            .map_err(|cause| error!(Data, "{}: {cause}", folder.join(name).display()))
+    }
+
+    /// Reads a commit, and checks every byte that it depends on.
+    fn restore(
+        &self,
+        id: &str,
+        job: &Job,
+        commit: CommitId,
+        record: io::Result<StateRecord>,
+    ) -> Result<State> {
+        let record = record.map_err(|cause| error!(Data, "{cause}"))?;
+        for rows in record.row_commits().collect::<BTreeSet<_>>() {
+            self.read_tensors(id, &rows_file(rows), |file| {
+                (0..file.tensors()).try_for_each(|i| file.read(i).map(drop))
+            })?;
+        }
+        let all = |file: TensorFile| {
+            (0..file.tensors()).map(|index| file.read(index)).collect::<io::Result<Vec<_>>>()
+        };
+        record.restore(job, &self.read_tensors(id, &state_file(commit), all)?)
+    }
+
+    fn write(&mut self, job: &Job, commit: &Commit) -> io::Result<()> {
+        let folder = self.folder_of(&commit.job);
+        create_durably(&folder)?;
+        let (record, tensors) = StateRecord::of(job, &commit.state);
+        tensor_file::publish(&folder, &state_file(commit.id), &tensors)?;
+        if !commit.rows.is_empty() {
+            tensor_file::publish(&folder, &rows_file(commit.id), &commit.rows)?;
+        }
+        sync_folder(&folder)?;
+        self.log.append(commit, &record)
+    }
+
+    /// Removes the files that no logged commit needs: old ones, and what a crash left behind.
+    fn tidy(&self, job: &str) {
+        let remove_unneeded = || -> io::Result<()> {
+            let mut needed = BTreeSet::new();
+            for (id, record) in self.log.commits(job)? {
+                needed.insert(state_file(id));
+                needed.extend(record?.row_commits().map(rows_file));
+            }
+            for entry in fs::read_dir(self.folder_of(job))? {
+                let (entry, own_term) = (entry?, self.log.term());
+                let name = entry.file_name().to_string_lossy().into_owned();
+                // A later term's files belong to a coordinator that took over.
+                if term_of(&name).is_some_and(|term| term <= own_term) && !needed.contains(&name) {
+                    fs::remove_file(entry.path())?;
+                }
+            }
+            Ok(())
+        };
+        if let Err(cause) = remove_unneeded() {
+            tracing::debug!("old commits stay until the next one: {cause}");
+        }
+    }
+}
+
+impl Store for DiskStore {
+    fn term(&self) -> u64 {
+        self.log.term()
+    }
+
+    fn load(&mut self, id: &str, job: &Job) -> Result<Loaded> {
+        let plain = !id.is_empty()
+            && id.len() <= 128
+            && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        ensure!(plain, Value, "a job's id must be letters and digits, but got `{id}`");
+        let mut loaded = Loaded::default();
+        let mut usable = 0;
+        for (commit, record) in
+            self.log.commits(id).map_err(|cause| unusable(&self.folder, &cause))?
+        {
+            match self.restore(id, job, commit, record) {
+                Ok(state) => (usable, loaded.last) = (commit.number, Some((commit.number, state))),
+                Err(error) => {
+                    usable = commit.number - 1;
+                    loaded.damage.push(format!("commit {} is damaged ({error})", commit.number));
+                    continue;
+                }
+            }
+            break;
+        }
+        ensure!(
+            loaded.last.is_some() || usable == 0,
+            Data,
+            "{}. Restore the state folder from a copy, or start over with --fresh",
+            loaded.damage.join(", and ")
+        );
+        if !loaded.damage.is_empty() {
+            self.log.forget_after(id, usable).map_err(|cause| unusable(&self.folder, &cause))?;
+        }
+        self.tidy(id);
+        Ok(loaded)
+    }
+
+    fn commit(&mut self, job: &Job, commit: &Commit) -> Result<(), CommitError> {
+        self.write(job, commit).map_err(|cause| match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                CommitError::DiskFull(self.folder.display().to_string())
+            }
+            _ => CommitError::Other(unusable(&self.folder, &cause)),
+        })?;
+        self.tidy(&commit.job);
+        Ok(())
+    }
+
+    fn passes(&mut self, id: &str, count: u64) -> Result<Vec<Pass>> {
+        self.log.passes(id, count).map_err(|cause| unusable(&self.folder, &cause))
+    }
+
+    fn rows(&mut self, id: &str, chunk: &Chunk) -> Result<Vec<Array>> {
+        self.read_tensors(id, &rows_file(chunk.commit), |file| {
+            chunk.tensors.clone().map(|index| file.read(index)).collect()
+        })
+    }
+}

@@ -1,0 +1,154 @@
+//! The SQLite database that says which commits exist. A commit is made when its row is.
+
+use std::{io, path::Path};
+
+use croton_proto::Pass;
+use rusqlite::{Connection, ErrorCode, TransactionBehavior, params};
+
+use super::{
+    Commit,
+    record::{PassRecord, StateRecord, decode, encode},
+};
+use crate::state::CommitId;
+
+/// The version of the whole state folder, kept as the database's `user_version`.
+const FORMAT_VERSION: i64 = 1;
+
+const SCHEMA: &str = "
+    CREATE TABLE coordinator (term INTEGER NOT NULL) STRICT;
+    INSERT INTO coordinator VALUES (0);
+    CREATE TABLE commits (
+        job TEXT NOT NULL, number INTEGER NOT NULL, term INTEGER NOT NULL,
+        record BLOB NOT NULL, blake3 BLOB NOT NULL, PRIMARY KEY (job, number)
+    ) STRICT;
+    CREATE TABLE passes (
+        job TEXT NOT NULL, number INTEGER NOT NULL,
+        record BLOB NOT NULL, blake3 BLOB NOT NULL, PRIMARY KEY (job, number)
+    ) STRICT;";
+
+fn io_error(cause: rusqlite::Error) -> io::Error {
+    let kind = match cause.sqlite_error_code() {
+        Some(ErrorCode::DiskFull) => io::ErrorKind::StorageFull,
+        Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => io::ErrorKind::InvalidData,
+        _ => io::ErrorKind::Other,
+    };
+    io::Error::new(kind, cause)
+}
+
+fn checked<T: serde::de::DeserializeOwned>(record: &[u8], checksum: &[u8]) -> io::Result<T> {
+    if blake3::hash(record).as_bytes() != checksum {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "its record fails its checksum"));
+    }
+    decode(record)
+}
+
+pub(super) struct Log {
+    database: Connection,
+    term: u64,
+}
+
+impl Log {
+    /// Opens or creates the log, and takes the next term.
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
+        let mut database = Connection::open(path).map_err(io_error)?;
+        // The rollback journal works on network file systems, where WAL does not. EXTRA syncs its removal.
+        database
+            .execute_batch("PRAGMA journal_mode = DELETE; PRAGMA synchronous = EXTRA;")
+            .map_err(io_error)?;
+        let opening =
+            database.transaction_with_behavior(TransactionBehavior::Immediate).map_err(io_error)?;
+        match opening
+            .pragma_query_value(None, "user_version", |row| row.get(0))
+            .map_err(io_error)?
+        {
+            0 => opening
+                .execute_batch(&format!("{SCHEMA} PRAGMA user_version = {FORMAT_VERSION};"))
+                .map_err(io_error)?,
+            FORMAT_VERSION => {}
+            other => {
+                let message = format!(
+                    "it has format {other}, and this release reads format {FORMAT_VERSION}; use a later Croton"
+                );
+                return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+            }
+        }
+        let next_term = "UPDATE coordinator SET term = term + 1 RETURNING term";
+        let term: i64 = opening.query_row(next_term, [], |row| row.get(0)).map_err(io_error)?;
+        opening.commit().map_err(io_error)?;
+        Ok(Self { database, term: term as u64 })
+    }
+
+    pub(super) fn term(&self) -> u64 {
+        self.term
+    }
+
+    /// A job's commits, the latest first. A record that is damaged is an error in its place.
+    pub(super) fn commits(
+        &self,
+        job: &str,
+    ) -> io::Result<Vec<(CommitId, io::Result<StateRecord>)>> {
+        let query =
+            "SELECT number, term, record, blake3 FROM commits WHERE job = ? ORDER BY number DESC";
+        let mut query = self.database.prepare(query).map_err(io_error)?;
+        let rows = query.query_map([job], |row| {
+            let id = CommitId {
+                number: row.get::<_, i64>(0)? as u64,
+                term: row.get::<_, i64>(1)? as u64,
+            };
+            Ok((id, checked(&row.get::<_, Vec<u8>>(2)?, &row.get::<_, Vec<u8>>(3)?)))
+        });
+        rows.and_then(Iterator::collect).map_err(io_error)
+    }
+
+    pub(super) fn forget_after(&self, job: &str, number: u64) -> io::Result<()> {
+        let forget = "DELETE FROM commits WHERE job = ? AND number > ?";
+        self.database.execute(forget, params![job, number as i64]).map(drop).map_err(io_error)
+    }
+
+    /// Adds a commit, and forgets all of its job's but the one before it.
+    pub(super) fn append(&mut self, commit: &Commit, record: &StateRecord) -> io::Result<()> {
+        let (job, number, term) = (&commit.job, commit.id.number as i64, self.term as i64);
+        let log = self
+            .database
+            .transaction_with_behavior(TransactionBehavior::Immediate)
+            .map_err(io_error)?;
+        let standing = "SELECT term, (SELECT coalesce(max(number), 0) FROM commits WHERE job = ?) FROM coordinator";
+        let (current, last): (i64, i64) = log
+            .query_row(standing, [job], |row| Ok((row.get(0)?, row.get(1)?)))
+            .map_err(io_error)?;
+        // A network file system can lose the folder's lock without a word.
+        if current != term {
+            return Err(io::Error::other("another coordinator has taken it over"));
+        }
+        if last + 1 != number {
+            return Err(io::Error::other(format!("commit {number} does not follow commit {last}")));
+        }
+        let record = encode(record)?;
+        let add = "INSERT INTO commits VALUES (?, ?, ?, ?, ?)";
+        log.execute(add, params![job, number, term, record, blake3::hash(&record).as_bytes()])
+            .map_err(io_error)?;
+        log.execute("DELETE FROM commits WHERE job = ? AND number < ?", params![job, last])
+            .map_err(io_error)?;
+        for (index, pass) in (commit.first_pass() as i64..).zip(&commit.passes) {
+            let record = encode(&PassRecord::from(pass.clone()))?;
+            let add = "INSERT OR REPLACE INTO passes VALUES (?, ?, ?, ?)";
+            log.execute(add, params![job, index, record, blake3::hash(&record).as_bytes()])
+                .map_err(io_error)?;
+        }
+        log.commit().map_err(io_error)
+    }
+
+    pub(super) fn passes(&self, job: &str, count: u64) -> io::Result<Vec<Pass>> {
+        let query =
+            "SELECT record, blake3 FROM passes WHERE job = ? AND number < ? ORDER BY number";
+        let mut query = self.database.prepare(query).map_err(io_error)?;
+        let rows = query.query_map(params![job, count as i64], |row| {
+            Ok((row.get::<_, Vec<u8>>(0)?, row.get::<_, Vec<u8>>(1)?))
+        });
+        let pass = |row: rusqlite::Result<(Vec<u8>, Vec<u8>)>| {
+            let (record, checksum) = row.map_err(io_error)?;
+            checked::<PassRecord>(&record, &checksum).map(Pass::from)
+        };
+        rows.map_err(io_error)?.map(pass).collect()
+    }
+}

@@ -1,0 +1,78 @@
+//! A store that lasts as long as its process.
+
+use std::collections::BTreeMap;
+
+use croton_graph::{Array, Result, error, job::Job};
+use croton_proto::Pass;
+
+use super::{Commit, CommitError, Loaded, Store};
+use crate::state::{Chunk, CommitId, State};
+
+#[derive(Clone, Default)]
+struct Kept {
+    last: Option<(u64, State)>,
+    rows: BTreeMap<CommitId, Vec<Array>>,
+    passes: Vec<Pass>,
+}
+
+#[derive(Clone)]
+pub struct MemoryStore {
+    term: u64,
+    jobs: BTreeMap<String, Kept>,
+}
+
+impl MemoryStore {
+    pub fn new(term: u64) -> Self {
+        Self { term, jobs: BTreeMap::new() }
+    }
+}
+
+impl Store for MemoryStore {
+    fn term(&self) -> u64 {
+        self.term
+    }
+
+    fn load(&mut self, id: &str, _: &Job) -> Result<Loaded> {
+        Ok(Loaded {
+            last: self.jobs.get(id).and_then(|kept| kept.last.clone()),
+            damage: Vec::new(),
+        })
+    }
+
+    fn commit(&mut self, _: &Job, commit: &Commit) -> Result<(), CommitError> {
+        let kept = self.jobs.entry(commit.job.clone()).or_default();
+        let (number, last) = (commit.id.number, kept.last.as_ref().map_or(0, |last| last.0));
+        if number != last + 1 {
+            return Err(CommitError::Other(error!(
+                Value,
+                "commit {number} does not follow commit {last}"
+            )));
+        }
+        kept.last = Some((number, commit.state.clone()));
+        kept.passes.truncate(commit.first_pass() as usize);
+        kept.passes.extend(commit.passes.iter().cloned());
+        kept.rows.insert(commit.id, commit.rows.clone());
+        kept.rows.retain(|id, _| commit.state.written.iter().any(|chunk| chunk.commit == *id));
+        Ok(())
+    }
+
+    fn passes(&mut self, id: &str, count: u64) -> Result<Vec<Pass>> {
+        Ok(self
+            .jobs
+            .get(id)
+            .into_iter()
+            .flat_map(|kept| &kept.passes)
+            .take(count as usize)
+            .cloned()
+            .collect())
+    }
+
+    fn rows(&mut self, id: &str, chunk: &Chunk) -> Result<Vec<Array>> {
+        let rows = self
+            .jobs
+            .get(id)
+            .and_then(|kept| kept.rows.get(&chunk.commit)?.get(chunk.tensors.clone()));
+        rows.map(<[_]>::to_vec)
+            .ok_or_else(|| error!(Data, "the rows of batches {:?} are missing", chunk.batches))
+    }
+}

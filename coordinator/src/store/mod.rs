@@ -1,0 +1,62 @@
+//! Where commits are kept: in a state folder, or in memory.
+
+mod disk;
+mod log;
+mod memory;
+mod record;
+mod tensor_file;
+
+use croton_graph::{Array, Error, Result, job::Job};
+use croton_proto::Pass;
+pub use disk::DiskStore;
+pub use memory::MemoryStore;
+
+use crate::state::{Chunk, CommitId, State};
+
+/// Variables, accumulators, metrics, written rows and the position in the data, as one.
+#[derive(Debug)]
+pub struct Commit {
+    pub job: String,
+    pub id: CommitId,
+    pub state: State,
+    /// Rows written since the last commit.
+    pub rows: Vec<Array>,
+    /// Passes finished since the last commit: the last of `state.passes`.
+    pub passes: Vec<Pass>,
+}
+
+impl Commit {
+    fn first_pass(&self) -> u64 {
+        self.state.passes - self.passes.len() as u64
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum CommitError {
+    /// There is no room in this folder. The same commit may be offered again.
+    DiskFull(String),
+    Other(Error),
+}
+
+#[derive(Debug, Default)]
+pub struct Loaded {
+    /// The last whole commit's number and state, if there is one.
+    pub last: Option<(u64, State)>,
+    /// What was wrong with any later one.
+    pub damage: Vec<String>,
+}
+
+pub trait Store: Send {
+    /// Greater than that of every earlier opening of this store.
+    fn term(&self) -> u64;
+
+    fn load(&mut self, id: &str, job: &Job) -> Result<Loaded>;
+
+    /// Makes the commit durable, all of it or none. It must follow the last one of its job.
+    fn commit(&mut self, job: &Job, commit: &Commit) -> Result<(), CommitError>;
+
+    /// The first `count` passes of a job.
+    fn passes(&mut self, id: &str, count: u64) -> Result<Vec<Pass>>;
+
+    fn rows(&mut self, id: &str, chunk: &Chunk) -> Result<Vec<Array>>;
+}

@@ -1,0 +1,290 @@
+//! The stored form of a state and of a pass: format version 1.
+//!
+//! These structs are the format. They change only with a new version and a migration, whatever
+//! becomes of the types in memory. Variables and phases are named, and tensors are indices into the
+//! commit's state file.
+
+use std::{collections::BTreeMap, io};
+
+use croton_graph::{
+    Array, Result,
+    accumulator::{Forest, Subtree},
+    ensure, error,
+    job::Job,
+};
+use croton_proto::{Named, Pass, PhaseTotal, WorkerTotal};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::state::{Best, Chunk, CommitId, Position, State, Tally, Versioned};
+
+pub(super) fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut cbor = Vec::new();
+    ciborium::into_writer(record, &mut cbor).map_err(io::Error::other)?;
+    Ok(cbor)
+}
+
+pub(super) fn decode<T: DeserializeOwned>(cbor: &[u8]) -> io::Result<T> {
+    ciborium::from_reader(cbor).map_err(|cause| io::Error::new(io::ErrorKind::InvalidData, cause))
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct StateRecord {
+    position: Option<PositionRecord>,
+    finished: Vec<SubtreeRecord>,
+    step: u64,
+    version: u64,
+    variables: BTreeMap<String, VariableRecord>,
+    accumulators: BTreeMap<String, usize>,
+    written: Vec<ChunkRecord>,
+    best: Option<BestRecord>,
+    passes: u64,
+    pass_seconds: f64,
+    recoveries: u64,
+    phases: BTreeMap<String, PhaseRecord>,
+    workers: BTreeMap<String, WorkerRecord>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PositionRecord {
+    phase: String,
+    epoch: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SubtreeRecord {
+    batches: (usize, usize),
+    summaries: BTreeMap<String, Vec<usize>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct VariableRecord {
+    version: u64,
+    tensor: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ChunkRecord {
+    pass: PositionRecord,
+    batches: (usize, usize),
+    commit: u64,
+    term: u64,
+    /// Indices into that commit's rows file.
+    tensors: (usize, usize),
+}
+
+#[derive(Serialize, Deserialize)]
+struct BestRecord {
+    score: f64,
+    variables: BTreeMap<String, usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct PhaseRecord {
+    rows: u64,
+    seconds: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct WorkerRecord {
+    device: String,
+    rows: u64,
+    variable_bytes: u64,
+}
+
+impl PositionRecord {
+    fn of(job: &Job, at: Position) -> Self {
+        Self { phase: job.phases[at.phase].name.clone(), epoch: at.epoch }
+    }
+
+    fn restore(&self, job: &Job) -> Result<Position> {
+        let phase = job.phases.iter().position(|phase| phase.name == self.phase);
+        Ok(Position {
+            phase: phase.ok_or_else(|| error!(Data, "the job has no phase `{}`", self.phase))?,
+            epoch: self.epoch,
+        })
+    }
+}
+
+fn find<'a, T>(records: &'a BTreeMap<String, T>, name: &str) -> Result<&'a T> {
+    records.get(name).ok_or_else(|| error!(Data, "it does not hold `{name}`"))
+}
+
+impl StateRecord {
+    /// The record, and the tensors that it refers to.
+    pub(super) fn of(job: &Job, state: &State) -> (Self, Vec<Array>) {
+        let mut tensors = Vec::new();
+        let mut keep = |tensor: &Array| {
+            tensors.push(tensor.clone());
+            tensors.len() - 1
+        };
+        let name = |variable: usize| job.variables[variable].name.clone();
+        let accumulators = state.position.map_or(&[][..], |at| &job.phases[at.phase].accumulators);
+        let subtree = |Subtree { batches, summaries }: &Subtree| SubtreeRecord {
+            batches: (batches.start, batches.end),
+            summaries: (accumulators.iter().zip(summaries))
+                .map(|(accumulator, parts)| {
+                    (accumulator.name.clone(), parts.iter().map(&mut keep).collect())
+                })
+                .collect(),
+        };
+        let finished = state.forest.subtrees().iter().map(subtree).collect();
+        let chunk = |Chunk { pass, batches, commit, tensors }: &Chunk| ChunkRecord {
+            pass: PositionRecord::of(job, *pass),
+            batches: (batches.start, batches.end),
+            commit: commit.number,
+            term: commit.term,
+            tensors: (tensors.start, tensors.end),
+        };
+        let record = Self {
+            position: state.position.map(|at| PositionRecord::of(job, at)),
+            finished,
+            step: state.step,
+            version: state.version,
+            variables: (state.variables.iter().enumerate())
+                .map(|(index, own)| {
+                    (name(index), VariableRecord { version: own.version, tensor: keep(&own.value) })
+                })
+                .collect(),
+            accumulators: state
+                .accumulators
+                .iter()
+                .map(|(name, value)| (name.clone(), keep(value)))
+                .collect(),
+            written: state.written.iter().map(chunk).collect(),
+            best: state.best.as_ref().map(|best| BestRecord {
+                score: best.score,
+                variables: best
+                    .variables
+                    .iter()
+                    .map(|(index, value)| (name(*index), keep(value)))
+                    .collect(),
+            }),
+            passes: state.passes,
+            pass_seconds: state.tally.pass_seconds,
+            recoveries: state.tally.recoveries,
+            phases: (state.tally.phases.iter().cloned())
+                .map(|PhaseTotal { name, rows, seconds }| (name, PhaseRecord { rows, seconds }))
+                .collect(),
+            workers: (state.tally.workers.values().cloned())
+                .map(|WorkerTotal { name, device, rows, variable_bytes }| {
+                    (name, WorkerRecord { device, rows, variable_bytes })
+                })
+                .collect(),
+        };
+        (record, tensors)
+    }
+
+    /// The commits whose rows files this state needs.
+    pub(super) fn row_commits(&self) -> impl Iterator<Item = CommitId> + '_ {
+        self.written.iter().map(|chunk| CommitId { number: chunk.commit, term: chunk.term })
+    }
+
+    pub(super) fn restore(self, job: &Job, tensors: &[Array]) -> Result<State> {
+        let tensor = |&index: &usize| {
+            tensors.get(index).cloned().ok_or_else(|| error!(Data, "tensor {index} is missing"))
+        };
+        let position = self.position.as_ref().map(|at| at.restore(job)).transpose()?;
+
+        let mut forest = Forest::default();
+        for (record, at) in self.finished.iter().filter_map(|record| Some((record, position?))) {
+            let phase = &job.phases[at.phase];
+            let summary = |name| find(&record.summaries, name)?.iter().map(tensor).collect();
+            let summaries = phase
+                .accumulators
+                .iter()
+                .map(|accumulator| summary(&accumulator.name))
+                .collect::<Result<_>>()?;
+            forest.insert(
+                Subtree { batches: record.batches.0..record.batches.1, summaries },
+                &phase.statistics(),
+                phase.batches,
+            )?;
+        }
+
+        let mut variables = Vec::new();
+        let mut best =
+            self.best.as_ref().map(|best| Best { score: best.score, variables: Vec::new() });
+        for (index, variable) in job.variables.iter().enumerate() {
+            let (name, record) = (&variable.name, find(&self.variables, &variable.name)?);
+            let value = tensor(&record.tensor)?;
+            ensure!(
+                value.ty() == *variable.ty(),
+                Data,
+                "`{name}` is {} in it, but {} in the job",
+                value.ty(),
+                variable.ty()
+            );
+            variables.push(Versioned { version: record.version, value });
+            if let (Some(best), Some(kept)) =
+                (&mut best, self.best.as_ref().and_then(|best| best.variables.get(name)))
+            {
+                best.variables.push((index, tensor(kept)?));
+            }
+        }
+
+        let chunk = |record: &ChunkRecord| {
+            Ok(Chunk {
+                pass: record.pass.restore(job)?,
+                batches: record.batches.0..record.batches.1,
+                commit: CommitId { number: record.commit, term: record.term },
+                tensors: record.tensors.0..record.tensors.1,
+            })
+        };
+        let phase = |name: &String| {
+            find(&self.phases, name).map(|own| PhaseTotal {
+                name: name.clone(),
+                rows: own.rows,
+                seconds: own.seconds,
+            })
+        };
+        let worker =
+            |(name, WorkerRecord { device, rows, variable_bytes }): (String, WorkerRecord)| {
+                (name.clone(), WorkerTotal { name, device, rows, variable_bytes })
+            };
+        Ok(State {
+            position,
+            forest,
+            step: self.step,
+            version: self.version,
+            variables,
+            accumulators: (self.accumulators.iter())
+                .map(|(name, index)| Ok((name.clone(), tensor(index)?)))
+                .collect::<Result<_>>()?,
+            written: self.written.iter().map(chunk).collect::<Result<_>>()?,
+            best,
+            passes: self.passes,
+            tally: Tally {
+                pass_seconds: self.pass_seconds,
+                recoveries: self.recoveries,
+                phases: job.phases.iter().map(|own| phase(&own.name)).collect::<Result<_>>()?,
+                workers: self.workers.into_iter().map(worker).collect(),
+            },
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct PassRecord {
+    phase: String,
+    epoch: u64,
+    step: u64,
+    rows: u64,
+    seconds: f64,
+    accumulators: Vec<(String, Array)>,
+}
+
+impl From<Pass> for PassRecord {
+    fn from(Pass { phase, epoch, step, rows, seconds, accumulators }: Pass) -> Self {
+        let accumulators =
+            accumulators.into_iter().map(|named| (named.name, named.value)).collect();
+        Self { phase, epoch, step, rows, seconds, accumulators }
+    }
+}
+
+impl From<PassRecord> for Pass {
+    fn from(PassRecord { phase, epoch, step, rows, seconds, accumulators }: PassRecord) -> Self {
+        let accumulators =
+            accumulators.into_iter().map(|(name, value)| Named { name, value }).collect();
+        Self { phase, epoch, step, rows, seconds, accumulators }
+    }
+}

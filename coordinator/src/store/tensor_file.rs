@@ -1,0 +1,120 @@
+//! A list of tensors in one checksummed file.
+//!
+//! The file is [`MAGIC`], the header's length as a little-endian u64, the header, its BLAKE3 hash,
+//! and each tensor's bytes. The header is CBOR: the file's name, and each tensor's dtype, shape and
+//! hash.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufWriter, Write},
+    os::unix::fs::FileExt,
+    path::Path,
+};
+
+use bytes::Bytes;
+use croton_graph::{Array, DType, TensorType};
+use serde::{Deserialize, Serialize};
+
+use super::record::{decode, encode};
+
+const MAGIC: &[u8; 8] = b"CROTONT1";
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    /// So that a whole file in another's place is noticed.
+    name: String,
+    tensors: Vec<Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    dtype: DType,
+    shape: Vec<usize>,
+    blake3: Bytes,
+}
+
+fn hash(bytes: &[u8]) -> Bytes {
+    Bytes::copy_from_slice(blake3::hash(bytes).as_bytes())
+}
+
+fn damaged(what: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what.into())
+}
+
+/// Writes, syncs and renames the file. The caller syncs the folder.
+pub(super) fn publish(folder: &Path, name: &str, tensors: &[Array]) -> io::Result<()> {
+    let entry = |array: &Array| Entry {
+        dtype: array.dtype(),
+        shape: array.shape().to_vec(),
+        blake3: hash(array.bytes()),
+    };
+    let header =
+        encode(&Header { name: name.into(), tensors: tensors.iter().map(entry).collect() })?;
+    let unfinished = folder.join(format!("{name}.unfinished"));
+    let write = || {
+        let mut out = BufWriter::new(File::create(&unfinished)?);
+        for part in [MAGIC, &(header.len() as u64).to_le_bytes(), &header[..], &hash(&header)] {
+            out.write_all(part)?;
+        }
+        tensors.iter().try_for_each(|tensor| out.write_all(tensor.bytes()))?;
+        out.into_inner()?.sync_all()?;
+        fs::rename(&unfinished, folder.join(name))
+    };
+    // A failed sync says nothing about what is on disk, so the file is never used again.
+    write().inspect_err(|_| _ = fs::remove_file(&unfinished))
+}
+
+pub(super) struct TensorFile {
+    file: File,
+    /// Each entry, with its offset and size.
+    entries: Vec<(Entry, u64, usize)>,
+}
+
+impl TensorFile {
+    pub(super) fn open(folder: &Path, name: &str) -> io::Result<Self> {
+        let file = File::open(folder.join(name))?;
+        let size = file.metadata()?.len();
+        let mut start = [0; 16];
+        file.read_exact_at(&mut start, 0).map_err(|_| damaged("it is cut short"))?;
+        let (magic, length) = start.split_at(8);
+        let length = length.try_into().map(u64::from_le_bytes).map_err(io::Error::other)?;
+        if magic != MAGIC || length.saturating_add(48) > size {
+            return Err(damaged("its header is damaged or cut short"));
+        }
+        let mut header = vec![0; length as usize + blake3::OUT_LEN];
+        file.read_exact_at(&mut header, 16)?;
+        let (header, checksum) = header.split_at(length as usize);
+        if hash(header) != checksum {
+            return Err(damaged("its header fails its checksum"));
+        }
+        let header: Header = decode(header)?;
+        let mut offset = length + 48;
+        let mut entries = Vec::new();
+        for entry in header.tensors {
+            let bytes =
+                TensorType::fixed(entry.dtype, &entry.shape).bytes().map_err(io::Error::other)?;
+            entries.push((entry, offset, bytes));
+            offset = offset.saturating_add(bytes as u64);
+        }
+        match (header.name == name, offset == size) {
+            (false, _) => Err(damaged(format!("it holds {} instead", header.name))),
+            (_, false) => Err(damaged(format!("it has {size} bytes instead of {offset}"))),
+            _ => Ok(Self { file, entries }),
+        }
+    }
+
+    pub(super) fn tensors(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn read(&self, index: usize) -> io::Result<Array> {
+        let (entry, offset, size) =
+            self.entries.get(index).ok_or_else(|| damaged(format!("it has no tensor {index}")))?;
+        let mut bytes = vec![0; *size];
+        self.file.read_exact_at(&mut bytes, *offset)?;
+        if hash(&bytes) != entry.blake3 {
+            return Err(damaged(format!("tensor {index} fails its checksum")));
+        }
+        Array::from_bytes(entry.dtype, entry.shape.clone(), bytes.into()).map_err(io::Error::other)
+    }
+}

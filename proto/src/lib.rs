@@ -1,0 +1,19 @@
+//! What Croton's processes say to each other, and the links that carry it.
+
+#![forbid(unsafe_code)]
+
+mod cluster_file;
+mod frames;
+pub mod grpc;
+mod link;
+mod messages;
+mod wire;
+
+pub use cluster_file::{ClusterFile, Token};
+pub use link::{Link, Outbox, Undeliverable};
+pub use messages::*;
+
+#[allow(clippy::all)]
+mod pb {
+    tonic::include_proto!("croton.internal");
+}

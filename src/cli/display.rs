@@ -1,0 +1,125 @@
+//! Shows a run's progress on standard error, with a bar only on a terminal.
+
+use std::sync::Arc;
+
+use croton_graph::{
+    Array, Scalar,
+    job::{Job, When},
+};
+use croton_proto::{Notice, Pass, Progress};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::say;
+use crate::launch::{Observer, Role};
+
+/// How far a job has come, in batches.
+pub struct Distance {
+    pub done: u64,
+    pub total: u64,
+}
+
+impl Distance {
+    pub fn of(job: &Job, at: &Progress) -> Self {
+        let current = job.phases.get(at.phase).map(|phase| phase.when);
+        let (mut done, mut total) = (at.batches as u64, 0u64);
+        for (index, phase) in job.phases.iter().enumerate() {
+            let earlier = u64::from(index < at.phase);
+            let passes = match (phase.when, current) {
+                (When::Epoch, Some(When::Epoch)) => at.epoch + earlier,
+                (when, Some(current)) if when == current => earlier,
+                (When::End, Some(_)) | (When::Epoch, Some(When::Start)) => 0,
+                _ => job.passes_of(phase),
+            };
+            done = done.saturating_add(passes.saturating_mul(phase.batches as u64));
+            total = total.saturating_add(job.passes_of(phase).saturating_mul(phase.batches as u64));
+        }
+        Self { done, total }
+    }
+}
+
+/// A number, a short vector, or else the tensor's type.
+pub fn show_value(value: &Array) -> String {
+    let element = |scalar| match scalar {
+        Scalar::Signed(value) => value.to_string(),
+        Scalar::Unsigned(value) => value.to_string(),
+        Scalar::Float(value) if value == 0.0 || (1e-2..1e7).contains(&value.abs()) => {
+            format!("{value:.4}")
+        }
+        Scalar::Float(value) => format!("{value:.4e}"),
+        Scalar::Complex(re, im) => format!("{re:.4e}{im:+.4e}j"),
+    };
+    match value.shape() {
+        [] => value.scalars().map(element).collect(),
+        [..=8] => format!("[{}]", value.scalars().map(element).collect::<Vec<_>>().join(", ")),
+        _ => value.ty().to_string(),
+    }
+}
+
+pub struct ProgressDisplay {
+    job: Arc<Job>,
+    bar: ProgressBar,
+    started: bool,
+}
+
+impl ProgressDisplay {
+    pub fn new(job: Arc<Job>) -> Self {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left");
+        let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+        Self {
+            job,
+            bar: bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar())),
+            started: false,
+        }
+    }
+
+    fn line(&self, line: impl std::fmt::Display) {
+        self.bar.suspend(|| say(line));
+    }
+
+    fn show_progress(&mut self, at: &Progress) {
+        let Distance { done, total } = Distance::of(&self.job, at);
+        self.bar.set_length(total);
+        self.bar.set_position(done);
+        if let Some(phase) = self.job.phases.get(at.phase) {
+            self.bar.set_message(format!(
+                "epoch {}/{} {}",
+                at.epoch + 1,
+                self.job.epochs,
+                phase.name
+            ));
+        }
+        if !std::mem::replace(&mut self.started, true) && at.commits > 0 {
+            self.bar.reset_eta();
+            match at.phase < self.job.phases.len() {
+                true => self.line(format_args!("resuming from step {}", at.step)),
+                false => self.line("this job is already finished; add --fresh to run it again"),
+            }
+        }
+    }
+
+    fn show_pass(&self, Pass { phase, epoch, seconds, accumulators, .. }: &Pass) {
+        let width =
+            self.job.phases.iter().map(|phase| phase.name.chars().count()).max().unwrap_or(0);
+        let values: String = accumulators
+            .iter()
+            .map(|own| format!("{} {}  ", own.name, show_value(&own.value)))
+            .collect();
+        self.line(format_args!(
+            "epoch {}/{}  {phase:width$}  {values}({seconds:.2} s)",
+            epoch + 1,
+            self.job.epochs
+        ));
+    }
+}
+
+impl Observer for ProgressDisplay {
+    fn observe(&mut self, notice: &Notice) -> Vec<Role> {
+        match notice {
+            Notice::Progress(progress) => self.show_progress(progress),
+            Notice::Pass(pass) => self.show_pass(pass),
+            Notice::Message(message) => self.line(message),
+            _ => {}
+        }
+        Vec::new()
+    }
+}

@@ -1,0 +1,139 @@
+//! The `croton` command.
+
+mod check;
+mod display;
+mod options;
+mod processes;
+mod run;
+mod verify;
+
+use std::{
+    fmt::Display,
+    io::{Write, stderr, stdout},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+use croton_graph::{Error, error};
+use serde_json::json;
+use tracing::level_filters::LevelFilter;
+
+const FAILED: u8 = 1;
+pub const REFUSED: u8 = 2;
+const INTERRUPTED: u8 = 130;
+/// What a supervised coordinator prints once its cluster file is written.
+pub const READY: &str = "ready";
+
+/// Runs tensor graphs over datasets, with the same bits on any number of workers.
+#[derive(Parser)]
+#[command(
+    name = "croton",
+    version,
+    after_help = "Example:\n  croton run examples/fashion-mlp.toml --workers 2"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object, and nothing else, on standard output
+    #[arg(long, global = true)]
+    json: bool,
+    /// Exit when standard input closes, and report to `croton run` on standard output
+    #[arg(long, global = true, hide = true)]
+    supervised: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a job on this machine, or resume it
+    Run(run::Args),
+    /// Print a job's types, shards, placement and memory, and run nothing
+    Check(check::Args),
+    /// Run a job on several layouts and once under kills, and compare the digests
+    Verify(verify::Args),
+    /// Start a coordinator
+    Coordinator(processes::CoordinatorArgs),
+    /// Start a worker that joins a coordinator
+    Worker(processes::WorkerArgs),
+}
+
+/// Why a command did not succeed.
+enum Failure {
+    /// Nothing was started.
+    Refused(Error),
+    Failed(Error),
+    Interrupted(String),
+    /// The command has said all there is to say.
+    Reported,
+}
+
+type Ended = Result<(), Failure>;
+
+/// Writes a line to standard error. A closed one must not end the job.
+pub fn say(line: impl Display) {
+    _ = writeln!(stderr(), "{line}");
+}
+
+fn print(line: impl Display) {
+    _ = writeln!(stdout(), "{line}");
+}
+
+/// Every process runs its actors on one thread: devices and disks have threads of their own.
+fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime =
+        runtime.map_err(|cause| Failure::Refused(error!(Limit, "cannot start: {cause}")))?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}
+
+fn start_logging(quiet: bool) {
+    let asked = std::env::var("CROTON_LOG").ok().and_then(|level| level.parse().ok());
+    let level = asked.unwrap_or(if quiet { LevelFilter::WARN } else { LevelFilter::INFO });
+    let own_crates = tracing_subscriber::filter::Targets::new().with_target("croton", level);
+    let format = tracing_subscriber::fmt::layer()
+        .with_writer(stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    use tracing_subscriber::prelude::*;
+    _ = tracing_subscriber::registry().with(format).with(own_crates).try_init();
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, json, supervised } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) => {
+            if usage.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+                print(json!({"status": "refused", "error": usage.render().to_string()}));
+            }
+            usage.exit()
+        }
+    };
+    start_logging(supervised);
+    if supervised {
+        processes::exit_with_the_parent();
+    }
+    let ended = match command {
+        Command::Run(args) => run::run(&args, json),
+        Command::Check(args) => check::run(&args, json),
+        Command::Verify(args) => verify::run(&args, json),
+        Command::Coordinator(args) => block_on(processes::coordinate(args, supervised)),
+        Command::Worker(args) => block_on(processes::work(args)),
+    };
+    let (code, status, message) = match ended {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Reported) => return FAILED.into(),
+        Err(Failure::Refused(error)) => (REFUSED, "refused", error.message),
+        Err(Failure::Failed(error)) => (FAILED, "failed", error.message),
+        Err(Failure::Interrupted(message)) => (INTERRUPTED, "interrupted", message),
+    };
+    match code {
+        REFUSED if supervised => print(&message),
+        INTERRUPTED => say(&message),
+        _ => say(format_args!("error: {message}")),
+    }
+    if json {
+        print(json!({"status": status, "error": message}));
+    }
+    code.into()
+}

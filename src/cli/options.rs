@@ -1,0 +1,152 @@
+//! Options that several commands share, and what they load.
+
+use std::{
+    fs::File,
+    io::Read,
+    num::NonZero,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use clap::Args;
+use croton_coordinator::core::Settings;
+use croton_data::{Files, Reader};
+use croton_device::Linker;
+use croton_graph::{
+    Result, error,
+    job::{self, Compiled, JobFile},
+    limits::MAX_JOB_BYTES,
+    registry::Registry,
+};
+use croton_proto::Submission;
+
+use crate::{footprint::Footprint, launch::Layout};
+
+/// Of workers on one machine, and of threads in one worker.
+const MOST: usize = 1024;
+
+#[derive(Args)]
+pub struct JobOptions {
+    /// The job file
+    pub job: PathBuf,
+    /// Where the job's data files are [default: beside the job file]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Change a key of the job, as in `epochs=3` or `phase.0.batch=64`
+    #[arg(long = "set", value_name = "KEY=VALUE")]
+    overrides: Vec<String>,
+}
+
+impl JobOptions {
+    pub fn compile(&self) -> Result<Compiled> {
+        let name = self.job.display().to_string();
+        let mut bytes = Vec::new();
+        // One byte over the limit is enough for the compiler to refuse it.
+        let read = File::open(&self.job)
+            .and_then(|file| file.take(MAX_JOB_BYTES as u64 + 1).read_to_end(&mut bytes));
+        read.map_err(|cause| error!(Data, "cannot read the job file {name}: {cause}"))?;
+        let text = match std::str::from_utf8(&bytes) {
+            Ok(text) => text.into(),
+            Err(_) if bytes.len() > MAX_JOB_BYTES => String::from_utf8_lossy(&bytes),
+            Err(cause) => {
+                return Err(error!(Data, "{name} is not UTF-8 text ({cause}); save it as UTF-8"));
+            }
+        };
+        let beside = self
+            .job
+            .parent()
+            .filter(|folder| !folder.as_os_str().is_empty())
+            .unwrap_or(Path::new("."));
+        let files = Files::new(self.data_dir.as_deref().unwrap_or(beside));
+        job::compile(
+            &JobFile { name: &name, text: &text, overrides: &self.overrides },
+            &Registry::standard(),
+            &files,
+        )
+    }
+}
+
+/// Refuses all that can be known to fail before any process starts.
+pub fn prepare(compiled: &Compiled, layout: &Layout) -> Result<Submission> {
+    croton_device::validate_environment()?;
+    Footprint::of(&compiled.job, layout.workers, layout.linker)?.check_fits()?;
+    // Decoding here finds a damaged file early, and spares each worker the work.
+    let used = compiled.job.phases.iter().map(|phase| &compiled.job.datasets[phase.dataset]);
+    used.flat_map(|dataset| dataset.columns.values())
+        .try_for_each(|column| Reader::open(column).map(drop))?;
+    Ok(Submission {
+        id: compiled.identity.clone(),
+        job: Arc::new(compiled.job.clone()),
+        workers: layout.workers,
+    })
+}
+
+pub fn count(text: &str) -> Result<usize, String> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=MOST).contains(count))
+        .ok_or(format!("it must be a whole number from 1 to {MOST}"))
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("it must be a number of seconds from 0.001 to 86400".into())
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+#[derive(Args)]
+pub struct DeviceOptions {
+    /// Threads in each worker [default: the cores, shared out]
+    #[arg(long, value_name = "N", value_parser = count)]
+    threads: Option<usize>,
+    /// What the workers compute on
+    #[arg(long, default_value = "cpu", value_parser = ["cpu"])]
+    device: String,
+    /// auto, fast, reference (op by op), or check (both, compared)
+    #[arg(long, default_value = "auto")]
+    linker: Linker,
+}
+
+impl DeviceOptions {
+    pub fn config(&self, workers: usize) -> croton_device::Config {
+        croton_device::Config {
+            threads: self.threads.unwrap_or((cores() / workers).clamp(1, MOST)),
+            linker: self.linker,
+        }
+    }
+
+    pub fn layout(
+        &self,
+        workers: usize,
+        Settings { heartbeat_timeout, commit_interval }: Settings,
+    ) -> Layout {
+        let croton_device::Config { threads, linker } = self.config(workers);
+        Layout { workers, threads, linker, heartbeat_timeout, commit_interval }
+    }
+}
+
+#[derive(Args)]
+pub struct TimingOptions {
+    /// Seconds of silence after which a worker is taken for lost [default: 6]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    heartbeat_timeout: Option<Duration>,
+    /// Seconds of work between commits; longer where commits are costly [default: 1]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    commit_interval: Option<Duration>,
+}
+
+impl TimingOptions {
+    pub fn settings(&self) -> Settings {
+        let default = Settings::default();
+        Settings {
+            heartbeat_timeout: self.heartbeat_timeout.unwrap_or(default.heartbeat_timeout),
+            commit_interval: self.commit_interval.unwrap_or(default.commit_interval),
+        }
+    }
+}

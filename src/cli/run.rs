@@ -1,0 +1,89 @@
+//! `croton run`.
+
+use std::path::{Path, PathBuf};
+
+use croton_proto::{Named, Submission};
+
+use super::{
+    Ended, Failure, block_on,
+    display::{ProgressDisplay, show_value},
+    options::{self, DeviceOptions, JobOptions, TimingOptions},
+    print,
+};
+use crate::{
+    launch::{Finish, Layout, Observer, OutFolder, supervise},
+    results::{Results, json},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    job: JobOptions,
+    /// Worker processes
+    #[arg(long, value_name = "N", default_value = "1", value_parser = options::count)]
+    workers: usize,
+    #[command(flatten)]
+    device: DeviceOptions,
+    /// Where the state and the results go [default: runs/NAME-HASH]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Start over, and discard what the folder holds of an earlier run
+    #[arg(long)]
+    fresh: bool,
+    #[command(flatten)]
+    timing: TimingOptions,
+}
+
+pub fn run(args: &Args, as_json: bool) -> Ended {
+    let layout = args.device.layout(args.workers, args.timing.settings());
+    let submission = args
+        .job
+        .compile()
+        .and_then(|compiled| options::prepare(&compiled, &layout))
+        .map_err(Failure::Refused)?;
+    let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy();
+    let out = args
+        .out
+        .clone()
+        .unwrap_or_else(|| Path::new("runs").join(format!("{name}-{}", &submission.id[..12])));
+    let out = OutFolder::claim(&out, &submission.id, args.fresh).map_err(Failure::Refused)?;
+
+    let mut display = ProgressDisplay::new(submission.job.clone());
+    let results = run_to_the_end(submission, &layout, &out, &mut display);
+    drop(display);
+    let results = results?;
+    if as_json {
+        print(json::results(&results));
+        return Ok(());
+    }
+    let accumulators = results
+        .outcome
+        .accumulators
+        .iter()
+        .map(|Named { name, value }| (name.as_str(), show_value(value)));
+    let lines: Vec<_> = accumulators
+        .chain([("digest", results.digest), ("results", out.path().display().to_string())])
+        .collect();
+    let width = lines.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
+    lines.iter().for_each(|(name, value)| print(format_args!("{name:width$}  {value}")));
+    Ok(())
+}
+
+pub fn run_to_the_end(
+    submission: Submission,
+    layout: &Layout,
+    out: &OutFolder,
+    observer: &mut dyn Observer,
+) -> Result<Results, Failure> {
+    match block_on(async {
+        supervise(submission, layout, out, observer).await.map_err(Failure::Failed)
+    })? {
+        Finish::Done(results) => Ok(results),
+        Finish::Interrupted(at) => {
+            let at = at.map_or(String::new(), |progress| {
+                format!(", and committed at step {}", progress.step)
+            });
+            Err(Failure::Interrupted(format!("interrupted{at}; the same command resumes the job")))
+        }
+    }
+}

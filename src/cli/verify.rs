@@ -1,0 +1,125 @@
+//! `croton verify`: the promise, tried on the user's own job.
+
+use std::{sync::Arc, time::Duration};
+
+use croton_coordinator::core::Settings;
+use croton_device::Linker;
+use croton_graph::{error, job::Job};
+use croton_proto::{Notice, Progress};
+use serde_json::json;
+
+use super::{
+    Ended, Failure,
+    display::Distance,
+    options::{self, JobOptions},
+    print,
+    run::run_to_the_end,
+    say,
+};
+use crate::launch::{Layout, Observer, OutFolder, Role};
+
+/// Who is killed, in turn, at even distances through the job.
+const VICTIMS: [&[Role]; 4] = [
+    &[Role::Worker(0)],
+    &[Role::Coordinator],
+    &[Role::Worker(1)],
+    &[Role::Coordinator, Role::Worker(0)],
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    job: JobOptions,
+}
+
+struct Killer {
+    job: Arc<Job>,
+    /// How many of the [`VICTIMS`]' turns are to come in this run, and how many have.
+    turns: usize,
+    taken: usize,
+}
+
+impl Observer for Killer {
+    fn observe(&mut self, notice: &Notice) -> Vec<Role> {
+        let at = match notice {
+            Notice::Progress(progress) => *progress,
+            // A short job may be over between two reports of progress.
+            Notice::Pass(pass) => {
+                let phase =
+                    self.job.phases.iter().position(|phase| phase.name == pass.phase).unwrap_or(0);
+                Progress {
+                    phase,
+                    epoch: pass.epoch,
+                    batches: self.job.phases[phase].batches,
+                    ..Progress::default()
+                }
+            }
+            _ => return Vec::new(),
+        };
+        let Distance { done, total } = Distance::of(&self.job, &at);
+        if self.taken == self.turns
+            || (done as f64) < total as f64 * (self.taken + 1) as f64 / (self.turns + 1) as f64
+        {
+            return Vec::new();
+        }
+        self.taken += 1;
+        VICTIMS[self.taken - 1].to_vec()
+    }
+}
+
+pub fn run(args: &Args, as_json: bool) -> Ended {
+    let compiled = args.job.compile().map_err(Failure::Refused)?;
+    let Settings { heartbeat_timeout, mut commit_interval } = Settings::default();
+    let cores = options::cores();
+    let mut runs = Vec::new();
+    for (workers, threads, turns) in
+        [(1, cores.max(2), 0), (2, cores / 2, 0), (3, cores / 3, 0), (2, cores / 2, VICTIMS.len())]
+    {
+        let layout = Layout {
+            workers,
+            threads: threads.max(1),
+            linker: Linker::Auto,
+            heartbeat_timeout,
+            commit_interval,
+        };
+        let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
+        let folder = tempfile::Builder::new().prefix("croton-verify-").tempdir();
+        let folder = folder.map_err(|cause| {
+            Failure::Refused(error!(Data, "cannot make a folder to run in: {cause}; set TMPDIR"))
+        })?;
+        let out =
+            OutFolder::claim(folder.path(), &submission.id, false).map_err(Failure::Refused)?;
+        let mut killer = Killer { job: submission.job.clone(), turns, taken: 0 };
+        let results = run_to_the_end(submission, &layout, &out, &mut killer).map_err(
+            |failure| match failure {
+                Failure::Interrupted(_) => Failure::Interrupted("interrupted".into()),
+                other => other,
+            },
+        )?;
+
+        let (seconds, kills) = (results.outcome.seconds, VICTIMS[..killer.taken].concat().len());
+        // Several commits should fall between the kills, however short the job.
+        commit_interval = commit_interval.min(Duration::from_secs_f64((seconds / 12.0).max(0.001)));
+        let line = format!(
+            "{workers} x {} threads, {kills} kills  {}  ({seconds:.2} s)",
+            layout.threads, results.digest
+        );
+        if as_json {
+            say(line)
+        } else {
+            print(line)
+        }
+        runs.push(json!({"workers": workers, "threads": layout.threads, "kills": kills, "digest": results.digest}));
+    }
+    let same = runs.iter().all(|run| run["digest"] == runs[0]["digest"]);
+    match (as_json, same) {
+        (true, _) => {
+            print(json!({"status": if same { "same" } else { "different" }, "runs": runs}))
+        }
+        (false, true) => print(format_args!("all {} runs gave the same bits", runs.len())),
+        (false, false) => {
+            print("the digests differ. That is a bug in Croton, or a fault of this machine")
+        }
+    }
+    if same { Ok(()) } else { Err(Failure::Reported) }
+}

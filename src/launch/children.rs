@@ -1,0 +1,148 @@
+//! The coordinator and worker processes of one run.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::PathBuf,
+    process::{ExitStatus, Stdio},
+};
+
+use croton_graph::{Result, error};
+use croton_proto::ClusterFile;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Command,
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+};
+
+use super::Layout;
+use crate::cli::READY;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Coordinator,
+    Worker(usize),
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Coordinator => f.write_str("the coordinator"),
+            Self::Worker(index) => write!(f, "worker-{index}"),
+        }
+    }
+}
+
+pub(super) enum News {
+    /// The coordinator has written its cluster file.
+    Ready,
+    /// With the error that it gave, if it chose to exit.
+    Exited(Role, ExitStatus, Option<String>),
+}
+
+pub(super) struct Children {
+    layout: Layout,
+    state: PathBuf,
+    /// Dropping one kills its child.
+    leashes: BTreeMap<Role, oneshot::Sender<()>>,
+    watchers: JoinSet<()>,
+    report: mpsc::Sender<News>,
+    pub(super) news: mpsc::Receiver<News>,
+}
+
+impl Children {
+    pub(super) fn new(layout: Layout, state: PathBuf) -> Self {
+        // Room for all that every child has to say, so that reaping never waits for a reader.
+        let (report, news) = mpsc::channel(2 * (layout.workers + 1));
+        Self { layout, state, leashes: BTreeMap::new(), watchers: JoinSet::new(), report, news }
+    }
+
+    pub(super) fn cluster_file(&self) -> PathBuf {
+        self.state.join(ClusterFile::NAME)
+    }
+
+    fn command(&self, role: Role) -> std::io::Result<Command> {
+        // The link to this very program still works after its file is replaced by a new build.
+        let own = std::env::current_exe()?;
+        let mut command = Command::new(if cfg!(target_os = "linux") && !own.exists() {
+            "/proc/self/exe".into()
+        } else {
+            own
+        });
+        command.arg0("croton");
+        let Layout { threads, linker, heartbeat_timeout, commit_interval, .. } = &self.layout;
+        match role {
+            Role::Coordinator => command
+                .args(["coordinator", "--state"])
+                .arg(std::path::absolute(&self.state)?)
+                .arg(format!("--heartbeat-timeout={}", heartbeat_timeout.as_secs_f64()))
+                .arg(format!("--commit-interval={}", commit_interval.as_secs_f64())),
+            Role::Worker(_) => command
+                .args(["worker", "--cluster"])
+                .arg(std::path::absolute(self.cluster_file())?)
+                .args([
+                    format!("--name={role}"),
+                    format!("--threads={threads}"),
+                    format!("--linker={linker}"),
+                ]),
+        };
+        // A child exits when its standard input closes, however this process ends. In a process
+        // group of its own, it does not get the terminal's Ctrl-C before the job is committed.
+        command
+            .arg("--supervised")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .process_group(0)
+            .kill_on_drop(true);
+        Ok(command)
+    }
+
+    pub(super) fn start(&mut self, role: Role) -> Result<()> {
+        let child = self.command(role).and_then(|mut command| command.spawn());
+        let mut child = child.map_err(|cause| error!(Limit, "cannot start {role}: {cause}"))?;
+        let (leash, released) = oneshot::channel::<()>();
+        self.leashes.insert(role, leash);
+        while self.watchers.try_join_next().is_some() {}
+
+        let (lifeline, stdout, report) =
+            (child.stdin.take(), child.stdout.take(), self.report.clone());
+        self.watchers.spawn(async move {
+            let mut last_words = Vec::new();
+            let listen = async {
+                let mut lines = BufReader::new(stdout?).lines();
+                while let Some(line) = lines.next_line().await.ok()? {
+                    if line == READY {
+                        report.try_send(News::Ready).ok()?;
+                    } else {
+                        last_words.push(line);
+                    }
+                }
+                Some(())
+            };
+            tokio::select! {
+                _ = listen => {}
+                _ = released => drop(child.start_kill()),
+            }
+            let status = child.wait().await.unwrap_or_default();
+            drop(lifeline);
+            _ = report.try_send(News::Exited(
+                role,
+                status,
+                (!last_words.is_empty()).then(|| last_words.join("\n")),
+            ));
+        });
+        Ok(())
+    }
+
+    /// Sends SIGKILL. The exit is reported like any other.
+    pub(super) fn kill(&mut self, role: Role) {
+        self.leashes.remove(&role);
+    }
+
+    /// Kills them all, and waits until they are gone. Whatever matters is committed by now.
+    pub(super) async fn end(mut self) {
+        self.leashes.clear();
+        self.watchers.join_all().await;
+    }
+}

@@ -1,0 +1,22 @@
+//! Running a job on this machine, in processes of its own.
+
+mod children;
+mod out_folder;
+mod supervisor;
+
+use std::time::Duration;
+
+pub use children::Role;
+use croton_device::Linker;
+pub use out_folder::OutFolder;
+pub use supervisor::{Finish, Observer, supervise};
+
+/// The processes to start. None of it changes a result.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub workers: usize,
+    pub threads: usize,
+    pub linker: Linker,
+    pub heartbeat_timeout: Duration,
+    pub commit_interval: Duration,
+}

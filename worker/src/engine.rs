@@ -1,0 +1,257 @@
+//! The actor that owns the device and runs spans, on a thread of its own.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+    time::Instant,
+};
+
+use croton_data::Order;
+use croton_device::Executor;
+use croton_graph::{
+    Array, ErrorKind, Result,
+    accumulator::{Forest, Statistic, Subtree},
+    ensure, error,
+    job::{Job, Phase, Role},
+    plan::{Plan, Seat},
+};
+use croton_proto::{Need, Outbox, Report, Span, SpanEnded, SpanFailed, SpanResult, Submission};
+use tokio::sync::mpsc;
+
+use crate::{
+    desk::Desk,
+    peers::Peers,
+    step::{Batch, Columns, Step},
+    variables::Variables,
+};
+
+pub enum Task {
+    Load(Submission),
+    /// Reports go to the coordinator that gave the span, and to no successor.
+    Run(Span, Outbox<Report>),
+}
+
+pub struct Engine {
+    pub executor: Executor,
+    pub desk: Arc<Desk>,
+    pub peers: Peers,
+}
+
+/// What outlasts a span, and a recovery too.
+struct Loaded {
+    id: String,
+    job: Arc<Job>,
+    plans: HashMap<usize, Plan>,
+    /// By phase, seat and rows in the batch.
+    steps: HashMap<(usize, Seat, usize), Step>,
+    columns: Columns,
+    variables: Variables,
+}
+
+impl Loaded {
+    fn new(Submission { id, job, .. }: Submission) -> Self {
+        let (variables, columns) = (Variables::new(&job), Columns::default());
+        Self { id, job, plans: HashMap::new(), steps: HashMap::new(), columns, variables }
+    }
+}
+
+impl Engine {
+    pub fn serve(mut self, mut tasks: mpsc::Receiver<Task>) {
+        self.desk.seat_engine();
+        let mut loaded: Option<Loaded> = None;
+        while let Some(task) = tasks.blocking_recv() {
+            match task {
+                Task::Load(job) if loaded.as_ref().is_some_and(|loaded| loaded.id == job.id) => {}
+                Task::Load(job) => loaded = Some(Loaded::new(job)),
+                Task::Run(span, reports) => {
+                    let job = loaded.as_ref().map(|loaded| loaded.id.as_str());
+                    let _entered =
+                        tracing::debug_span!("span", job, id = span.id, batches = ?span.batches)
+                            .entered();
+                    self.desk.set_computing(true);
+                    let result = match &mut loaded {
+                        Some(loaded) => self.run_span(loaded, &span, &reports),
+                        None => Err(error!(Interrupted, "a span came before its job")),
+                    };
+                    self.desk.set_computing(false);
+                    // If the link is broken, the coordinator replays the span without being told.
+                    _ = reports.post(match result {
+                        Ok(result) => Report::Result(result),
+                        Err(error) => {
+                            Report::Failed(SpanFailed { fence: span.fence, span: span.id, error })
+                        }
+                    });
+                }
+            }
+        }
+    }
+
+    fn run_span(
+        &mut self,
+        loaded: &mut Loaded,
+        span: &Span,
+        reports: &Outbox<Report>,
+    ) -> Result<SpanResult> {
+        let (job, fence) = (loaded.job.clone(), span.fence);
+        self.desk.check(fence)?;
+        let phase = job.phases.get(span.phase).filter(|phase| span.batches.end <= phase.batches);
+        let phase = phase
+            .filter(|_| span.versions.len() == job.variables.len() && span.rank < span.peers.len());
+        let phase = phase.ok_or_else(|| error!(Value, "the span does not fit its job"))?;
+        let seat = Seat { rank: span.rank, workers: span.peers.len() };
+
+        loaded.steps.retain(|key, _| key.0 != span.phase || key.1 == seat);
+        if let Entry::Vacant(entry) = loaded.plans.entry(span.phase) {
+            entry.insert(Plan::new(&job, phase)?);
+        }
+        let wanted =
+            loaded.variables.missing(loaded.plans[&span.phase].holdings(seat)?, &span.versions);
+        if !wanted.is_empty() {
+            _ = reports.post(Report::Need(Need { fence, span: span.id, wanted: wanted.clone() }));
+            let values = self.desk.wait_for_values(fence, span.id)?;
+            loaded.variables.fill(&mut self.executor, wanted, values.slices)?;
+        }
+
+        let started = Instant::now();
+        phase.updated().for_each(|variable| loaded.variables.set_version(variable, None));
+        let harvest = self.run_batches(loaded, phase, span, seat);
+        // A changed file explains any other error, and spoils a result.
+        loaded.columns.check_unchanged()?;
+        let harvest = harvest?;
+        let seconds = started.elapsed().as_secs_f64();
+        _ = reports.post(Report::Ended(SpanEnded { fence, span: span.id, seconds }));
+
+        let ended = Instant::now();
+        let mut slices = Vec::new();
+        for variable in phase.updated() {
+            loaded.variables.set_version(variable, Some(span.next_version));
+            slices.push(loaded.variables.snapshot(&mut self.executor, &job, variable, seat)?);
+        }
+        Ok(SpanResult {
+            fence,
+            span: span.id,
+            slices,
+            written: harvest.written()?,
+            subtrees: harvest.forest.into_subtrees(),
+            rows: harvest.rows_read,
+            variable_bytes: loaded.variables.bytes(),
+            snapshot_seconds: ended.elapsed().as_secs_f64(),
+        })
+    }
+
+    fn run_batches(
+        &mut self,
+        loaded: &mut Loaded,
+        phase: &Phase,
+        span: &Span,
+        seat: Seat,
+    ) -> Result<Harvest> {
+        let job = &*loaded.job;
+        let order = Order::new(
+            job.datasets[phase.dataset].rows,
+            phase.shuffle.then(|| job.shuffle_key(span.epoch)),
+        );
+        let mut harvest = Harvest::new(phase, span);
+        let (mut step, steps_per_batch) = (span.step, u64::from(phase.is_lockstep()));
+        for index in span.batches.clone() {
+            self.desk.check(span.fence)?;
+            let positions = job.positions(phase, index..index + 1);
+            let compiled = match loaded.steps.entry((span.phase, seat, positions.len())) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    let share = loaded.plans[&span.phase].share(positions.len(), seat)?;
+                    entry.insert(Step::compile(
+                        &mut self.executor,
+                        job,
+                        phase,
+                        share,
+                        &mut loaded.columns,
+                    )?)
+                }
+            };
+            let stream = job.batch_stream(span.epoch, span.phase, index);
+            let batch = Batch {
+                order: &order,
+                first_position: positions.start,
+                step,
+                epoch: span.epoch,
+                stream,
+            };
+            let mut exchange = self.peers.for_step(span, step);
+            let outputs =
+                compiled.run(&mut self.executor, &batch, &mut loaded.variables, &mut exchange);
+            let kept =
+                outputs.and_then(
+                    |outputs| if seat.rank == 0 { harvest.add(index, outputs) } else { Ok(()) },
+                );
+            kept.map_err(|error| match error.kind {
+                ErrorKind::Interrupted => error,
+                _ => error.within(format_args!(
+                    "at step {step} (phase `{}`, epoch {}, batch {index})",
+                    phase.name, span.epoch
+                )),
+            })?;
+            harvest.rows_read += compiled.rows() as u64;
+            step += steps_per_batch;
+            self.desk.finish_batch(span.fence, step);
+        }
+        Ok(harvest)
+    }
+}
+
+/// What a span's batches give, other than variables.
+struct Harvest {
+    statistics: Vec<Statistic>,
+    batches_in_pass: usize,
+    forest: Forest,
+    /// Each batch's rows, for each file. Empty if the span keeps none.
+    rows: Vec<Vec<Array>>,
+    rows_read: u64,
+}
+
+impl Harvest {
+    fn new(phase: &Phase, span: &Span) -> Self {
+        let files = if span.keeps_rows && span.rank == 0 { phase.writes.len() } else { 0 };
+        Self {
+            statistics: phase.statistics(),
+            batches_in_pass: phase.batches,
+            forest: Forest::default(),
+            rows: vec![Vec::new(); files],
+            rows_read: 0,
+        }
+    }
+
+    fn add(&mut self, batch: usize, outputs: Vec<(Role, Array)>) -> Result<()> {
+        let mut summaries = vec![Vec::new(); self.statistics.len()];
+        for (role, value) in outputs {
+            match role {
+                Role::Loss => {
+                    let loss = value.to_vec::<f64>()[0];
+                    ensure!(
+                        loss.is_finite(),
+                        Value,
+                        "the loss is {loss}; lower the learning rate, set `clip_norm`, or look for NaN in the data"
+                    );
+                }
+                Role::Summary(accumulator) => summaries[accumulator].push(value),
+                Role::Write(file) if file < self.rows.len() => self.rows[file].push(value),
+                Role::Write(_) | Role::Update(_) => {}
+            }
+        }
+        self.forest.insert(
+            Subtree { batches: batch..batch + 1, summaries },
+            &self.statistics,
+            self.batches_in_pass,
+        )
+    }
+
+    fn written(&self) -> Result<Vec<Array>> {
+        let join = |batches: &Vec<Array>| {
+            let first = batches.first().ok_or_else(|| error!(Value, "a file got no rows"))?;
+            let rows = batches.iter().map(|batch| batch.shape()[0]).sum();
+            let bytes = batches.iter().map(|batch| &batch.bytes()[..]).collect::<Vec<_>>().concat();
+            Array::from_bytes(first.dtype(), [&[rows], &first.shape()[1..]].concat(), bytes.into())
+        };
+        self.rows.iter().map(join).collect()
+    }
+}

@@ -1,0 +1,15 @@
+//! A worker: actors that own a device, run spans and exchange partial sums.
+//!
+//! `membership` talks to the coordinator and `peers` to other workers, both on tokio. `engine` has
+//! a thread of its own, so that a long kernel never delays a pulse. They meet at the `desk`.
+
+#![forbid(unsafe_code)]
+
+mod desk;
+mod engine;
+mod membership;
+mod peers;
+mod step;
+mod variables;
+
+pub use membership::{Options, run};

@@ -1,0 +1,193 @@
+//! The actor that joins a cluster, stays in it, and finds it again when the coordinator restarts.
+
+use std::{
+    net::Ipv4Addr,
+    path::PathBuf,
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
+
+use croton_device::Executor;
+use croton_graph::{Error, ErrorKind, Result, error};
+use croton_proto::{ClusterFile, Command, Hello, Link, Report, Welcome, grpc};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+    time::{MissedTickBehavior, interval, sleep},
+};
+use tracing::Instrument;
+
+use crate::{
+    desk::Desk,
+    engine::{Engine, Task},
+    peers::{self, Peers},
+};
+
+/// The coordinator has at most two spans out to a worker; the rest is room for ones called off.
+const QUEUED_TASKS: usize = 64;
+const FIRST_RETRY: Duration = Duration::from_millis(2);
+const LONGEST_RETRY: Duration = Duration::from_millis(250);
+
+pub struct Options {
+    pub cluster_file: PathBuf,
+    pub name: String,
+    pub device: croton_device::Config,
+}
+
+/// Works for the cluster until `drain` resolves and the coordinator has this worker's results.
+pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()> {
+    let token = ClusterFile::read(&options.cluster_file)?.token;
+    let listener = grpc::Listener::bind((Ipv4Addr::LOCALHOST, 0).into()).await?;
+    let address = listener.address()?;
+    let desk = Arc::new(Desk::default());
+    let (arrivals, arrived) = mpsc::channel(64);
+
+    let (tasks, queue) = mpsc::channel(QUEUED_TASKS);
+    let (describe, described) = oneshot::channel();
+    // Dropped when the thread ends, by a panic too.
+    let (engine_alive, engine_ended) = oneshot::channel::<()>();
+    let (peers, engine_desk, config) =
+        (Peers::new(desk.clone(), token.clone()), desk.clone(), options.device);
+    let span = tracing::info_span!("worker", name = options.name);
+    let engine_span = span.clone();
+    let own_the_device = move || {
+        let (_alive, _entered) = (engine_alive, engine_span.entered());
+        match Executor::new(&config) {
+            Ok(executor) => {
+                _ = describe.send(Ok(executor.describe()));
+                Engine { executor, desk: engine_desk, peers }.serve(queue);
+            }
+            Err(error) => _ = describe.send(Err(error)),
+        }
+    };
+    let spawned = std::thread::Builder::new().name("device".into()).spawn(own_the_device);
+    spawned.map_err(|cause| error!(Limit, "cannot start the device's thread: {cause}"))?;
+    let device = described.await.map_err(|_| engine_failed())??.name;
+
+    let member = Member {
+        cluster_file: options.cluster_file,
+        hello: Hello { name: options.name, address, device },
+        desk,
+        tasks,
+    };
+    let drain = pin!(drain);
+    tokio::select! {
+        result = member.stay(drain).instrument(span) => result,
+        error = listener.serve_peers(token, arrivals) => Err(error),
+        () = peers::accept(arrived, member.desk.clone()) => Err(error!(Interrupted, "the listener stopped")),
+        _ = engine_ended => Err(engine_failed()),
+    }
+}
+
+fn engine_failed() -> Error {
+    error!(Interrupted, "the device's thread failed")
+}
+
+struct Member {
+    cluster_file: PathBuf,
+    hello: Hello,
+    desk: Arc<Desk>,
+    tasks: mpsc::Sender<Task>,
+}
+
+/// How a link to the coordinator ended.
+enum Parting {
+    Lost,
+    ForGood,
+}
+
+impl Member {
+    async fn stay(&self, mut drain: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
+        loop {
+            let (cluster, link) = tokio::select! {
+                joined = self.join() => joined?,
+                () = &mut drain => return Ok(()),
+            };
+            let parting = self.serve(&cluster, link, drain.as_mut()).await;
+            self.desk.interrupt(self.desk.fence(), error!(Interrupted, "the coordinator was lost"));
+            match parting {
+                Parting::Lost => tracing::info!("lost the coordinator; looking for it"),
+                Parting::ForGood => return Ok(()),
+            }
+        }
+    }
+
+    async fn join(&self) -> Result<(ClusterFile, Link<Report, Command>)> {
+        let mut retry = FIRST_RETRY;
+        loop {
+            // A restarted coordinator has another port, so the file is read each time.
+            let cluster = ClusterFile::read(&self.cluster_file)?;
+            match grpc::dial_as_worker(&cluster.address, &cluster.token).await {
+                Ok(link) => return Ok((cluster, link)),
+                Err(error) if error.kind != ErrorKind::Interrupted => return Err(error),
+                Err(error) if retry < LONGEST_RETRY && retry * 2 >= LONGEST_RETRY => {
+                    tracing::info!("waiting for the coordinator: {error}");
+                }
+                Err(_) => {}
+            }
+            sleep(retry).await;
+            retry = LONGEST_RETRY.min(retry * 2);
+        }
+    }
+
+    async fn serve(
+        &self,
+        cluster: &ClusterFile,
+        mut link: Link<Report, Command>,
+        mut drain: Pin<&mut impl Future<Output = ()>>,
+    ) -> Parting {
+        _ = link.outbox.post(Report::Hello(self.hello.clone()));
+        let mut pulses = JoinSet::new();
+        let mut draining = false;
+        loop {
+            let command = tokio::select! {
+                command = link.inbox.recv() => command,
+                Some(_) = pulses.join_next() => None,
+                () = &mut drain, if !draining => {
+                    draining = true;
+                    _ = link.outbox.post(Report::Drain);
+                    continue;
+                }
+            };
+            let task = match command {
+                Some(Command::Welcome(welcome)) => {
+                    self.desk.advance(welcome.fence);
+                    pulses.spawn(send_pulses(cluster.clone(), welcome, self.desk.clone()));
+                    None
+                }
+                Some(Command::Load(job)) => Some(Task::Load(job)),
+                Some(Command::Run(span)) => {
+                    self.desk.advance(span.fence);
+                    Some(Task::Run(span, link.outbox.clone()))
+                }
+                Some(Command::Values(values)) => {
+                    self.desk.deliver_values(values);
+                    None
+                }
+                Some(Command::Abort(fence)) => {
+                    self.desk.advance(fence);
+                    None
+                }
+                Some(Command::Dismiss) => return Parting::ForGood,
+                None => return if draining { Parting::ForGood } else { Parting::Lost },
+            };
+            if let Some(task) = task {
+                _ = self.tasks.send(task).await;
+            }
+        }
+    }
+}
+
+/// Ends only if its link does.
+async fn send_pulses(cluster: ClusterFile, welcome: Welcome, desk: Arc<Desk>) -> Option<()> {
+    let mut link = grpc::dial_for_pulses(&cluster.address, &cluster.token).await.ok()?;
+    let mut beat = interval(Duration::from_secs_f64(welcome.pulse_seconds.max(0.001)));
+    beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            _ = beat.tick() => link.outbox.post(desk.pulse(welcome.worker)).ok()?,
+            _ = link.inbox.recv() => return None,
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Links to the other workers of a span.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use croton_graph::{Result, ensure, error, ops::Channel, reference::Exchange};
+use croton_proto::{
+    Fence, Label, Link, Nothing, Outbox, Partial, Payload, Span, Token, Undeliverable, grpc,
+};
+use tokio::{
+    runtime::Handle,
+    sync::mpsc,
+    task::{AbortHandle, JoinSet},
+};
+
+use crate::desk::Desk;
+
+/// How long the engine rests when a link's queue is full.
+const FULL_QUEUE_REST: Duration = Duration::from_micros(200);
+
+/// Puts everything that other workers send on the desk.
+pub async fn accept(mut arrivals: mpsc::Receiver<Link<Nothing, Partial>>, desk: Arc<Desk>) {
+    let mut links = JoinSet::new();
+    while let Some(mut link) = arrivals.recv().await {
+        while links.try_join_next().is_some() {}
+        let desk = desk.clone();
+        links.spawn(async move {
+            // The whole link lives here, since dropping its unused half would close it.
+            let link = &mut link;
+            while let Some(partial) = link.inbox.recv().await {
+                desk.deliver_partial(partial);
+            }
+        });
+    }
+}
+
+/// A link that is opened in the background, and closed when this is dropped.
+struct Outgoing {
+    outbox: Outbox<Partial>,
+    task: AbortHandle,
+}
+
+impl Drop for Outgoing {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// The links that this worker sends on. They last as long as one placement.
+pub struct Peers {
+    desk: Arc<Desk>,
+    token: Token,
+    runtime: Handle,
+    fence: Fence,
+    links: HashMap<String, Outgoing>,
+}
+
+impl Peers {
+    pub fn new(desk: Arc<Desk>, token: Token) -> Self {
+        Self {
+            desk,
+            token,
+            runtime: Handle::current(),
+            fence: Fence::default(),
+            links: HashMap::new(),
+        }
+    }
+
+    /// The exchange of one step of `span`.
+    pub fn for_step<'a>(&'a mut self, span: &'a Span, step: u64) -> impl Exchange + 'a {
+        if span.fence != self.fence {
+            (self.fence, self.links) = (span.fence, HashMap::new());
+        }
+        StepExchange { peers: self, span, step }
+    }
+
+    fn open(&self, address: &str) -> Outgoing {
+        let (near, mut far) = Link::<Partial, Nothing>::pair();
+        let (address, token, desk, fence) =
+            (address.to_owned(), self.token.clone(), self.desk.clone(), self.fence);
+        let task = self.runtime.spawn(async move {
+            let cause = match grpc::dial_peer(&address, &token).await {
+                Ok(mut link) => {
+                    let forward = async {
+                        while let Some(partial) = far.inbox.recv().await {
+                            link.outbox.send(partial).await.ok()?;
+                        }
+                        Some(())
+                    };
+                    tokio::select! {
+                        _ = forward => {}
+                        _ = link.inbox.recv() => {}
+                    }
+                    format!("the link to the worker at {address} broke")
+                }
+                Err(error) => error.message,
+            };
+            desk.interrupt(fence, error!(Interrupted, "{cause}"));
+        });
+        Outgoing { outbox: near.outbox, task: task.abort_handle() }
+    }
+
+    fn post(&mut self, address: &str, partial: &Partial) -> Result<()> {
+        if !self.links.contains_key(address) {
+            self.links.insert(address.to_owned(), self.open(address));
+        }
+        loop {
+            match self.links[address].outbox.post(partial.clone()) {
+                Ok(()) => return Ok(()),
+                Err(Undeliverable::Full) => std::thread::sleep(FULL_QUEUE_REST),
+                Err(Undeliverable::Broken) => {
+                    self.desk.check(self.fence)?;
+                    return Err(error!(Interrupted, "the link to the worker at {address} broke"));
+                }
+            }
+            self.desk.check(self.fence)?;
+        }
+    }
+}
+
+struct StepExchange<'a> {
+    peers: &'a mut Peers,
+    span: &'a Span,
+    step: u64,
+}
+
+impl StepExchange<'_> {
+    fn label(&self, channel: Channel, from: usize) -> Label {
+        Label { fence: self.span.fence, step: self.step, channel, from }
+    }
+}
+
+impl Exchange for StepExchange<'_> {
+    fn send(&mut self, channel: Channel, to: &[usize], data: &[u8]) -> Result<()> {
+        let label = self.label(channel, self.span.rank);
+        let partial = Partial { label, data: Payload(vec![Bytes::copy_from_slice(data)]) };
+        to.iter().try_for_each(|&rank| self.peers.post(&self.span.peers[rank], &partial))
+    }
+
+    fn receive(&mut self, channel: Channel, from: usize, into: &mut [u8]) -> Result<()> {
+        let data = self.peers.desk.wait_for_partial(&self.label(channel, from))?;
+        let (size, expected) = (data.size(), into.len());
+        ensure!(
+            data.copy_exactly(into),
+            Shape,
+            "worker {from} sent {size} bytes where {expected} were due"
+        );
+        Ok(())
+    }
+}
