@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use croton_device::{Config, Executor, InPlace, Linker};
 use croton_graph::{
     Array, DType, Expr, Graph, Result, TensorType,
-    ops::{Input, Matmul, PerShard, Placed, ReduceOp, UnaryOp},
+    ops::{Input, Matmul, Movement, PerShard, Placed, ReduceOp, UnaryOp},
     philox,
     reference::Alone,
 };
@@ -48,8 +48,7 @@ fn product(dtype: DType, layout: &str, [m, k, n]: [usize; 3], shards: usize) -> 
 
 /// One element, so that the whole is computed but not copied out.
 fn corner(x: &Expr) -> Result<Expr> {
-    let first = croton_graph::ops::Movement::part(0, 0..1);
-    Expr::apply(first, &[&x.reshape(&[x.ty().count()])?])
+    Expr::apply(Movement::part(0, 0..1), &[&x.reshape(&[x.ty().count()])?])
 }
 
 fn adam(count: usize) -> Result<Case> {

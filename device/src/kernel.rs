@@ -92,4 +92,11 @@ impl Fused {
     pub fn copy(count: usize) -> Self {
         Self { count, instructions: vec![Instruction::Load(0)], stores: vec![0], reduce: None }
     }
+
+    pub fn is_copy(&self) -> bool {
+        matches!(
+            (&self.instructions[..], &self.stores[..], &self.reduce),
+            ([Instruction::Load(_)], [_], None)
+        )
+    }
 }

@@ -14,6 +14,7 @@ mod simd;
 mod source;
 mod strided;
 mod team;
+mod transpose;
 mod tree;
 
 use std::ops::Range;

@@ -2,7 +2,7 @@
 
 use croton_device::{Config, Executor, InPlace, Linker, Simd};
 use croton_graph::{
-    Array, DType, Graph, Len, Result, TensorType, Value,
+    Array, DType, Graph, Len, Result, Scalar, TensorType, Value,
     ops::{Channel, Input, Movement, Op, PerShard, Placed, ReduceOp, Source},
     reference::{self, Exchange},
 };
@@ -143,8 +143,7 @@ impl Case {
     }
 
     pub fn send(&mut self, value: Value) {
-        let like =
-            Array::full(self.dtype(value), &self.shape(value), croton_graph::Scalar::Unsigned(0));
+        let like = Array::full(self.dtype(value), &self.shape(value), Scalar::Unsigned(0));
         let send = Placed::Send { channel: self.channel(like), to: vec![1, 2] };
         self.nodes.push(send.into(), vec![value], None).unwrap();
     }

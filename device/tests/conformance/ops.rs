@@ -44,6 +44,12 @@ fn elementwise() {
             CompareOp::ALL
                 .iter()
                 .for_each(|&op| case.output_if_defined(Elementwise::Compare(op), &[a, b]));
+            let uniform = case.full(random.awkward_array(dtype, &[]), &shape);
+            for &op in BinaryOp::ALL {
+                for operands in [[a, uniform], [uniform, a], [uniform; 2]] {
+                    case.output_if_defined(Elementwise::Binary(op), &operands);
+                }
+            }
             case.output(Elementwise::Select, &[condition, a, b]);
             case.output(Elementwise::StopGradient, &[a]);
             for to in DType::ALL
@@ -81,6 +87,16 @@ fn movement() {
         let part = case.apply(Movement::Slice { stride: stride.clone(), len: count.into() }, &[x]);
         case.output(Movement::Pad { stride, len: shape[axis].into() }, &[part]);
         case.output(Movement::Concat { axis }, &[part, x, part]);
+    });
+}
+
+#[test]
+fn transpositions_that_threads_share() {
+    for_each_dtype(1, |case, random, dtype| {
+        let x = case.input(random.array(dtype, &[3, 131, 70]));
+        for order in [[0, 2, 1], [2, 1, 0], [1, 2, 0], [2, 0, 1]] {
+            case.output(Movement::Permute(order.to_vec()), &[x]);
+        }
     });
 }
 

@@ -108,7 +108,9 @@ impl Code {
             .map(|(position, view)| (position, view.dtype.size()))
             .collect();
         let widest = values.iter().map(|value| value.dtype.size()).max().unwrap_or(1);
-        let footprint = (tiles + streams.len() + stored.len()) * widest;
+        // Most loops read only the first element of a uniform tile.
+        let uniform = values.iter().filter(|value| value.uniform).count();
+        let footprint = (tiles - uniform + streams.len()) * widest;
         let fitting = TILE_LENGTHS.into_iter().find(|len| len * footprint <= TILE_BUDGET);
         let tile = fitting.unwrap_or(TILE_LENGTHS[TILE_LENGTHS.len() - 1]).min(fused.count);
         let varying: Vec<_> = (0..values.len()).filter(|&value| !values[value].uniform).collect();
@@ -211,9 +213,12 @@ impl Translation {
 
     fn emit(&mut self, op: Elementwise, operands: &[usize], dtype: DType) -> Result<usize> {
         let from = self.values[operands[operands.len() - 1]].dtype;
-        let run = loops::find(op, from, self.simd)
+        let is_uniform = |&operand: &usize| self.values[operand].uniform;
+        let run = (operands.iter().position(is_uniform))
+            .and_then(|position| loops::find_with_uniform(op, from, position == 0, self.simd))
+            .or_else(|| loops::find(op, from, self.simd))
             .ok_or_else(|| error!(Unsupported, "the cpu has no loop for {op:?} on {from}"))?;
-        let uniform = operands.iter().all(|&operand| self.values[operand].uniform);
+        let uniform = operands.iter().all(is_uniform);
         let operands = std::array::from_fn(|i| *operands.get(i).unwrap_or(&operands[0]));
         Ok(self.push(Source::Apply(run, operands), dtype, uniform))
     }

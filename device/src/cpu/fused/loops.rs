@@ -55,6 +55,32 @@ impl<F: Formula> Loop for Each<F> {
     }
 }
 
+/// Keeps one operand of a binary op, which is the same throughout, in a register.
+struct WithUniform<F, const FIRST: bool>(PhantomData<F>);
+
+impl<T: Copy, F: Formula<A = T, B = T, C = ()>, const FIRST: bool> Loop for WithUniform<F, FIRST> {
+    type Args = Tiles;
+    const WIDEST: Simd = F::WIDEST;
+
+    #[inline(always)]
+    unsafe fn run(&Tiles { result, operands: [a, b, _], len }: &Tiles) {
+        #[inline(always)]
+        fn each<T: Copy, R>(results: &mut [R], operands: &[T], apply: impl Fn(T) -> R) {
+            for i in 0..results.len() {
+                results[i] = apply(operands[i]);
+            }
+        }
+        let (uniform, varying) = if FIRST { (a, b) } else { (b, a) };
+        // SAFETY: the contract of `Tiles`, which are never empty.
+        unsafe {
+            let uniform = uniform.cast::<T>().read();
+            each(result.slice_mut(len), varying.slice(len), |x| {
+                if FIRST { F::apply(uniform, x, ()) } else { F::apply(x, uniform, ()) }
+            });
+        }
+    }
+}
+
 /// Integer loops wait for memory long before they fill AVX2.
 pub const fn widest_for(dtype: DType) -> Simd {
     if dtype.is_float() { Simd::Avx512 } else { Simd::Avx2 }
@@ -218,6 +244,30 @@ pub fn find(op: Elementwise, dtype: DType, simd: Simd) -> Option<LoopFn<Tiles>> 
             _ => simd.compile::<Each<Select<[u64; 2]>>>(),
         }),
     }
+}
+
+/// A faster loop for the commonest ops, where the `first` operand, or else the second, is uniform.
+pub fn find_with_uniform(
+    op: Elementwise,
+    dtype: DType,
+    first: bool,
+    simd: Simd,
+) -> Option<LoopFn<Tiles>> {
+    macro_rules! loops {
+        ($($variant:ident),+) => {
+            match op {
+                $(Elementwise::Binary(BinaryOp::$variant) => for_dtypes!(dtype, [f32, f64], T => {
+                    type Op = Binary<T, { BinaryOp::$variant as usize }>;
+                    Some(match first {
+                        true => simd.compile::<WithUniform<Op, true>>(),
+                        false => simd.compile::<WithUniform<Op, false>>(),
+                    })
+                }),)+
+                _ => None,
+            }
+        };
+    }
+    loops!(Add, Sub, Mul, Div)
 }
 
 fn unary(op: UnaryOp, dtype: DType, simd: Simd) -> Option<LoopFn<Tiles>> {

@@ -17,6 +17,7 @@ use machine::Machine;
 use super::{
     Operands, Routine, Target,
     team::{Team, Workspace, runs_of},
+    transpose::Transpose,
 };
 use crate::{kernel::Fused, view::View};
 
@@ -26,6 +27,11 @@ pub(super) fn compile(
     writes: &[View],
     target: Target,
 ) -> Result<Box<dyn Routine>> {
+    if fused.is_copy()
+        && let Some(transpose) = Transpose::new(&reads[0], &writes[0])
+    {
+        return Ok(Box::new(transpose));
+    }
     let code = Code::new(fused, reads, writes, target.simd)?;
     Ok(match &fused.reduce {
         None => Box::new(Map { code, count: fused.count }),

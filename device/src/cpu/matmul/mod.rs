@@ -157,7 +157,7 @@ impl Product {
 
     /// Rows that run along `k` are read where they lie.
     fn packs_a(&self) -> bool {
-        !matches!(self.matrices[0].column, 0 | 1)
+        self.matrices[0].column != 1
     }
 
     /// Whether a block of this width is computed in the workspace, and then copied to `c`.
@@ -257,7 +257,7 @@ impl Product {
             });
             let (b_step, chain) = (panel * size, self.chain);
             let mut tile =
-                Tile { a, a_row, a_step, b: slab, b_step, c, c_row, depth, chain, resume };
+                Tile { a, a_row: Some(a_row), b: slab, b_step, c, c_row, depth, chain, resume };
             let mut row = 0;
             while row < rows {
                 tile.a = a.offset(row as isize * a_row);
@@ -274,7 +274,7 @@ impl Product {
                         });
                     }
                     tile.a = packed + (row % PACKED_ROWS / ROWS * ROWS * depth + row % ROWS) * size;
-                    (tile.a_row, tile.a_step) = (size as isize, (ROWS * size) as isize);
+                    tile.a_row = None;
                 }
                 let kind = HEIGHTS.iter().take_while(|&&height| height > rows - row).count();
                 for run in runs_of(panel, 0..columns) {

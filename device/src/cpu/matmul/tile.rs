@@ -1,20 +1,24 @@
 //! The innermost loop of a product: a few rows by a few vectors of outputs, held in registers.
 
+// Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
+#![allow(clippy::needless_range_loop)]
+
 use std::{marker::PhantomData, mem::MaybeUninit};
 
 use bytemuck::Zeroable;
 
-use super::vector::Vector;
+use super::{kernels::ROWS, vector::Vector};
 use crate::cpu::{memory::Ptr, simd::Loop};
 
 /// The most indices of `k` in one call.
 pub const MAX_DEPTH: usize = 512;
+const UNROLL: usize = 4;
 
 /// All strides are in bytes.
 pub struct Tile {
     pub a: Ptr,
-    pub a_row: isize,
-    pub a_step: isize,
+    /// The stride of rows that run along `k`, or `None` for a packed panel of [`ROWS`] rows.
+    pub a_row: Option<isize>,
     /// For each index of `k`, the tile's vectors side by side.
     pub b: Ptr,
     pub b_step: usize,
@@ -28,79 +32,115 @@ pub struct Tile {
     pub resume: bool,
 }
 
-pub struct Multiply<V, const ROWS: usize, const VECTORS: usize>(PhantomData<V>);
+pub struct Multiply<V, const HEIGHT: usize, const VECTORS: usize>(PhantomData<V>);
 
-impl<V: Vector, const ROWS: usize, const VECTORS: usize> Loop for Multiply<V, ROWS, VECTORS> {
+impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Multiply<V, HEIGHT, VECTORS> {
+    /// Adds the products of one index of `k`.
+    #[inline(always)]
+    unsafe fn step(sums: &mut [[V; VECTORS]; HEIGHT], a: Ptr, a_row: isize, b: Ptr) {
+        // SAFETY: the contract of `Tile`.
+        unsafe {
+            let mut factors = [V::load(b); VECTORS];
+            for vector in 1..VECTORS {
+                factors[vector] = V::load(b + vector * size_of::<V>());
+            }
+            for row in 0..HEIGHT {
+                let x = V::splat(a.offset(row as isize * a_row).cast::<V::Element>().read());
+                for vector in 0..VECTORS {
+                    sums[row][vector] = x.multiply_add(factors[vector], sums[row][vector]);
+                }
+            }
+        }
+    }
+
+    /// Adds the products of `len` indices of `k`, from `first`.
+    #[inline(always)]
+    unsafe fn chain(
+        sums: &mut [[V; VECTORS]; HEIGHT],
+        tile: &Tile,
+        (a_row, a_step): (isize, usize),
+        first: usize,
+        len: usize,
+    ) {
+        let (mut a, mut b) = (tile.a + first * a_step, tile.b + first * tile.b_step);
+        // Only full tiles run often enough to repay the longer code.
+        let unrolled = if HEIGHT == ROWS { len / UNROLL } else { 0 };
+        // SAFETY: the contract of `Tile`.
+        unsafe {
+            for _ in 0..unrolled {
+                for _ in 0..UNROLL {
+                    Self::step(sums, a, a_row, b);
+                    (a, b) = (a + a_step, b + tile.b_step);
+                }
+            }
+            for _ in unrolled * UNROLL..len {
+                Self::step(sums, a, a_row, b);
+                (a, b) = (a + a_step, b + tile.b_step);
+            }
+        }
+    }
+}
+
+impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Loop for Multiply<V, HEIGHT, VECTORS> {
     type Args = Tile;
 
-    // Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
-    #[allow(clippy::needless_range_loop)]
     #[inline(always)]
     unsafe fn run(tile: &Tile) {
-        let &Tile { mut a, a_row, a_step, mut b, b_step, c, c_row, depth, chain, resume } = tile;
-        let output =
-            |row: usize, vector: usize| (c + row * c_row + vector * size_of::<V>()).cast::<V>();
+        let &Tile { c, c_row, depth, chain, resume, .. } = tile;
+        let output = |row: usize, vector: usize| c + row * c_row + vector * size_of::<V>();
+        let size = size_of::<V::Element>();
         // SAFETY: the contract of `Tile`. An entry of `subtrees` is read only below `height`, where
         // it has been written.
         unsafe {
-            let zeros = [[V::splat(V::Element::zeroed()); VECTORS]; ROWS];
+            let zeros = [[V::splat(V::Element::zeroed()); VECTORS]; HEIGHT];
             let mut sums = zeros;
-            for row in 0..ROWS {
+            for row in 0..HEIGHT {
                 for vector in 0..VECTORS {
                     if resume {
-                        sums[row][vector] = output(row, vector).read_unaligned();
-                    } else {
-                        (c + row * c_row + vector * size_of::<V>()).prefetch();
+                        sums[row][vector] = V::load(output(row, vector));
                     }
+                    // The next tile's outputs.
+                    output(row, vector + VECTORS).prefetch();
                 }
             }
 
             let mut subtrees =
-                [MaybeUninit::<[[V; VECTORS]; ROWS]>::uninit(); MAX_DEPTH.ilog2() as usize];
-            let (mut height, mut chains, mut left) = (0, 0usize, depth);
+                [MaybeUninit::<[[V; VECTORS]; HEIGHT]>::uninit(); MAX_DEPTH.ilog2() as usize];
+            let (mut height, mut chains, mut done) = (0, 0usize, 0);
             loop {
-                let len = chain.min(left);
-                for _ in 0..len {
-                    let mut factors = zeros[0];
-                    for vector in 0..VECTORS {
-                        factors[vector] =
-                            (b + vector * size_of::<V>()).cast::<V>().read_unaligned();
-                    }
-                    for row in 0..ROWS {
-                        let x =
-                            V::splat(a.offset(row as isize * a_row).cast::<V::Element>().read());
-                        for vector in 0..VECTORS {
-                            sums[row][vector] = x.multiply_add(factors[vector], sums[row][vector]);
-                        }
-                    }
-                    (a, b) = (a.offset(a_step), b + b_step);
+                let len = chain.min(depth - done);
+                match tile.a_row {
+                    Some(a_row) => Self::chain(&mut sums, tile, (a_row, size), done, len),
+                    None => Self::chain(&mut sums, tile, (size as isize, ROWS * size), done, len),
                 }
-                (left, chains) = (left - len, chains + 1);
-                let complete = if left == 0 { height } else { chains.trailing_zeros() as usize };
+                (done, chains) = (done + len, chains + 1);
+                let complete =
+                    if done == depth { height } else { chains.trailing_zeros() as usize };
                 for _ in 0..complete {
                     height -= 1;
                     let earlier = subtrees[height].assume_init_ref();
-                    for row in 0..ROWS {
+                    for row in 0..HEIGHT {
                         for vector in 0..VECTORS {
                             sums[row][vector] = earlier[row][vector].add(sums[row][vector]);
                         }
                     }
                 }
-                if left == 0 {
+                if done == depth {
                     break;
                 }
-                let waiting = subtrees[height].as_mut_ptr().cast::<V>();
-                for row in 0..ROWS {
+                let waiting = Ptr::of(&mut subtrees[height..=height]);
+                for row in 0..HEIGHT {
                     for vector in 0..VECTORS {
-                        waiting.add(row * VECTORS + vector).write(sums[row][vector]);
+                        sums[row][vector]
+                            .store(waiting + (row * VECTORS + vector) * size_of::<V>());
                     }
                 }
                 (height, sums) = (height + 1, zeros);
             }
 
-            for row in 0..ROWS {
+            for row in 0..HEIGHT {
                 for vector in 0..VECTORS {
-                    output(row, vector).write_unaligned(sums[row][vector]);
+                    sums[row][vector].store(output(row, vector));
                 }
             }
         }

@@ -4,12 +4,28 @@ use croton_graph::{Element, ops::BinaryOp};
 
 use crate::cpu::memory::Ptr;
 
+/// Lets `read` and `write` take any address. Their unaligned forms check each call in debug builds.
+#[repr(C, packed)]
+struct Unaligned<V>(V);
+
 /// Every method needs a processor that has these registers, and valid, perhaps unaligned, pointers.
 pub trait Vector: Copy {
     type Element: Element;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Element>();
     /// The side of the square that [`Self::transpose`] works on.
     const SQUARE: usize;
+
+    #[inline(always)]
+    unsafe fn load(from: Ptr) -> Self {
+        // SAFETY: the trait's contract.
+        unsafe { from.cast::<Unaligned<Self>>().read().0 }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: Ptr) {
+        // SAFETY: the trait's contract.
+        unsafe { to.cast::<Unaligned<Self>>().write(Unaligned(self)) }
+    }
 
     unsafe fn splat(element: Self::Element) -> Self;
     unsafe fn add(self, other: Self) -> Self;
