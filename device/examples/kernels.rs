@@ -1,4 +1,4 @@
-//! Times single kernels, in milliseconds: the fastest and the median of many runs.
+//! Times kernels, in milliseconds: the fastest and the median of many runs.
 //!
 //!     cargo run --release -p croton-device --example kernels -- [THREADS] [PART OF A NAME]
 
@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use croton_device::{Config, Executor, InPlace, Linker};
 use croton_graph::{
-    Array, DType, Expr, Graph, Result, TensorType,
-    ops::{Input, Matmul, Movement, PerShard, Placed, ReduceOp, UnaryOp},
+    Array, DType, Expr, Graph, Operand, Result, TensorType, autodiff,
+    ops::{CompareOp, Input, Matmul, Movement, PerShard, Placed, ReduceOp, UnaryOp},
     philox,
     reference::Alone,
 };
@@ -17,7 +17,7 @@ const TIME_PER_CASE: Duration = Duration::from_millis(700);
 struct Case {
     name: String,
     outputs: Vec<Expr>,
-    /// How many of the first outputs overwrite the first inputs.
+    /// How many of the first outputs overwrite the parameter with their own number.
     in_place: usize,
     flops: Option<usize>,
 }
@@ -51,13 +51,43 @@ fn corner(x: &Expr) -> Result<Expr> {
     Expr::apply(Movement::part(0, 0..1), &[&x.reshape(&[x.ty().count()])?])
 }
 
-fn adam(count: usize) -> Result<Case> {
-    let [w, m, v, g] = [0, 1, 2, 3].map(|index| input(index, DType::Float32, &[count]));
-    let (w, m, v, g) = (w?, m?, v?, g?);
-    let m = m.mul(0.9)?.add(g.mul(0.1)?)?;
-    let v = v.mul(0.999)?.add(g.mul(&g)?.mul(0.001)?)?;
+/// The new weights and moments, from the three inputs that start at `first`.
+fn adam(first: usize, weights: &Expr, gradient: &Expr) -> Result<[Expr; 3]> {
+    let moment = |index| Expr::input(Input::Parameter(first + index), weights.ty().clone());
+    let m = moment(1)?.mul(0.9)?.add(gradient.mul(0.1)?)?;
+    let v = moment(2)?.mul(0.999)?.add(gradient.mul(gradient)?.mul(0.001)?)?;
     let step = m.div(0.5)?.mul(1e-3)?.div(v.div(0.25)?.unary(UnaryOp::Sqrt)?.add(1e-8)?)?;
-    Ok(Case { in_place: 3, ..Case::new(&format!("adam {count}"), vec![w.sub(step)?, m, v]) })
+    Ok([weights.sub(step)?, m, v])
+}
+
+/// A training step of a 784-1024-512-10 perceptron on 256 rows, in one shard.
+fn training_step() -> Result<Case> {
+    let mut x = input(usize::MAX, DType::UInt8, &[256, 784])?.cast(DType::Float32)?.div(255.0)?;
+    let mut variables = Vec::new();
+    for (from, to) in [(784, 1024), (1024, 512), (512, 10)] {
+        if !variables.is_empty() {
+            x = x.compare(CompareOp::Le, 0.0)?.select(0.0.beside(&x)?, &x)?;
+        }
+        let weights = input(3 * variables.len(), DType::Float32, &[to, from])?;
+        let bias = input(3 * variables.len() + 3, DType::Float32, &[to])?;
+        x = x.matmul_with(&weights, Matmul { transpose_a: false, transpose_b: true })?;
+        x = x.add(bias.broadcast_to(x.shape())?)?;
+        variables.extend([weights, bias]);
+    }
+    let loss = log_sum_exp(&x)?.reduce(ReduceOp::Sum, &[0])?;
+    let mut outputs = Vec::new();
+    for (variable, gradient) in
+        variables.iter().zip(autodiff::gradients(&loss, &variables)?.iter().flatten())
+    {
+        outputs.extend(adam(outputs.len(), variable, gradient)?);
+    }
+    Ok(Case { in_place: outputs.len(), ..Case::new("training step", outputs) })
+}
+
+fn log_sum_exp(x: &Expr) -> Result<Expr> {
+    let largest = x.reduce(ReduceOp::Max, &[1])?.stop_gradient()?;
+    let shifted = x.sub(largest.unreduce(&[1], x.shape())?)?;
+    shifted.unary(UnaryOp::Exp)?.reduce(ReduceOp::Sum, &[1])?.unary(UnaryOp::Log)?.add(largest)
 }
 
 fn cases() -> Result<Vec<Case>> {
@@ -73,11 +103,8 @@ fn cases() -> Result<Vec<Case>> {
     let deviation = wide.sub(mean.broadcast_to(wide.shape())?)?;
     let squares = deviation.mul(&deviation)?.reduce(ReduceOp::Sum, &[0])?;
 
-    let logits = input(0, Float32, &[65536, 10])?;
-    let shifted =
-        logits.sub(logits.reduce(ReduceOp::Max, &[1])?.unreduce(&[1], logits.shape())?)?;
-    let log_sum = shifted.unary(UnaryOp::Exp)?.reduce(ReduceOp::Sum, &[1])?.unary(UnaryOp::Log)?;
-
+    let (weights, gradient) = (input(0, Float32, &[1_333_770])?, input(3, Float32, &[1_333_770])?);
+    let update = adam(0, &weights, &gradient)?.to_vec();
     let square = input(0, Float32, &[2048, 2048])?;
     Ok(vec![
         product(Float32, "nt", [256, 784, 1024], 1)?,
@@ -92,14 +119,15 @@ fn cases() -> Result<Vec<Case>> {
         product(Float64, "nn", [1000, 1000, 1000], 1)?,
         product(Float32, "nn", [2048, 2048, 1], 1)?,
         product(Float32, "nn", [1, 2048, 2048], 1)?,
-        adam(1_333_770)?,
+        Case { in_place: 3, ..Case::new("adam 1333770", update) },
+        training_step()?,
         Case::new("fused 4096x4096", vec![fused]),
         Case::new("moments 1024x18432", vec![mean, squares]),
         Case::new(
             "integer sum 1024x18432",
             vec![pixels.cast(UInt64)?.reduce(ReduceOp::Sum, &[0])?],
         ),
-        Case::new("log-sum-exp 65536x10", vec![log_sum]),
+        Case::new("log-sum-exp 65536x10", vec![log_sum_exp(&input(0, Float32, &[65536, 10])?)?]),
         Case::new("transpose 2048x2048", vec![corner(&square.permute(&[1, 0])?)?]),
         Case::new("uniform 2048x2048", vec![corner(&Expr::uniform(0, square.ty().clone())?)?]),
     ])
@@ -108,7 +136,10 @@ fn cases() -> Result<Vec<Case>> {
 fn time(executor: &mut Executor, case: &Case) -> Result<()> {
     let graph = Graph::new(&case.outputs)?;
     let in_place =
-        Vec::from_iter((0..case.in_place).map(|index| InPlace { output: index, input: index }));
+        Vec::from_iter(graph.inputs().enumerate().filter_map(|(input, named)| match *named.0 {
+            Input::Parameter(output) if output < case.in_place => Some(InPlace { output, input }),
+            _ => None,
+        }));
     let mut program = executor.compile(&graph, &in_place)?;
     let mut buffers = Vec::new();
     for (key, (_, ty)) in (0..).zip(graph.inputs()) {
