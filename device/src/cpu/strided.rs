@@ -32,8 +32,8 @@ unsafe fn copy<T: Copy>(
                 (1, 1) => to.copy_from(from, columns * size_of::<T>()),
                 (1, 0) => to.slice_mut(columns).fill(from.cast::<T>().read()),
                 _ => (0..columns as isize).for_each(|column| {
-                    let element = from.cast::<T>().offset(column * from_step).read();
-                    to.cast::<T>().offset(column * to_step).write(element);
+                    let element = from.cast::<T>().wrapping_offset(column * from_step).read();
+                    to.cast::<T>().wrapping_offset(column * to_step).write(element);
                 }),
             }
         }

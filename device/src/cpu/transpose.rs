@@ -1,7 +1,8 @@
 //! Copies a view whose neighbours in memory lie along an earlier axis than its last.
 //!
 //! In row-major order each element would come from another cache line. Square blocks use the whole
-//! of every line that they touch, on both sides.
+//! of every line that they touch, on both sides. They are turned in a workspace, since rows that lie
+//! a power of two apart would evict each other.
 
 use croton_graph::Result;
 
@@ -9,12 +10,14 @@ use super::{
     Operands, Routine,
     memory::CACHE_LINE,
     strided::copier,
-    team::{Team, runs_of},
+    team::{Team, Workspace, runs_of},
 };
 use crate::view::{self, Axis, View};
 
 /// Simple operations for one element, roughly.
 const COST: usize = 8;
+/// Elements along each edge of a block.
+const SIDE: usize = 64;
 
 /// The axes of the source, and those of the dense result.
 pub struct Transpose {
@@ -41,13 +44,17 @@ impl Transpose {
 }
 
 impl Routine for Transpose {
+    fn workspace(&self) -> Workspace {
+        Workspace { per_thread: SIDE * SIDE * self.size, shared: 0 }
+    }
+
     unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
-        let (side, copy) = (CACHE_LINE / self.size, copier(self.size));
+        let copy = copier(self.size);
         let (height, width) = (self.rows[0].len, self.columns[0].len);
-        let bands = height.div_ceil(side);
-        team.split(view::count(&self.outer[0]) * bands, side * width * COST, &|run, _| {
-            for (plane, row) in run.map(|band| (band / bands, band % bands * side)) {
-                for columns in runs_of(side, 0..width) {
+        let bands = height.div_ceil(SIDE);
+        team.split(view::count(&self.outer[0]) * bands, SIDE * width * COST, &|run, block| {
+            for (plane, row) in run.map(|band| (band / bands, band % bands * SIDE)) {
+                for columns in runs_of(SIDE, 0..width) {
                     let [from, to] = [(0, reads[0]), (1, writes[0])].map(|(which, base)| {
                         let strides = [self.rows[which].stride, self.columns[which].stride];
                         let within =
@@ -55,9 +62,18 @@ impl Routine for Transpose {
                         let position = view::position(&self.outer[which], plane) + within;
                         (base.offset(position * self.size as isize), strides)
                     });
-                    // SAFETY: the block lies within both views, which do not coincide and so are
-                    // apart, and its band is this task's.
-                    unsafe { copy(to, from, [side.min(height - row), columns.len()]) };
+                    let (rows, columns) = (SIDE.min(height - row), columns.len());
+                    let (from, [row_stride, column_stride]) = from;
+                    // SAFETY: the block lies within both views and fits the workspace, and its band
+                    // is this task's.
+                    unsafe {
+                        copy(
+                            (block, [rows as isize, 1]),
+                            (from, [column_stride, row_stride]),
+                            [columns, rows],
+                        );
+                        copy(to, (block, [1, rows as isize]), [rows, columns]);
+                    }
                 }
             }
         });
