@@ -14,14 +14,14 @@ use croton_coordinator::core::Settings;
 use croton_data::{Files, Reader};
 use croton_device::Linker;
 use croton_graph::{
-    Result, error,
+    Result, ensure, error,
     job::{self, Compiled, JobFile},
     limits::MAX_JOB_BYTES,
     registry::Registry,
 };
 use croton_proto::Submission;
 
-use crate::{footprint::Footprint, launch::Layout};
+use crate::{footprint::Footprint, launch::Layout, results};
 
 /// Of workers on one machine, and of threads in one worker.
 const MOST: usize = 1024;
@@ -42,28 +42,30 @@ impl JobOptions {
     pub fn compile(&self) -> Result<Compiled> {
         let name = self.job.display().to_string();
         let mut bytes = Vec::new();
-        // One byte over the limit is enough for the compiler to refuse it.
         let read = File::open(&self.job)
             .and_then(|file| file.take(MAX_JOB_BYTES as u64 + 1).read_to_end(&mut bytes));
         read.map_err(|cause| error!(Data, "cannot read the job file {name}: {cause}"))?;
-        let text = match std::str::from_utf8(&bytes) {
-            Ok(text) => text.into(),
-            Err(_) if bytes.len() > MAX_JOB_BYTES => String::from_utf8_lossy(&bytes),
-            Err(cause) => {
-                return Err(error!(Data, "{name} is not UTF-8 text ({cause}); save it as UTF-8"));
-            }
-        };
+        ensure!(
+            bytes.len() <= MAX_JOB_BYTES,
+            Limit,
+            "{name} is over the limit of {MAX_JOB_BYTES} bytes for a job file; keep arrays in files of their own, and `load` them"
+        );
+        let text = String::from_utf8(bytes).map_err(|cause| {
+            error!(Data, "{name} is not UTF-8 text ({cause}); save it as UTF-8")
+        })?;
         let beside = self
             .job
             .parent()
             .filter(|folder| !folder.as_os_str().is_empty())
             .unwrap_or(Path::new("."));
         let files = Files::new(self.data_dir.as_deref().unwrap_or(beside));
-        job::compile(
+        let compiled = job::compile(
             &JobFile { name: &name, text: &text, overrides: &self.overrides },
             &Registry::standard(),
             &files,
-        )
+        )?;
+        results::check_storable(&compiled.job)?;
+        Ok(compiled)
     }
 }
 

@@ -5,7 +5,10 @@ mod rows;
 
 use std::{io::Write, path::Path};
 
-use croton_graph::{DType, Result, error};
+use croton_graph::{
+    Array, DType, Result, Scalar, error,
+    job::{Job, Role},
+};
 use croton_proto::{Named, Outcome};
 pub use rows::RowFiles;
 use serde_json::Value;
@@ -45,6 +48,29 @@ impl Results {
         publish_lines(&folder.join(RESULT), [json::results(&results)])?;
         Ok(results)
     }
+}
+
+/// Refuses, before any work is done, a job whose results the files could not hold.
+pub fn check_storable(job: &Job) -> Result<()> {
+    let storable = |name: &str, dtype| {
+        let empty = Array::full(dtype, &[0], Scalar::Signed(0));
+        croton_data::write_safetensors(&mut std::io::sink(), &[(name, &empty)])
+    };
+    job.variables.iter().try_for_each(|variable| storable(&variable.name, variable.ty().dtype))?;
+    for phase in &job.phases {
+        for (role, &output) in phase.roles.iter().zip(phase.graph.outputs()) {
+            let dtype = phase.graph.ty(output).dtype;
+            match *role {
+                Role::Summary(index) => storable(&phase.accumulators[index].name, dtype)?,
+                Role::Write(index) => {
+                    _ = croton_data::npy_header(dtype, &[])
+                        .map_err(|error| error.within(&phase.writes[index].file))?
+                }
+                Role::Update(_) | Role::Loss => {}
+            }
+        }
+    }
+    Ok(())
 }
 
 fn publish_lines(path: &Path, lines: impl IntoIterator<Item = Value>) -> Result<()> {
