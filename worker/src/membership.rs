@@ -152,6 +152,7 @@ impl Member {
             };
             let task = match command {
                 Some(Command::Welcome(welcome)) => {
+                    tracing::info!("joined the coordinator at {}", cluster.address);
                     self.desk.advance(welcome.fence);
                     pulses.spawn(send_pulses(cluster.clone(), welcome, self.desk.clone()));
                     None

@@ -1,0 +1,10 @@
+//! Tests that start real `croton` processes. They talk only to loopback.
+
+mod digests;
+mod disk;
+mod faults;
+mod harness;
+mod membership;
+mod refusals;
+mod rows_and_sums;
+mod training;
