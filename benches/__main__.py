@@ -8,10 +8,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import hardware, mlp
+from . import faults, hardware, mlp
 from .harness import ROOT, BenchError, Settings, find_fashion_mnist
 
-WORKLOADS: dict[str, Callable[[Settings], None]] = {"mlp": mlp.run}
+WORKLOADS: dict[str, Callable[[Settings], None]] = {
+    "mlp": mlp.run,
+    "faults": faults.costs,
+    "kills": faults.kills,
+    "growth": faults.growth,
+}
 CORES = 2
 
 
