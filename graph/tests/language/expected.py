@@ -4,6 +4,8 @@ A line is `expression => dtype shape values`, or `expression ## python => ...` w
 it another way. Run it from this folder; the tests themselves need no Python.
 """
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -22,11 +24,11 @@ names = {
 }
 
 lines = []
-for line in open("expected.txt").read().splitlines():
+for line in Path("expected.txt").read_text().splitlines():
     if line and not line.startswith("#"):
         case = line.split(" => ")[0]
         value = np.asarray(eval(case.split(" ## ")[-1], names))
         numbers = " ".join(f"{float(x):.9g}" for x in value.flat)
         line = f"{case} => {value.dtype} {list(value.shape)} {numbers}".rstrip()
     lines.append(line)
-open("expected.txt", "w").write("\n".join(lines) + "\n")
+Path("expected.txt").write_text("\n".join(lines) + "\n")
