@@ -51,7 +51,7 @@ class Run:
 
 def _roles(parent: int) -> dict[str, int]:
     """The command's own processes, by the argument that tells each from the others."""
-    roles = {}
+    roles: dict[str, int] = {}
     for pid in with_descendants([parent]):
         with suppress(OSError):
             words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
@@ -150,8 +150,8 @@ def kills(settings: Settings) -> None:
     _check_one_digest(runs)
     hits = [victim for run in runs for victim in run.hits]
     print(
-        f"\nkills: {len(hits)} in {len(runs) - 1} runs of mlp, {hits.count(COORDINATOR)} of them of "
-        f"the coordinator; every run gave the undisturbed digest, {runs[0].report['digest'][:12]}"
+        f"\nkills: {len(hits)} in {len(runs) - 1} runs of mlp, {hits.count(COORDINATOR)} of them "
+        f"of the coordinator; each gave the undisturbed digest, {runs[0].report['digest'][:12]}"
     )
 
 
