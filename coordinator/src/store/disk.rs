@@ -131,6 +131,8 @@ impl DiskStore {
     }
 
     fn write(&mut self, job: &Job, commit: &Commit) -> io::Result<()> {
+        // Before any file is touched: a repeated number would replace those of a kept commit.
+        self.log.check_follows(commit)?;
         let folder = self.folder_of(&commit.job);
         create_durably(&folder)?;
         let (record, tensors) = StateRecord::of(job, &commit.state);

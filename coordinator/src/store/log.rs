@@ -42,6 +42,27 @@ fn checked<T: serde::de::DeserializeOwned>(record: &[u8], checksum: &[u8]) -> io
     decode(record)
 }
 
+/// The number of the job's last commit. Fails unless `term` is still the folder's, since a network
+/// file system can lose the lock without a word.
+fn last_commit(log: &Connection, term: u64, job: &str) -> io::Result<u64> {
+    let standing = "SELECT term, (SELECT coalesce(max(number), 0) FROM commits WHERE job = ?)
+        FROM coordinator";
+    let (current, last): (i64, i64) =
+        log.query_row(standing, [job], |row| Ok((row.get(0)?, row.get(1)?))).map_err(io_error)?;
+    if current as u64 != term {
+        return Err(io::Error::other("another coordinator has taken it over"));
+    }
+    Ok(last as u64)
+}
+
+fn check_follows(log: &Connection, term: u64, commit: &Commit) -> io::Result<()> {
+    let (number, last) = (commit.id.number, last_commit(log, term, &commit.job)?);
+    if number != last + 1 {
+        return Err(io::Error::other(format!("commit {number} does not follow commit {last}")));
+    }
+    Ok(())
+}
+
 pub(super) struct Log {
     database: Connection,
     term: u64,
@@ -100,9 +121,20 @@ impl Log {
         rows.and_then(Iterator::collect).map_err(io_error)
     }
 
-    pub(super) fn forget_after(&self, job: &str, number: u64) -> io::Result<()> {
+    pub(super) fn forget_after(&mut self, job: &str, number: u64) -> io::Result<()> {
+        let log = self
+            .database
+            .transaction_with_behavior(TransactionBehavior::Immediate)
+            .map_err(io_error)?;
+        last_commit(&log, self.term, job)?;
         let forget = "DELETE FROM commits WHERE job = ? AND number > ?";
-        self.database.execute(forget, params![job, number as i64]).map(drop).map_err(io_error)
+        log.execute(forget, params![job, number as i64]).map_err(io_error)?;
+        log.commit().map_err(io_error)
+    }
+
+    /// Fails if [`Log::append`] would refuse the commit now.
+    pub(super) fn check_follows(&self, commit: &Commit) -> io::Result<()> {
+        check_follows(&self.database, self.term, commit)
     }
 
     /// Adds a commit, and forgets all of its job's but the one before it.
@@ -112,22 +144,12 @@ impl Log {
             .database
             .transaction_with_behavior(TransactionBehavior::Immediate)
             .map_err(io_error)?;
-        let standing = "SELECT term, (SELECT coalesce(max(number), 0) FROM commits WHERE job = ?) FROM coordinator";
-        let (current, last): (i64, i64) = log
-            .query_row(standing, [job], |row| Ok((row.get(0)?, row.get(1)?)))
-            .map_err(io_error)?;
-        // A network file system can lose the folder's lock without a word.
-        if current != term {
-            return Err(io::Error::other("another coordinator has taken it over"));
-        }
-        if last + 1 != number {
-            return Err(io::Error::other(format!("commit {number} does not follow commit {last}")));
-        }
+        check_follows(&log, self.term, commit)?;
         let record = encode(record)?;
         let add = "INSERT INTO commits VALUES (?, ?, ?, ?, ?)";
         log.execute(add, params![job, number, term, record, blake3::hash(&record).as_bytes()])
             .map_err(io_error)?;
-        log.execute("DELETE FROM commits WHERE job = ? AND number < ?", params![job, last])
+        log.execute("DELETE FROM commits WHERE job = ? AND number < ?", params![job, number - 1])
             .map_err(io_error)?;
         for (index, pass) in (commit.first_pass() as i64..).zip(&commit.passes) {
             let record = encode(&PassRecord::from(pass.clone()))?;
