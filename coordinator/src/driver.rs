@@ -42,7 +42,7 @@ impl SharedStore {
 enum Message {
     Event(Event),
     Request(Request, Outbox<Notice>),
-    Loaded(Result<(Loaded, u64, State)>),
+    Loaded(Result<(Loaded, u64, Box<State>)>),
 }
 
 /// The job that is being loaded or run, and the clients that follow it.
@@ -163,7 +163,7 @@ impl Driver {
                 }
                 let Some(Current { submission, stop_asked, .. }) = &self.current else { return };
                 let (submission, stop_asked) = (submission.clone(), *stop_asked);
-                self.handle(Event::Start { submission, state: Box::new(state), commits });
+                self.handle(Event::Start { submission, state, commits });
                 if stop_asked {
                     self.handle(Event::Stop);
                 }
@@ -191,7 +191,7 @@ impl Driver {
                             .last
                             .take()
                             .map_or_else(|| State::initial(&job).map(|state| (0, state)), Ok)?;
-                        Ok((loaded, commits, state))
+                        Ok((loaded, commits, Box::new(state)))
                     }))
                 });
             }

@@ -10,7 +10,7 @@ use croton_graph::{
     ops::Input,
     reference::{self, Alone},
 };
-use croton_proto::{Named, Pass, PhaseTotal, WorkerTotal};
+use croton_proto::{Hello, Named, Pass, PhaseTotal, WorkerTotal};
 
 /// The pass that is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +57,16 @@ pub struct Tally {
     pub recoveries: u64,
     pub phases: Vec<PhaseTotal>,
     pub workers: BTreeMap<String, WorkerTotal>,
+}
+
+impl Tally {
+    pub(crate) fn of_worker(&mut self, Hello { name, device, .. }: &Hello) -> &mut WorkerTotal {
+        self.workers.entry(name.clone()).or_insert_with(|| WorkerTotal {
+            name: name.clone(),
+            device: device.clone(),
+            ..WorkerTotal::default()
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

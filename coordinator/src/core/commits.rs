@@ -5,13 +5,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use croton_graph::Array;
+use croton_graph::{Array, Result};
 use croton_proto::Pass;
 
 use super::{Context, Effect, Time, pace::WRITTEN_BYTES};
 use crate::{
     state::{CommitId, State},
-    store::Commit,
+    store::{Commit, CommitError},
 };
 
 const FULL_DISK_RETRY: Duration = Duration::from_secs(1);
@@ -35,7 +35,8 @@ pub(super) struct Commits {
     rows: Vec<Array>,
     row_bytes: usize,
     passes: Vec<Pass>,
-    pub(super) disk_was_full: bool,
+    /// From a refusal until a commit is written, and so also while one is tried again.
+    disk_is_full: bool,
 }
 
 impl Commits {
@@ -50,7 +51,7 @@ impl Commits {
             rows: Vec::new(),
             row_bytes: 0,
             passes: Vec::new(),
-            disk_was_full: false,
+            disk_is_full: false,
         }
     }
 
@@ -77,7 +78,7 @@ impl Commits {
     /// Gives up on what is not yet being written.
     pub(super) fn abandon(&mut self) {
         self.changed = false;
-        if self.is_disk_full() {
+        if self.is_refused() {
             self.writing = Writing::Nothing;
         }
     }
@@ -92,8 +93,14 @@ impl Commits {
         !self.changed && matches!(self.writing, Writing::Nothing)
     }
 
-    pub(super) fn is_disk_full(&self) -> bool {
-        self.deadline().is_some()
+    /// Whether new work must wait for the store.
+    pub(super) fn is_behind(&self, now: Time, span_time: Duration) -> bool {
+        self.disk_is_full || self.is_due(now, span_time)
+    }
+
+    /// Whether a commit found no room, and waits to be tried again.
+    pub(super) fn is_refused(&self) -> bool {
+        matches!(self.writing, Writing::RetryAt(..))
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
@@ -124,16 +131,34 @@ impl Commits {
         cx.effects.push(Effect::Commit(commit));
     }
 
-    /// Takes the store's answer, and gives how long it took.
-    pub(super) fn answered(&mut self, now: Time, written: bool) -> Option<Duration> {
-        let Writing::Since(started, commit) = &self.writing else { return None };
-        let took = now - *started;
-        self.writing = if written {
-            self.durable = commit.id.number;
-            Writing::Nothing
-        } else {
-            Writing::RetryAt(now + FULL_DISK_RETRY, commit.clone())
-        };
-        Some(took)
+    /// Takes the store's answer, and gives how long it took if the commit is now durable.
+    pub(super) fn answered(
+        &mut self,
+        cx: &mut Context<'_>,
+        answer: Result<(), CommitError>,
+    ) -> Result<Option<Duration>> {
+        let Writing::Since(started, commit) = &self.writing else { return Ok(None) };
+        let (took, commit) = (cx.now - *started, commit.clone());
+        self.writing = Writing::Nothing;
+        match answer {
+            Ok(()) => {
+                self.durable = commit.id.number;
+                if std::mem::take(&mut self.disk_is_full) {
+                    cx.tell("the disk has room again; going on".into());
+                }
+                Ok(Some(took))
+            }
+            Err(CommitError::DiskFull(folder)) => {
+                self.writing = Writing::RetryAt(cx.now + FULL_DISK_RETRY, commit);
+                if !std::mem::replace(&mut self.disk_is_full, true) {
+                    cx.tell(format!(
+                        "the disk that holds {folder} is full, so the job is paused. Its last \
+                         commit is safe, and it goes on by itself once there is room"
+                    ));
+                }
+                Ok(None)
+            }
+            Err(CommitError::Other(error)) => Err(error),
+        }
     }
 }

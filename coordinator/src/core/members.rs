@@ -68,6 +68,14 @@ impl Members {
         true
     }
 
+    /// Leaves `absence` out of every member's silence.
+    pub(super) fn excuse(&mut self, now: Time, absence: Duration) {
+        for member in self.all.values_mut() {
+            member.heard_at = now.min(member.heard_at + absence);
+            member.active_at = now.min(member.active_at + absence);
+        }
+    }
+
     pub(super) fn draining(&self) -> Vec<WorkerId> {
         self.draining.iter().copied().collect()
     }

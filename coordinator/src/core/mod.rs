@@ -6,6 +6,9 @@
 mod commits;
 mod members;
 mod pace;
+mod placement;
+mod progress;
+mod recovery;
 mod run;
 mod spans;
 
@@ -14,7 +17,7 @@ use std::{sync::Arc, time::Duration};
 use croton_graph::{Error, job::Job};
 use croton_proto::{Command, Fence, Notice, Pulse, Report, Submission, Welcome, WorkerId};
 
-pub use self::run::RECOVERY_BUDGET;
+pub use self::recovery::RECOVERY_BUDGET;
 use self::{members::Members, run::Run};
 use crate::{
     state::State,
@@ -100,8 +103,12 @@ impl Context<'_> {
         self.effects.push(Effect::Send(worker, command));
     }
 
+    fn notify(&mut self, notice: Notice) {
+        self.effects.push(Effect::Notify(notice));
+    }
+
     fn tell(&mut self, message: String) {
-        self.effects.push(Effect::Notify(Notice::Message(message)));
+        self.notify(Notice::Message(message));
     }
 }
 
@@ -132,7 +139,17 @@ impl Core {
         self.run.as_ref().map(Run::state)
     }
 
+    /// A check that is long overdue means that this process was stopped or starved. It could hear
+    /// nobody in that time, so the time counts against nobody.
+    fn notice_own_absence(&mut self, now: Time) {
+        if now > self.next_check + self.settings.pulse_interval() {
+            self.members.excuse(now, now - self.next_check);
+            self.next_check = now;
+        }
+    }
+
     pub fn handle(&mut self, now: Time, event: Event) -> Vec<Effect> {
+        self.notice_own_absence(now);
         let mut effects = Vec::new();
         let Self { settings, fence, members, run, next_check } = self;
         let cx = &mut Context { now, settings, fence, members, effects: &mut effects };
@@ -169,7 +186,7 @@ impl Core {
                 *next_check = now + cx.settings.pulse_interval();
                 for (worker, name) in cx.members.silent(now, cx.settings.heartbeat_timeout) {
                     remove(cx, run, worker, "stopped answering");
-                    cx.effects.push(Effect::Notify(Notice::Silent(name)));
+                    cx.notify(Notice::Silent(name));
                 }
                 run.iter_mut().for_each(|run| run.watch(cx));
             }
@@ -180,10 +197,9 @@ impl Core {
             cx.effects.push(Effect::End(ending));
         }
         for worker in cx.members.draining() {
-            if run.as_ref().is_none_or(|run| !run.awaits(worker)) {
-                cx.members.remove(worker);
+            if run.as_ref().is_none_or(|run| !run.needs(worker)) {
                 cx.send(worker, Command::Dismiss);
-                cx.effects.push(Effect::Disconnect(worker));
+                remove(cx, run, worker, "left");
             }
         }
         effects
@@ -192,9 +208,7 @@ impl Core {
 
 fn remove(cx: &mut Context<'_>, run: &mut Option<Run>, worker: WorkerId, what_happened: &str) {
     cx.effects.push(Effect::Disconnect(worker));
-    if let (Some(member), Some(run)) = (cx.members.remove(worker), run)
-        && run.awaits(worker)
-    {
-        run.recover(cx, &format!("{} {what_happened}", member.hello.name));
+    if let (Some(member), Some(run)) = (cx.members.remove(worker), run) {
+        run.lose(cx, worker, &format!("{} {what_happened}", member.hello.name));
     }
 }

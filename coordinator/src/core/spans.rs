@@ -1,40 +1,61 @@
 //! Spans that are out with workers, and what their results do to the state.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use croton_graph::{Array, Result, ensure, error, job::Job};
-use croton_proto::{Slice, SpanResult, WorkerId};
+use croton_proto::{Slice, Span, SpanResult, WorkerId};
 
-use super::{Time, commits::Commits};
-use crate::state::{Chunk, Position, State, Versioned};
+use super::{Time, commits::Commits, members::Members};
+use crate::state::{Chunk, Position, State, Tally, Versioned};
 
 /// A span whose results are not all in.
 pub(super) struct Flight {
     pub(super) id: u64,
     pub(super) batches: Range<usize>,
     pub(super) issued_at: Time,
-    /// The workers, by rank.
+    /// The workers, by rank, which is also in order of id.
     pub(super) gang: Vec<WorkerId>,
     /// Whether a worker has finished its batches.
     pub(super) ended: bool,
-    pub(super) keeps_rows: bool,
+    keeps_rows: bool,
     /// By rank.
     pub(super) results: BTreeMap<usize, SpanResult>,
 }
 
 impl Flight {
-    /// The worker's rank, if its result is still due.
-    pub(super) fn awaited_rank(&self, worker: WorkerId) -> Option<usize> {
-        self.gang.binary_search(&worker).ok().filter(|rank| !self.results.contains_key(rank))
+    pub(super) fn new(span: Span, gang: Vec<WorkerId>, issued_at: Time) -> Self {
+        let Span { id, batches, keeps_rows, .. } = span;
+        Self { id, batches, issued_at, gang, ended: false, keeps_rows, results: BTreeMap::new() }
     }
 
-    pub(super) fn awaited(&self) -> impl Iterator<Item = WorkerId> + '_ {
-        let ranks = (0..self.gang.len()).filter(|rank| !self.results.contains_key(rank));
-        ranks.map(|rank| self.gang[rank])
+    pub(super) fn rank(&self, worker: WorkerId) -> Option<usize> {
+        self.gang.binary_search(&worker).ok()
+    }
+
+    /// The worker's rank, if its result is still due.
+    pub(super) fn awaited_rank(&self, worker: WorkerId) -> Option<usize> {
+        self.rank(worker).filter(|rank| !self.results.contains_key(rank))
     }
 
     pub(super) fn is_complete(&self) -> bool {
         self.results.len() == self.gang.len()
+    }
+
+    pub(super) fn snapshot_seconds(&self) -> f64 {
+        self.results.values().map(|result| result.snapshot_seconds).fold(0.0, f64::max)
+    }
+
+    /// Credits the phase with the time since the last span came in, and the workers with their rows.
+    pub(super) fn count(&self, tally: &mut Tally, at: Position, took: Duration, members: &Members) {
+        tally.pass_seconds += took.as_secs_f64();
+        tally.phases[at.phase].seconds += took.as_secs_f64();
+        for (&rank, result) in &self.results {
+            if let Some(member) = members.get(self.gang[rank]) {
+                let total = tally.of_worker(&member.hello);
+                total.rows += result.rows;
+                total.variable_bytes = total.variable_bytes.max(result.variable_bytes);
+            }
+        }
     }
 
     /// Moves the state past this span. After an error, the state must not be committed.

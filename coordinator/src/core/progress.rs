@@ -1,0 +1,42 @@
+//! How far a job has come, and whether it is stuck.
+
+use std::time::Duration;
+
+use croton_graph::job::Job;
+use croton_proto::Progress;
+
+use super::{Context, placement::Placement};
+use crate::state::{Position, State};
+
+/// Variables in transit show no activity. This is the slowest network that is not taken for stuck.
+const SLOWEST_BYTES_PER_SECOND: f64 = 20e6;
+
+/// Counts the steps that a gang has made within its span, too.
+pub(super) fn measure(
+    cx: &Context<'_>,
+    job: &Job,
+    state: &State,
+    placement: &Placement,
+    commits: u64,
+) -> Progress {
+    let at = state.position.unwrap_or(Position { phase: job.phases.len(), epoch: job.epochs });
+    let leader = placement.flights().front().and_then(|flight| cx.members.get(flight.gang[0]));
+    let pulse = leader.map(|leader| leader.pulse).filter(|pulse| pulse.fence == *cx.fence);
+    let ahead = pulse.map_or(0, |pulse| pulse.step.saturating_sub(state.step));
+    let ahead = ahead.min(placement.steps_in_flight());
+    let batches = state.forest.batches() + ahead as usize;
+    Progress { phase: at.phase, epoch: at.epoch, batches, step: state.step + ahead, commits }
+}
+
+/// The time allowed, if every worker with a span has been waiting for longer than that.
+pub(super) fn stall(cx: &Context<'_>, state: &State, placement: &Placement) -> Option<Duration> {
+    let flights = placement.flights().iter();
+    // Those whose results are in count too: the others may have been waiting for them until now.
+    let workers = flights.clone().flat_map(|own| &own.gang).filter_map(|&id| cx.members.get(id));
+    let signs = workers.map(|member| member.active_at).chain(flights.map(|own| own.issued_at));
+    let last_sign = signs.max()?;
+    let bytes: usize = state.variables.iter().map(|variable| variable.value.bytes().len()).sum();
+    let transfer = bytes as f64 * placement.width() as f64 / SLOWEST_BYTES_PER_SECOND;
+    let patience = cx.settings.heartbeat_timeout * 3 / 2 + Duration::from_secs_f64(transfer);
+    (cx.now > last_sign + patience).then_some(patience)
+}
