@@ -1,0 +1,297 @@
+//! Stands between the world and one coordinator's core, and checks the invariants after each event.
+//!
+//! It knows only what goes in and comes out, and the state that the core shows.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use croton_coordinator::{
+    core::{Core, Effect, Ending, Event, RECOVERY_BUDGET, Settings, Time},
+    state::State,
+    store::{Commit, CommitError},
+};
+use croton_graph::{Error, ErrorKind};
+use croton_proto::{Command, Fence, Report, Span, WorkerId};
+
+use crate::{disk::BROKEN_DISK_MESSAGE, history::History, oracle::Oracle, workload::FATAL_MESSAGE};
+
+/// A span may last this many times what the store takes for a commit.
+const SPAN_PER_WRITE: u32 = 5;
+
+/// How far a job has come. It only rises.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+struct Mark {
+    passes: u64,
+    batches: usize,
+}
+
+impl Mark {
+    fn of(state: &State) -> Self {
+        Self { passes: state.passes, batches: state.forest.batches() }
+    }
+}
+
+/// What is known of the running job.
+struct Watched {
+    mark: Mark,
+    recoveries: u64,
+    recoveries_since_a_commit: u64,
+    spent_its_budget: bool,
+    durable: u64,
+    /// How far the last commit that was issued goes, and when it was first issued.
+    issued: (Mark, Time),
+    writing_since: Option<Time>,
+    slowest_write: Duration,
+    disk_is_full: bool,
+    disk_failed: bool,
+    stop_asked: bool,
+}
+
+pub struct Monitor {
+    core: Core,
+    settings: Settings,
+    term: u64,
+    /// Each with the spans whose results it owes.
+    members: BTreeMap<WorkerId, Vec<(Fence, u64)>>,
+    draining: BTreeSet<WorkerId>,
+    /// The least fence and id that the next span may have.
+    next_span: (Fence, u64),
+    job: Option<Watched>,
+}
+
+impl Monitor {
+    pub fn new(settings: Settings, term: u64) -> Self {
+        let (members, draining, next_span) = Default::default();
+        Self {
+            core: Core::new(settings, term),
+            settings,
+            term,
+            members,
+            draining,
+            next_span,
+            job: None,
+        }
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.core.deadline()
+    }
+
+    pub fn members(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn is_running_a_job(&self) -> bool {
+        self.job.is_some()
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.writing_since.is_some())
+    }
+
+    /// `harmed` says whether there has been a fault that may cost a recovery.
+    pub fn handle(
+        &mut self,
+        now: Time,
+        event: Event,
+        oracle: &Oracle,
+        harmed: bool,
+        history: &mut History,
+    ) -> Vec<Effect> {
+        let (is_pulse, is_deadline) =
+            (matches!(event, Event::Pulse(_)), matches!(event, Event::Deadline));
+        let is_stale = self.note_event(now, &event);
+        let effects = self.core.handle(now, event);
+        history.effects(&effects);
+
+        if let (Some(state), Some(job)) = (self.core.state(), &mut self.job) {
+            let (mark, recoveries) = (Mark::of(state), state.tally.recoveries - job.recoveries);
+            assert!(mark >= job.mark, "the job went back from {:?} to {mark:?}", job.mark);
+            if is_stale || is_pulse {
+                assert!(mark == job.mark && recoveries == 0, "a stale message changed the state");
+            }
+            // A crowd sends too many pulses to compare every tensor after each.
+            if !is_pulse {
+                oracle.check_state(state);
+            }
+            assert!(harmed || recoveries == 0, "a recovery was made though nothing was lost");
+            (job.mark, job.recoveries) = (mark, state.tally.recoveries);
+            job.recoveries_since_a_commit += recoveries;
+            let budget = u64::from(RECOVERY_BUDGET);
+            assert!(job.recoveries_since_a_commit <= budget, "the recovery budget was exceeded");
+            job.spent_its_budget |= job.recoveries_since_a_commit == budget;
+        }
+        for effect in &effects {
+            let is_an_answer = matches!(
+                effect,
+                Effect::Send(_, Command::Values(_) | Command::Abort(_)) | Effect::End(_)
+            );
+            assert!(!(is_stale && is_an_answer), "a stale message was acted on");
+            self.check_effect(now, effect, oracle);
+        }
+        assert_eq!(self.core.state().is_some(), self.job.is_some(), "the job ended without a word");
+        assert!(self.job.is_some() || self.draining.is_empty(), "a drain outlasts the job");
+        assert!(!is_deadline || self.core.deadline() > now, "the deadline did not move on");
+        effects
+    }
+
+    /// Says whether the event is a report about a span that its sender does not owe.
+    fn note_event(&mut self, now: Time, event: &Event) -> bool {
+        match event {
+            Event::Report(worker, report) => return self.note_report(*worker, report),
+            Event::Start { state, commits, .. } => {
+                self.job = Some(Watched {
+                    mark: Mark::of(state),
+                    recoveries: state.tally.recoveries,
+                    recoveries_since_a_commit: 0,
+                    spent_its_budget: false,
+                    durable: *commits,
+                    issued: (Mark::of(state), now),
+                    writing_since: None,
+                    slowest_write: Duration::ZERO,
+                    disk_is_full: false,
+                    disk_failed: false,
+                    stop_asked: false,
+                });
+            }
+            Event::Stop => self.job.iter_mut().for_each(|job| job.stop_asked = true),
+            Event::Committed(answer) => {
+                let job = self.job.as_mut().unwrap();
+                let took = now - job.writing_since.take().unwrap();
+                job.disk_is_full = matches!(answer, Err(CommitError::DiskFull(_)));
+                job.disk_failed = matches!(answer, Err(CommitError::Other(_)));
+                if answer.is_ok() {
+                    job.durable += 1;
+                    job.recoveries_since_a_commit = 0;
+                    job.slowest_write = job.slowest_write.max(took);
+                }
+            }
+            Event::Pulse(_) | Event::LinkBroken(_) | Event::Deadline => {}
+        }
+        false
+    }
+
+    fn note_report(&mut self, worker: WorkerId, report: &Report) -> bool {
+        let span = match report {
+            Report::Hello(_) => {
+                self.members.entry(worker).or_default();
+                return false;
+            }
+            Report::Drain => {
+                self.draining.extend(self.members.contains_key(&worker).then_some(worker));
+                return false;
+            }
+            Report::Need(need) => (need.fence, need.span),
+            Report::Ended(ended) => (ended.fence, ended.span),
+            Report::Result(result) => (result.fence, result.span),
+            Report::Failed(failed) => (failed.fence, failed.span),
+        };
+        let Some(spans) = self.members.get_mut(&worker) else { return true };
+        let is_owed = spans.contains(&span);
+        if matches!(report, Report::Result(_)) {
+            spans.retain(|owed| *owed != span);
+        }
+        !is_owed
+    }
+
+    fn check_effect(&mut self, now: Time, effect: &Effect, oracle: &Oracle) {
+        match effect {
+            Effect::Send(worker, command) => self.check_command(now, *worker, command),
+            Effect::Disconnect(worker) => {
+                self.members.remove(worker);
+                self.draining.remove(worker);
+            }
+            Effect::Commit(commit) => {
+                oracle.check_commit(commit);
+                self.check_commit(now, commit);
+            }
+            Effect::Notify(_) => {}
+            Effect::End(ending) => self.check_ending(ending, oracle),
+        }
+    }
+
+    fn check_command(&mut self, now: Time, worker: WorkerId, command: &Command) {
+        let spans = self.members.get_mut(&worker).expect("a command went to a non-member");
+        match command {
+            Command::Run(span) => {
+                let same_generation = spans.iter().all(|owed| owed.0 == span.fence);
+                assert!(same_generation, "a generation began over a span that is still out");
+                spans.push((span.fence, span.id));
+                assert!(spans.len() <= 2, "a worker has three spans out");
+                assert!(!self.draining.contains(&worker), "a draining worker got a span");
+                self.check_placing(now, span);
+            }
+            Command::Abort(fence) => {
+                assert!(spans.drain(..).all(|owed| owed.0 < *fence), "an abort is too old");
+            }
+            Command::Dismiss => {
+                assert!(self.draining.contains(&worker), "a worker was dismissed unasked");
+                assert!(spans.is_empty(), "a worker was dismissed with a span out");
+            }
+            Command::Welcome(_) | Command::Load(_) | Command::Values(_) => {}
+        }
+    }
+
+    fn check_placing(&mut self, now: Time, span: &Span) {
+        assert_eq!(span.fence.term, self.term, "a span has another coordinator's term");
+        if span.rank == 0 {
+            assert!((span.fence, span.id) >= self.next_span, "a span's name was used before");
+            self.next_span = (span.fence, span.id + 1);
+        }
+        let job = self.job.as_ref().expect("a span was placed with no job");
+        assert!(!job.disk_is_full, "a span was placed while the disk is full");
+        assert!(!job.stop_asked && !job.disk_failed, "a span was placed in a job that is ending");
+        let (issued, issued_at) = job.issued;
+        let span_time = self.settings.commit_interval.max(job.slowest_write * SPAN_PER_WRITE);
+        let is_behind = job.mark > issued && now > issued_at + span_time;
+        assert!(!is_behind, "a span was placed with the store more than one commit behind");
+    }
+
+    fn check_commit(&mut self, now: Time, commit: &Commit) {
+        let job = self.job.as_mut().expect("a commit was issued with no job");
+        assert!(job.writing_since.replace(now).is_none(), "two commits are in flight");
+        let expected = (job.durable + 1, self.term);
+        assert_eq!((commit.id.number, commit.id.term), expected, "a commit is misnumbered");
+        let mark = Mark::of(&commit.state);
+        if job.disk_is_full {
+            assert_eq!(mark, job.issued.0, "another commit took the refused one's place");
+        } else {
+            assert!(mark == job.mark && mark > job.issued.0, "a commit holds nothing new");
+            job.issued = (mark, now);
+        }
+    }
+
+    fn check_ending(&mut self, ending: &Ending, oracle: &Oracle) {
+        let job = self.job.take().expect("a job ended twice");
+        assert!(job.writing_since.is_none(), "the job ended with a commit in flight");
+        let owed = self.members.values().any(|spans| !spans.is_empty());
+        assert!(!owed, "the job ended with a span out");
+        let is_saved = job.issued.0 == job.mark && !job.disk_is_full && !job.disk_failed;
+        match ending {
+            Ending::Done { .. } => assert!(is_saved, "the job is done, but not committed"),
+            Ending::Stopped(progress) => {
+                assert!(job.stop_asked, "the job stopped unasked");
+                assert!(is_saved, "the job stopped without a commit");
+                assert_eq!(progress.commits, job.durable, "the job miscounts its commits");
+            }
+            Ending::Failed(error) => {
+                assert!(job.explains(error, oracle), "the job failed without cause: {error}");
+                assert!(is_saved || job.disk_is_full || job.disk_failed, "good work was dropped");
+            }
+        }
+    }
+}
+
+impl Watched {
+    fn explains(&self, error: &Error, oracle: &Oracle) -> bool {
+        match (error.kind, error.message.as_str()) {
+            (_, FATAL_MESSAGE) => oracle.workload.fatal.is_some(),
+            (_, BROKEN_DISK_MESSAGE) => self.disk_failed,
+            (ErrorKind::Data, _) => self.disk_is_full && self.stop_asked,
+            (ErrorKind::Interrupted, _) => self.spent_its_budget,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! One run: a cluster, a client with a few jobs, faults for a while, and then calm.
+
+use std::{collections::BTreeSet, rc::Rc, time::Duration};
+
+use croton_coordinator::core::{Effect, Ending, Event, Settings, Time};
+use croton_graph::ErrorKind;
+use croton_proto::{Notice, Submission};
+
+use crate::{
+    agenda::{Happening, Process},
+    disk::Disk,
+    faults::{Fault, LONGEST_FAULT},
+    history::History,
+    monitor::Monitor,
+    network::Network,
+    oracle::Oracle,
+    random::Random,
+    worker::Worker,
+    workload::{FATAL_MESSAGE, Workload},
+};
+
+pub const LARGEST_CLUSTER: usize = 1000;
+/// Time for the last silent worker to be missed, the last stall to be seen, and the like.
+const SETTLING_TIME: Duration = Duration::from_secs(120);
+
+/// Something that a run went through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sight {
+    Fault(Fault),
+    LostCommit,
+    UnansweredCommit,
+    SilentWorker,
+    SpentBudget,
+    FatalError,
+    LargestCluster,
+}
+
+pub struct Coordinator {
+    pub monitor: Monitor,
+    booted_at: Time,
+    /// How far its clock has run ahead of the world's.
+    pub jumped: Duration,
+}
+
+pub struct World {
+    pub settings: Settings,
+    pub network: Network,
+    pub disk: Disk,
+    pub workers: Vec<Worker>,
+    pub coordinator: Option<Coordinator>,
+    term: u64,
+    first_workers: usize,
+    jobs: Vec<Rc<Oracle>>,
+    finished_jobs: usize,
+    faults: Vec<Fault>,
+    longest_lull: Duration,
+    /// No fault begins after this.
+    calm_from: Time,
+    /// Whether there has been a fault that may cost a recovery.
+    pub harmed: bool,
+    pub sights: BTreeSet<Sight>,
+    pub history: History,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let mut random = Random::new(seed);
+        let (first_workers, jobs) = match seed % 500 {
+            499 => (LARGEST_CLUSTER, 1),
+            _ if random.one_in(100) => (random.within(16..=200), 1),
+            _ => (random.within(1..=8), random.within(1..=3)),
+        };
+        let job = |index: usize| {
+            let workload = Workload::draw(&mut random, format!("job{index}"), first_workers);
+            Rc::new(Oracle::new(workload.unwrap()))
+        };
+        let jobs = (0..jobs).map(job).collect();
+        let settings = Settings {
+            heartbeat_timeout: Duration::from_secs(random.pick(&[2, 6])),
+            commit_interval: Duration::from_millis(random.pick(&[50, 300, 1000, 1000, 5000])),
+        };
+        Self {
+            settings,
+            disk: Disk::new(&mut random),
+            workers: Vec::new(),
+            coordinator: None,
+            term: 0,
+            first_workers,
+            jobs,
+            finished_jobs: 0,
+            faults: Fault::draw_kinds(&mut random),
+            longest_lull: random.millis(300, 6000),
+            calm_from: random.millis(4000, 40_000),
+            harmed: false,
+            sights: BTreeSet::new(),
+            history: History::default(),
+            network: Network::new(random, settings.heartbeat_timeout),
+        }
+    }
+
+    /// Runs until every job has ended as it should, and panics if anything is amiss.
+    pub fn run(&mut self) {
+        (0..self.first_workers).for_each(|_| self.spawn());
+        self.network.agenda.after(Duration::ZERO, Happening::Boot);
+        self.plan_a_fault();
+        let limit = self.time_limit();
+        while self.finished_jobs < self.jobs.len() {
+            let deadline = self.coordinator.as_ref().map(|coordinator| {
+                let deadline = coordinator.booted_at + coordinator.monitor.deadline();
+                deadline.saturating_sub(coordinator.jumped)
+            });
+            let happening = self.network.agenda.next(deadline);
+            assert!(self.network.now() < limit, "the job does not finish after the faults end");
+            match happening {
+                Some(happening) => self.happen(happening),
+                None => self.deliver(Event::Deadline),
+            }
+        }
+    }
+
+    /// Enough for one worker to do everything after the last fault, with a commit for each batch.
+    fn time_limit(&self) -> Time {
+        let overhead = self.network.latency * 6 + self.disk.usual_time * 2;
+        let work = |job: &Rc<Oracle>| (job.workload.batch_time + overhead) * job.batches() as u32;
+        let long_kernels = self.settings.heartbeat_timeout * 3 * self.first_workers.min(8) as u32;
+        let aftermath = LONGEST_FAULT + long_kernels + SETTLING_TIME;
+        self.calm_from + aftermath + self.jobs.iter().map(work).sum::<Duration>()
+    }
+
+    /// The job that the client is waiting for.
+    pub fn job(&self) -> Rc<Oracle> {
+        self.jobs[self.finished_jobs].clone()
+    }
+
+    pub fn is_running_a_job(&self) -> bool {
+        self.coordinator.as_ref().is_some_and(|own| own.monitor.is_running_a_job())
+    }
+
+    pub fn staying_workers(&self) -> Vec<Process> {
+        (0..self.workers.len()).filter(|&process| !self.workers[process].doomed).collect()
+    }
+
+    pub fn spawn(&mut self) {
+        self.workers.push(Worker::spawn(&mut self.network));
+    }
+
+    fn plan_a_fault(&mut self) {
+        let lull = self.network.random.time(Duration::from_millis(100), self.longest_lull);
+        self.network.agenda.after(lull, Happening::Fault);
+    }
+
+    fn plan_a_submission(&mut self) {
+        let delay = self.network.random.millis(1, 500);
+        self.network.agenda.after(delay, Happening::Submit { term: self.term });
+    }
+
+    fn happen(&mut self, happening: Happening) {
+        let now = self.network.now();
+        let current_term = self.coordinator.as_ref().map(|_| self.term);
+        match happening {
+            Happening::Report(link, report) => {
+                let caller = self.network.caller(link).filter(|_| !self.network.is_severed(link));
+                if let Some(worker) = caller {
+                    self.deliver(Event::Report(worker, report));
+                }
+            }
+            Happening::Echo(process, report) => {
+                let link = self.workers[process].link;
+                if let Some(worker) = link.and_then(|link| self.network.caller(link)) {
+                    self.deliver(Event::Report(worker, report));
+                }
+            }
+            Happening::Hangup(link) => {
+                if let Some(worker) = self.network.caller(link) {
+                    self.deliver(Event::LinkBroken(worker));
+                }
+            }
+            Happening::Pulse(pulse) => self.deliver(Event::Pulse(pulse)),
+            Happening::Worker(process, stimulus) => {
+                self.workers[process].react(&mut self.network, &self.jobs, stimulus);
+            }
+            Happening::Spawn => self.spawn(),
+            Happening::Boot => self.boot(),
+            Happening::Fault if now < self.calm_from => {
+                let fault = self.network.random.pick(&self.faults);
+                self.history.fault(now, fault);
+                self.inject(fault);
+                self.plan_a_fault();
+            }
+            Happening::Fault if self.staying_workers().is_empty() => self.spawn(),
+            Happening::Fault => {}
+            Happening::Submit { term }
+            | Happening::Write { term }
+            | Happening::Answer { term, .. }
+                if Some(term) != current_term => {}
+            Happening::Submit { .. } => self.submit(),
+            Happening::Write { term } => {
+                let answer = self.disk.sync(now, &self.job().workload);
+                let delay = self.disk.delay(now, &mut self.network.random);
+                self.network.agenda.after(delay, Happening::Answer { term, answer });
+            }
+            Happening::Answer { answer, .. } => self.deliver(Event::Committed(answer)),
+        }
+    }
+
+    fn boot(&mut self) {
+        self.term += 1;
+        self.network.listen(self.term);
+        let (monitor, booted_at) = (Monitor::new(self.settings, self.term), self.network.now());
+        self.coordinator = Some(Coordinator { monitor, booted_at, jumped: Duration::ZERO });
+        self.plan_a_submission();
+    }
+
+    fn submit(&mut self) {
+        let workload = &self.job().workload;
+        let (commits, state) = self.disk.load(workload);
+        let (id, job) = (workload.id.clone(), workload.job.clone());
+        let submission = Submission { id, job, workers: self.first_workers };
+        self.deliver(Event::Start { submission, state: Box::new(state), commits });
+    }
+
+    /// Does what the driver does.
+    pub fn deliver(&mut self, event: Event) {
+        let (now, job) = (self.network.now(), self.job());
+        let Some(Coordinator { monitor, booted_at, jumped }) = &mut self.coordinator else {
+            return;
+        };
+        self.history.event(now, &event);
+        let own_time = now + *jumped - *booted_at;
+        let effects = monitor.handle(own_time, event, &job, self.harmed, &mut self.history);
+        if monitor.members() >= LARGEST_CLUSTER {
+            self.sights.insert(Sight::LargestCluster);
+        }
+        for effect in effects {
+            match effect {
+                Effect::Send(worker, command) => self.network.command(worker, command),
+                Effect::Disconnect(worker) => self.network.disconnect(worker),
+                Effect::Commit(commit) => {
+                    self.disk.unsynced = Some(commit);
+                    let delay = self.disk.delay(now, &mut self.network.random);
+                    self.network.agenda.after(delay, Happening::Write { term: self.term });
+                }
+                Effect::Notify(Notice::Silent(_)) => _ = self.sights.insert(Sight::SilentWorker),
+                Effect::Notify(_) => {}
+                Effect::End(ending) => self.end(&job, ending),
+            }
+        }
+    }
+
+    /// Goes on to the next job, or submits this one again, as a user would.
+    fn end(&mut self, job: &Oracle, ending: Ending) {
+        match ending {
+            Ending::Done { state, .. } => {
+                job.check_results(&state, self.disk.store(&job.workload));
+                let results_were_lost =
+                    self.network.now() < self.calm_from && self.network.random.one_in(8);
+                self.finished_jobs += usize::from(!results_were_lost);
+            }
+            Ending::Failed(error) if error.message == FATAL_MESSAGE => {
+                self.sights.insert(Sight::FatalError);
+                self.finished_jobs += 1;
+            }
+            Ending::Failed(error) if error.kind == ErrorKind::Interrupted => {
+                self.sights.insert(Sight::SpentBudget);
+            }
+            Ending::Failed(_) | Ending::Stopped(_) => {}
+        }
+        self.plan_a_submission();
+    }
+}
