@@ -1,16 +1,22 @@
 //! Finds and describes the files that a job names.
 
 use std::{
+    collections::BTreeMap,
     fs,
     path::{self, Path, PathBuf},
 };
 
 use croton_graph::{
     Array, Error, Result, ensure, error,
-    job::{Column, ColumnSource, Resolver},
+    job::{Column, ColumnSource, Resolver, Stamp},
 };
 
-use crate::{Reader, source::Source};
+use crate::{
+    Reader,
+    format::safetensors::read_safetensors,
+    source::{Source, read_failure},
+    stamp::Status,
+};
 
 /// How alike two names must be, from 0 to 1, for one to be suggested for the other.
 const MIN_LIKENESS: f64 = 0.6;
@@ -25,10 +31,8 @@ impl Files {
     pub fn new(base_dir: impl Into<PathBuf>) -> Self {
         Self { base_dir: base_dir.into() }
     }
-}
 
-impl Resolver for Files {
-    fn describe(&self, path: &str) -> Result<Column> {
+    fn find(&self, path: &str) -> Result<PathBuf> {
         ensure!(!path.is_empty(), Data, "the path is empty; name a data file");
         let path = path::absolute(self.base_dir.join(path)).map_err(|cause| {
             error!(Data, "cannot find the folder that {path} is relative to: {cause}")
@@ -36,6 +40,13 @@ impl Resolver for Files {
         if let Ok(false) = path.try_exists() {
             return Err(missing(&path));
         }
+        Ok(path)
+    }
+}
+
+impl Resolver for Files {
+    fn describe(&self, path: &str) -> Result<Column> {
+        let path = self.find(path)?;
         describe_file(&path).map_err(|cause| cause.within(path.display()))
     }
 
@@ -48,6 +59,19 @@ impl Resolver for Files {
         reader.check_unchanged()?;
         Ok(array)
     }
+
+    fn load_named(&self, path: &str) -> Result<(BTreeMap<String, Array>, Stamp)> {
+        let path = self.find(path)?;
+        read_named(&path).map_err(|cause| cause.within(path.display()))
+    }
+}
+
+fn read_named(path: &Path) -> Result<(BTreeMap<String, Array>, Stamp)> {
+    let source = Source::open(path)?;
+    let (tensors, stamp) = (read_safetensors(&mut source.stream()?)?, source.stamp()?);
+    let now = Status::of(&source.file.metadata().map_err(read_failure)?);
+    ensure!(now == source.status, Data, "the file changed while it was read; run the job again");
+    Ok((tensors, stamp))
 }
 
 fn describe_file(path: &Path) -> Result<Column> {

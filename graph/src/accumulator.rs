@@ -13,7 +13,8 @@ use crate::{
     tree,
 };
 
-/// What an accumulator gives. Each variant lists the parts of its summary, which have one shape.
+/// What an accumulator gives. Each variant lists the parts of its summary, which have one shape
+/// unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Statistic {
@@ -29,6 +30,9 @@ pub enum Statistic {
     Var { ddof: u32 },
     /// As for `Var`.
     Std { ddof: u32 },
+    /// One int64 count, each column's float64 mean, and for each pair of columns the float64 sum
+    /// of the products of their deviations.
+    Cov { ddof: u32 },
 }
 
 /// The parts that a [`Statistic`] keeps about some batches.
@@ -58,6 +62,16 @@ impl Statistic {
                 let shape = counts.shape().to_vec();
                 vec![counts, Array::new(shape.clone(), means), Array::new(shape, squares)]
             }
+            (Self::Cov { .. }, [m, mean, products], [n, other_mean, _]) => {
+                let (a, b) = (Comoments::of(self, left)?, Comoments::of(self, right)?);
+                ensure!(mean.ty() == other_mean.ty(), Shape, "{}", malformed(self));
+                let (means, sums) = a.merge(b);
+                vec![
+                    add(m, n)?,
+                    Array::new(mean.shape(), means),
+                    Array::new(products.shape(), sums),
+                ]
+            }
             _ => return Err(malformed(self)),
         })
     }
@@ -84,6 +98,11 @@ impl Statistic {
                     summary[0].shape(),
                     variances.map(|v| if root { v.sqrt() } else { v }).collect(),
                 )
+            }
+            (Self::Cov { ddof }, _) => {
+                let Comoments { count, products, .. } = Comoments::of(self, summary)?;
+                let freedom = (count - f64::from(ddof)).max(0.0);
+                Array::new(summary[2].shape(), products.iter().map(|sum| sum / freedom).collect())
             }
             _ => return Err(malformed(self)),
         };
@@ -121,6 +140,41 @@ impl Moments {
 
     fn variance(self, ddof: u32) -> f64 {
         self.squares / (self.count - f64::from(ddof)).max(0.0)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Comoments<'a> {
+    count: f64,
+    means: &'a [f64],
+    products: &'a [f64],
+}
+
+impl<'a> Comoments<'a> {
+    fn of(statistic: Statistic, summary: &'a [Array]) -> Result<Self> {
+        let [count, means, products] = summary else { return Err(malformed(statistic)) };
+        let dtypes = [count, means, products].map(Array::dtype);
+        let is_square = products.shape() == [means.shape(); 2].concat();
+        if dtypes != [DType::Int64, DType::Float64, DType::Float64] || !is_square {
+            return Err(malformed(statistic));
+        }
+        let &[count] = count.elements::<i64>() else { return Err(malformed(statistic)) };
+        Ok(Self { count: count as f64, means: means.elements(), products: products.elements() })
+    }
+
+    /// As [`Moments::merge`], for each pair of columns. The result stays exactly symmetric.
+    fn merge(self, other: Self) -> (Vec<f64>, Vec<f64>) {
+        if self.count == 0.0 || other.count == 0.0 {
+            let only = if self.count == 0.0 { other } else { self };
+            return (only.means.into(), only.products.into());
+        }
+        let share = other.count / (self.count + other.count);
+        let gaps: Vec<_> = other.means.iter().zip(self.means).map(|(b, a)| b - a).collect();
+        let means = self.means.iter().zip(&gaps).map(|(mean, gap)| mean + gap * share);
+        let between =
+            gaps.iter().flat_map(|a| gaps.iter().map(move |b| a * b * self.count * share));
+        let within = self.products.iter().zip(other.products).map(|(a, b)| a + b);
+        (means.collect(), within.zip(between).map(|(within, between)| within + between).collect())
     }
 }
 

@@ -25,6 +25,18 @@ pub(super) fn refusal(head: &[u8]) -> Error {
     error!(Data, "this file is {what}; {remedy}")
 }
 
+/// The refusal of a file that should hold named tensors.
+pub(super) fn not_safetensors(head: &[u8]) -> Error {
+    const SAVE: &str = "save the tensors with `safetensors.torch.save_file`";
+    match identify(head) {
+        (what, CONVERT) => error!(Data, "this file is {what}; {SAVE}"),
+        (_, remedy) if remedy.contains(".npy") => {
+            error!(Data, "this is not a safetensors file; {SAVE}")
+        }
+        _ => refusal(head),
+    }
+}
+
 fn identify(head: &[u8]) -> (&'static str, &'static str) {
     if let Some((_, what, remedy)) = SIGNATURES.iter().find(|(magic, ..)| head.starts_with(magic)) {
         return (what, remedy);

@@ -1,8 +1,94 @@
 //! The safetensors format: a length, a JSON table of contents, then the tensors with no gaps.
 
-use std::{cmp::Reverse, collections::BTreeSet, io::Write};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    io::{Read, Write},
+};
 
-use croton_graph::{Array, DType, Result, ensure, error};
+use croton_graph::{Array, DType, Error, Result, ensure, error};
+use serde_json::{Map, Value};
+
+use super::{HEAD_BYTES, Layout, foreign, read_bytes};
+use crate::source::read_failure;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// Reads every tensor. Memory grows with the bytes that arrive, never with what the header claims.
+pub(crate) fn read_safetensors(stream: &mut dyn Read) -> Result<BTreeMap<String, Array>> {
+    let mut head = Vec::new();
+    stream.take(HEAD_BYTES).read_to_end(&mut head).map_err(read_failure)?;
+    if !matches!(head[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..]) {
+        return Err(foreign::not_safetensors(&head));
+    }
+    let stream = &mut head.chain(stream);
+    let length = u64::from_le_bytes(read_bytes(stream)?);
+    if length > MAX_HEADER_BYTES {
+        return Err(damaged(format_args!("it claims {length} bytes")));
+    }
+    let mut tensors = BTreeMap::new();
+    for (name, layout) in contents(&read_exactly(stream, length)?)? {
+        let bytes = read_exactly(stream, layout.bytes())?;
+        tensors.insert(name, Array::from_bytes(layout.dtype, layout.shape, bytes.into())?);
+    }
+    let is_over = stream.read(&mut [0]).map_err(read_failure)? == 0;
+    ensure!(is_over, Data, "more data follows the last tensor; download or write the file again");
+    Ok(tensors)
+}
+
+fn read_exactly(stream: &mut dyn Read, count: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let found = stream.take(count).read_to_end(&mut bytes).map_err(read_failure)?;
+    ensure!(found as u64 == count, Data, "the file is truncated; download or write it again");
+    bytes.shrink_to_fit();
+    Ok(bytes)
+}
+
+fn damaged(reason: impl std::fmt::Display) -> Error {
+    error!(Data, "the header is damaged: {reason}; download or write the file again")
+}
+
+/// The tensors in the order of their bytes. Each offset counts from the header's end.
+fn contents(header: &[u8]) -> Result<Vec<(String, Layout)>> {
+    let table: Map<String, Value> = serde_json::from_slice(header).map_err(damaged)?;
+    let mut contents = Vec::new();
+    for (name, entry) in table.into_iter().filter(|(name, _)| name != "__metadata__") {
+        let layout = layout_of(&entry).map_err(|cause| cause.within(format_args!("`{name}`")))?;
+        contents.push((name, layout));
+    }
+    contents.sort_by_key(|(_, layout)| (layout.offset, layout.bytes()));
+    let mut end = 0;
+    for (name, layout) in &contents {
+        if layout.offset != end {
+            return Err(damaged(format_args!("there is a gap or an overlap before `{name}`")));
+        }
+        end += layout.bytes();
+    }
+    Ok(contents)
+}
+
+fn layout_of(entry: &Value) -> Result<Layout> {
+    let numbers = |key: &str| -> Option<Vec<usize>> {
+        entry[key].as_array()?.iter().map(|number| number.as_u64()?.try_into().ok()).collect()
+    };
+    let offsets = numbers("data_offsets");
+    let (Some(name), Some(shape), Some(&[start, end])) =
+        (entry["dtype"].as_str(), numbers("shape"), offsets.as_deref())
+    else {
+        return Err(damaged("a tensor needs a dtype, a shape and two offsets"));
+    };
+    let dtype = DType::ALL.into_iter().find(|&dtype| type_name(dtype) == Some(name));
+    let dtype = dtype.ok_or_else(|| error!(Data, "Croton has no dtype {name}; convert it"))?;
+    let layout =
+        Layout { dtype, shape, offset: start as u64, is_big_endian: false, is_column_major: false };
+    layout.check_limits()?;
+    let (ty, needed) = (layout.ty(), layout.bytes());
+    if end.checked_sub(start) != Some(needed as usize) {
+        return Err(damaged(format_args!("{ty} takes {needed} bytes, not {start} to {end}")));
+    }
+    Ok(layout)
+}
 
 /// Writes named tensors. The bytes depend on the set of tensors, not on the order they come in.
 pub fn write_safetensors(out: &mut dyn Write, tensors: &[(&str, &Array)]) -> Result<()> {

@@ -3,6 +3,7 @@
 mod cache;
 mod fixture;
 mod formats;
+mod named;
 mod order;
 mod refusals;
 mod stamps;

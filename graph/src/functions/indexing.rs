@@ -116,7 +116,7 @@ pub fn index(x: &Expr, subscripts: &[Subscript]) -> Result<Expr> {
     pick(&result, &picks, if runs == 1 { first } else { 0 })
 }
 
-pub(super) fn positions(op: &str, indices: &Expr) -> Result<Expr> {
+pub(crate) fn positions(op: &str, indices: &Expr) -> Result<Expr> {
     let dtype = indices.dtype();
     ensure!(
         dtype != DType::Bool,

@@ -1,14 +1,17 @@
 //! What expressions share beyond their values: variables, running statistics and random keys.
 
-use std::collections::HashMap;
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use super::{
     Term,
     rewrite::{Rewriter, inputs_of, needs_batch},
 };
 use crate::{
-    DType, Expr, Operand, Result, TensorType, autodiff, ensure, error, limits::MAX_BUILD_WORK,
-    ops::Input, philox, registry::define_ops,
+    Array, DType, Expr, Operand, Result, TensorType, autodiff, ensure, error,
+    limits::MAX_BUILD_WORK, ops::Input, philox, registry::define_ops,
 };
 
 /// A shared variable.
@@ -32,8 +35,18 @@ pub struct RunningUpdate {
     pub addend: Expr,
 }
 
+/// Starting values by name, which replace those that variables are declared with.
+pub type Starts = Arc<BTreeMap<String, Array>>;
+
+/// Whether `array` may start a variable of type `ty`. Floats of any width may start a float.
+pub fn can_start(array: &Array, ty: &TensorType) -> bool {
+    let (from, to) = (array.dtype(), ty.dtype);
+    array.ty().shape == ty.shape && (from.is_float() && to.is_float() || from.casts_safely_to(to))
+}
+
 #[derive(Debug, Default)]
 pub struct Model {
+    starts: Starts,
     variables: Vec<Declared>,
     positions: HashMap<String, usize>,
     running_updates: Vec<RunningUpdate>,
@@ -43,6 +56,11 @@ pub struct Model {
 }
 
 impl Model {
+    /// A variable that has no fitting value in `starts` keeps its own.
+    pub fn starting_from(starts: Starts) -> Self {
+        Self { starts, ..Self::default() }
+    }
+
     /// In the order of their declaration.
     pub fn variables(&self) -> &[Declared] {
         &self.variables
@@ -148,6 +166,10 @@ impl Model {
             Value,
             "{name:?} cannot name a variable: use letters, digits, `_` and `-`, with dots between"
         );
+        let initial = match self.starts.get(name).filter(|start| can_start(start, initial.ty())) {
+            Some(start) => Expr::constant(start.cast(initial.dtype()))?,
+            None => initial,
+        };
         let value = Expr::input(Input::Variable(name.into()), initial.ty().clone())?;
         self.positions.insert(name.into(), self.variables.len());
         self.variables.push(Declared {

@@ -37,7 +37,18 @@ impl Accumulation {
             Statistic::Sum | Statistic::Min | Statistic::Max => parts[0].dtype(),
             _ => parts[0].dtype().promote(DType::Float64),
         };
-        Ok(Self { statistic, ty: parts[0].ty().with_dtype(dtype), parts })
+        let shaped = &parts[if matches!(statistic, Statistic::Cov { .. }) { 2 } else { 0 }];
+        Ok(Self { statistic, ty: shaped.ty().with_dtype(dtype), parts })
+    }
+
+    /// The covariances of the columns of `x`, whose rows are the observations.
+    pub fn cov(x: &Expr, ddof: u32) -> Result<Self> {
+        let rows = if x.shape().first().is_some_and(Len::depends_on_batch) {
+            Axes::Only(vec![0])
+        } else {
+            Axes::All
+        };
+        Self::new(Measure::Of(Statistic::Cov { ddof }), x, &rows, false)
     }
 }
 
@@ -91,7 +102,24 @@ impl<'a> Batch<'a> {
                 let deviation = x.sub(mean.unreduce(&self.axes, x.shape())?)?;
                 vec![count, mean, self.sum(&deviation.mul(&deviation)?)?]
             }
+            Statistic::Cov { .. } => self.comoments()?,
         })
+    }
+
+    fn comoments(&self) -> Result<Vec<Expr>> {
+        let ty = self.x.ty();
+        ensure!(ty.dtype.kind() != Kind::Complex, DType, "{} has no covariance here", ty.dtype);
+        let is_table = self.axes == [0] && ty.rank() <= 2;
+        ensure!(is_table, Shape, "cov needs [batch] or [batch, columns], but got {ty}");
+        ensure!(self.present.is_none(), Value, "cov cannot skip NaN");
+        let (rows, columns) = (&ty.shape[0], &ty.shape[1..]);
+        let count = Expr::length(rows.clone())?;
+        let divisor = count.cast(DType::Float64)?.broadcast_to(columns)?;
+        let mean = self.total()?.cast(DType::Float64)?.div(divisor)?;
+        let deviation = self.x.cast(DType::Float64)?.sub(mean.broadcast_to(&ty.shape)?)?;
+        let deviation = deviation.reshape(&[rows.clone(), columns.iter().product()])?;
+        let products = deviation.permute(&[1, 0])?.matmul(&deviation)?;
+        Ok(vec![count, mean, products.reshape(&[columns; 2].concat())?])
     }
 
     fn or_else(&self, values: &Expr, missing: f64) -> Result<Expr> {

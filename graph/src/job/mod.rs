@@ -2,6 +2,7 @@
 
 mod accumulation;
 mod builder;
+mod counting;
 mod file;
 mod names;
 mod optimizer;
@@ -18,7 +19,7 @@ pub use optimizer::{Method, Optimizer};
 use serde::{Deserialize, Serialize};
 pub use spec::{Goal, JobSpec, Minimize, PhaseSpec, Refusal, total_steps};
 
-use crate::{Array, DType, Graph, Result, TensorType, accumulator::Statistic, philox};
+use crate::{Array, DType, Graph, Result, TensorType, accumulator::Statistic, error, philox};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -85,6 +86,11 @@ pub trait Resolver {
 
     /// Reads all of an array.
     fn load(&self, column: &Column) -> Result<Array>;
+
+    /// Reads all the tensors of a safetensors file, by name.
+    fn load_named(&self, path: &str) -> Result<(BTreeMap<String, Array>, Stamp)> {
+        Err(error!(Unsupported, "{path} cannot be read here as a file of named tensors"))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

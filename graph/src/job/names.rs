@@ -47,3 +47,17 @@ pub(super) fn check_written_file(file: &str, taken: &mut Vec<String>) -> Result<
     taken.push(path);
     Ok(())
 }
+
+/// Whether `name` fits a pattern in which `*` stands for any text.
+pub(super) fn matches(pattern: &str, name: &str) -> bool {
+    let Some((head, tail)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, tail) = tail.rsplit_once('*').unwrap_or(("", tail));
+    let inner = name.strip_prefix(head).and_then(|rest| rest.strip_suffix(tail));
+    let after = |rest: &'_ str, piece| rest.find(piece).map(|at| at + str::len(piece));
+    inner.is_some_and(|inner| {
+        middle
+            .split('*')
+            .try_fold(0, |done, piece| Some(done + after(&inner[done..], piece)?))
+            .is_some()
+    })
+}

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::{
     Minimize, PhaseSpec,
+    names::matches,
     optimizer::Trained,
     spec::{Checked, Under, require},
 };
@@ -202,18 +203,4 @@ fn check_rows(rows: &Expr) -> Result<()> {
     let is_fixed = !rest.unwrap_or_default().iter().any(Len::depends_on_batch);
     ensure!(is_fixed, Shape, "`write` needs rows of one length, but got {ty}");
     Ok(())
-}
-
-/// Whether `name` fits a pattern in which `*` stands for any text.
-fn matches(pattern: &str, name: &str) -> bool {
-    let Some((head, tail)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, tail) = tail.rsplit_once('*').unwrap_or(("", tail));
-    let inner = name.strip_prefix(head).and_then(|rest| rest.strip_suffix(tail));
-    let after = |rest: &'_ str, piece| rest.find(piece).map(|at| at + str::len(piece));
-    inner.is_some_and(|inner| {
-        middle
-            .split('*')
-            .try_fold(0, |done, piece| Some(done + after(&inner[done..], piece)?))
-            .is_some()
-    })
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{At, Diagnostic, Located, Sources, Span, Statement, Syntax, syntax::Form};
 use crate::{
     Array, Expr, Len, Result, error,
-    functions::{self, Model, Term},
+    functions::{self, Model, Starts, Term},
     registry::{self, Argument, Context, FromArgument, List, Registry, suggestion},
 };
 
@@ -15,6 +15,7 @@ pub(crate) struct Host<'a> {
     pub registry: &'a Registry,
     pub sources: &'a Sources<'a>,
     pub load: &'a dyn Fn(&str) -> Result<Array>,
+    pub starts: &'a Starts,
 }
 
 /// A call whose arguments have their values.
@@ -39,7 +40,7 @@ pub(crate) struct Interpreter<'a> {
 
 impl<'a> Interpreter<'a> {
     pub fn new(host: Host<'a>) -> Self {
-        Self { host, model: Model::default(), names: HashMap::new() }
+        Self { host, model: Model::starting_from(host.starts.clone()), names: HashMap::new() }
     }
 
     /// Gives a value to a name, which may have dots in it.
@@ -52,7 +53,7 @@ impl<'a> Interpreter<'a> {
         self.names.get(name).map(|binding| binding.value.clone()).or_else(variable)
     }
 
-    pub(super) fn place(&self, span: Span) -> String {
+    pub fn place(&self, span: Span) -> String {
         self.host.sources.place(span)
     }
 

@@ -2,7 +2,7 @@
 
 use croton_graph::{Array, DType};
 
-use crate::harness::{Memory, assert_close, job_text};
+use crate::harness::{Memory, assert_close, job_text, run};
 
 #[track_caller]
 fn check(x: &Array, accumulator: &str, dtype: DType, expected: &[f64]) {
@@ -60,4 +60,60 @@ fn a_value_without_rows_is_taken_element_by_element() {
     // The batches' means are 2, for two rows, and 8.
     let text = job_text("", "batch = 2\naccumulate.a = 'var(mean(x[:, 0]))'");
     Memory(vec![("x", x)]).run(&text).assert_close("d.a", &[8.0], 1e-15);
+}
+
+#[test]
+fn covariances_merge_without_cancelling() {
+    let x = Array::new([3, 2], vec![1e9 + 1.0, 4.0, 1e9 + 2.0, 0.0, 1e9 + 6.0, -1.0]);
+    check(&x, "cov(x)", DType::Float64, &[7.0, -5.5, -5.5, 7.0]);
+    check(&x, "cov(x[:, 1], ddof=0)", DType::Float64, &[14.0 / 3.0]);
+    check(&Array::vector(vec![3u8]), "cov(x)", DType::Float64, &[f64::NAN]);
+}
+
+#[test]
+fn a_bin_holds_its_lower_edge_and_the_last_both() {
+    let x = Array::vector(vec![-0.1, 0.0, 0.5, 1.0, 2.0, 3.0, 3.1, f64::NAN, f64::INFINITY]);
+    check(&x, "histogram(x, 3, 0, 3)", DType::Int64, &[2.0, 1.0, 2.0]);
+    check(
+        &Array::new([2, 2], vec![0u8, 127, 128, 255]),
+        "histogram(x, 2, 0, 256)",
+        DType::Int64,
+        &[2.0; 2],
+    );
+    // As float64s, 0.3 is below the edge 3 * 0.1, and as float32s they are equal.
+    let counts = |bin: usize| Vec::from_iter((0..10).map(|at| f64::from(at == bin)));
+    check(&Array::vector(vec![0.3f64]), "histogram(x, 10, 0, 1)", DType::Int64, &counts(2));
+    check(&Array::vector(vec![0.3f32]), "histogram(x, 10, 0, 1)", DType::Int64, &counts(3));
+}
+
+#[test]
+fn a_confusion_matrix_has_a_row_for_each_label() {
+    let x = Array::new([4, 2], vec![0u8, 1, 0, 1, 1, 1, 2, 0]);
+    let expected = [0.0, 2.0, 0.0, 0.0, 1.0, 0.0, 1.0, 0.0, 0.0];
+    check(&x, "confusion(x[:, 0], x[:, 1], 3)", DType::Int64, &expected);
+    check(&x, "confusion(x[:, 0] > 0, x[:, 1] > 0, 2)", DType::Int64, &[0.0, 2.0, 1.0, 1.0]);
+
+    let text = job_text("", "accumulate.a = 'confusion(x[:, 1], x[:, 0], 2)'");
+    let message = run(&Memory(vec![("x", x)]).compile(&text)).unwrap_err().message;
+    assert!(message.starts_with("confusion at job.toml:8:17: index 2 is out"), "{message}");
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    let files = Memory(vec![("x", Array::new([2, 2], vec![0f32; 4]))]);
+    for (accumulator, phrase) in [
+        ("cov(x.T)", "cov needs [batch] or [batch, columns]"),
+        ("cov(x[:, None])", "cov needs [batch] or [batch, columns]"),
+        ("cov(1.0)", "cov needs [batch] or [batch, columns]"),
+        ("histogram(x, 0, 0, 1)", "`bins` must be from 1"),
+        ("histogram(x, 2, 1, 1)", "`low` below"),
+        ("histogram(x, 2, 0, inf)", "`low` below"),
+        ("histogram(x, 100, 1e8, 1e8 + 1)", "cannot tell apart"),
+        ("confusion(row, x, 2)", "a guess for each label"),
+        ("confusion(x, x, 2)", "needs integers"),
+    ] {
+        let text = job_text("", &format!("accumulate.a = '{accumulator}'"));
+        let message = files.compile_with(&text, &[]).unwrap_err().message;
+        assert!(message.contains(phrase), "{message}");
+    }
 }

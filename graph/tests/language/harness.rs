@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use croton_graph::{
     Array, Graph, Len, Result, error,
-    job::{self, Column, ColumnSource, Compiled, Job, JobFile, Resolver, Role, When},
+    job::{self, Column, ColumnSource, Compiled, Job, JobFile, Resolver, Role, Stamp, When},
     ops::{Input, Movement, Op},
     reference::{self, Alone},
     registry::Registry,
@@ -23,6 +23,16 @@ impl Resolver for Memory {
     fn load(&self, column: &Column) -> Result<Array> {
         let ColumnSource::Inline(array) = &column.source else { panic!("all files are inline") };
         Ok(array.clone())
+    }
+
+    /// The file `path` holds the arrays named `path/NAME`.
+    fn load_named(&self, path: &str) -> Result<(BTreeMap<String, Array>, Stamp)> {
+        let inside = self.0.iter().filter_map(|(name, array)| {
+            Some((name.strip_prefix(path)?.strip_prefix('/')?.to_string(), array.clone()))
+        });
+        let tensors: BTreeMap<_, _> = inside.collect();
+        let stamp = Stamp(format!("{tensors:?}"));
+        Ok((tensors, stamp))
     }
 }
 

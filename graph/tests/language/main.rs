@@ -5,6 +5,7 @@ mod docs;
 mod errors;
 mod gradients;
 mod harness;
+mod init;
 mod jobs;
 mod layers;
 mod optimizers;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::document::{Item, Value};
-use crate::job::{Column, ColumnSource};
+use crate::job::{Column, ColumnSource, Stamp};
 
 struct Hasher(blake3::Hasher);
 
@@ -41,8 +41,12 @@ impl Hasher {
     }
 }
 
-/// `files` are by their paths as the job spells them.
-pub(super) fn identity(document: &Item, files: &BTreeMap<String, Column>) -> String {
+/// `files` are by their paths as the job spells them. `init` is the stamp of that key's file.
+pub(super) fn identity(
+    document: &Item,
+    files: &BTreeMap<String, Column>,
+    init: Option<&Stamp>,
+) -> String {
     let mut hasher = Hasher(blake3::Hasher::new_derive_key("croton job identity 1"));
     hasher.item(document);
     for (path, column) in files {
@@ -55,6 +59,9 @@ pub(super) fn identity(document: &Item, files: &BTreeMap<String, Column>) -> Str
                 hasher.field(b'v', array.bytes());
             }
         }
+    }
+    if let Some(stamp) = init {
+        hasher.field(b'w', stamp.0.as_bytes());
     }
     hasher.0.finalize().to_hex().to_string()
 }

@@ -3,6 +3,7 @@
 mod data;
 mod document;
 mod identity;
+mod init;
 mod overrides;
 mod phases;
 mod scopes;
@@ -10,6 +11,7 @@ mod strings;
 
 use data::Files;
 use document::{Item, Toml};
+use init::Init;
 use phases::Reader;
 use scopes::Scopes;
 
@@ -29,7 +31,7 @@ use crate::{
 
 const VERSION: u64 = 1;
 const KEYS: &[&str] =
-    &["version", "seed", "epochs", "shards", "graph", "data", "phase", "stop", "keep"];
+    &["version", "seed", "epochs", "shards", "init", "graph", "data", "phase", "stop", "keep"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct JobFile<'a> {
@@ -67,14 +69,17 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
         for (setting, base) in file.overrides.iter().zip(bases) {
             overrides::apply(&mut document, setting, base)?;
         }
+        check_version(&document)?;
+        document.allow_only("a job", KEYS)?;
+        let init = document.optional("init", |item| Init::read(item, resolver))?;
+        let starts = &init.as_ref().map(|init| init.starts.clone()).unwrap_or_default();
         let files = Files::new(resolver);
-        let host = Host { registry, sources: &sources, load: &|path| files.load(path) };
+        let host = Host { registry, sources: &sources, load: &|path| files.load(path), starts };
         let (job, values) = read(&document, host, &files)?;
-        Ok(Compiled {
-            job,
-            identity: identity::identity(&document, &files.into_described()),
-            values,
-        })
+        init.iter().try_for_each(|init| init.check(&job.variables))?;
+        let stamp = init.as_ref().map(|init| &init.stamp);
+        let identity = identity::identity(&document, &files.into_described(), stamp);
+        Ok(Compiled { job, identity, values })
     });
     compiled.map_err(|diagnostic| sources.render(diagnostic))
 }
@@ -84,8 +89,6 @@ fn read(
     host: Host<'_>,
     files: &Files<'_>,
 ) -> Located<(Job, Vec<(String, TensorType)>)> {
-    check_version(document)?;
-    document.allow_only("a job", KEYS)?;
     let locate = |Refusal { key, error }| -> Diagnostic { error.at(document.span_of(&key)) };
     let seed = document.optional("seed", Item::natural)?.unwrap_or(0);
     let epochs = document.optional("epochs", Item::natural)?.unwrap_or(1);

@@ -1,8 +1,10 @@
 //! The `[[phase]]` tables.
 
+use std::sync::Arc;
+
 use super::document::{Item, Value};
 use crate::{
-    Expr, Len, Result,
+    Expr, Len, Origin, Result,
     accumulator::Statistic,
     error,
     functions::{Axes, Model, Term},
@@ -175,13 +177,46 @@ impl Reader<'_, '_> {
             ("min", Measure::Of(Statistic::Min)),
             ("max", Measure::Of(Statistic::Max)),
         ];
-        let Some(&(_, measure)) = measures.iter().find(|(name, _)| *name == call.op) else {
-            let (op, remedy) = (&call.op, one_of(&call.op, measures.map(|(name, _)| name)));
-            let rule = "the outermost call names the accumulator";
-            return Err(error!(Value, "{rule}, and `{op}` is none{remedy}").at(call.op_span));
+        let op = call.op.clone();
+        let accumulation = match op.as_str() {
+            "cov" => cov(call),
+            "histogram" => histogram(call),
+            "confusion" => confusion(call),
+            _ => match measures.iter().find(|(name, _)| *name == op) {
+                Some(&(_, measure)) => accumulate(measure, call),
+                None => {
+                    let names = measures.iter().map(|(name, _)| *name);
+                    let remedy = one_of(&op, names.chain(["cov", "histogram", "confusion"]));
+                    let rule = "the outermost call names the accumulator";
+                    let error = error!(Value, "{rule}, and `{op}` is none{remedy}");
+                    return Err(error.at(call.op_span));
+                }
+            },
         };
-        accumulate(measure, call).at(syntax.span)
+        let accumulation = accumulation.at(syntax.span)?;
+        let origin = Arc::new(Origin { op, place: self.interpreter.place(syntax.span) });
+        accumulation.parts.iter().for_each(|part| part.label(&origin));
+        Ok(accumulation)
     }
+}
+
+fn cov(call: Call) -> Result<Accumulation> {
+    let signature = Signature::new(&call.op, &["x", "ddof=1"]);
+    let mut arguments = signature.bind(call.positional, call.keywords)?;
+    Accumulation::cov(&arguments.take()?, arguments.take()?)
+}
+
+fn histogram(call: Call) -> Result<Accumulation> {
+    let signature = Signature::new(&call.op, &["x", "bins", "low", "high"]);
+    let mut arguments = signature.bind(call.positional, call.keywords)?;
+    let (x, bins) = (arguments.take()?, arguments.take()?);
+    Accumulation::histogram(&x, bins, [arguments.take()?, arguments.take()?])
+}
+
+fn confusion(call: Call) -> Result<Accumulation> {
+    let signature = Signature::new(&call.op, &["y", "guess", "classes"]);
+    let mut arguments = signature.bind(call.positional, call.keywords)?;
+    Accumulation::confusion(&arguments.take()?, &arguments.take()?, arguments.take()?)
 }
 
 fn accumulate(mut measure: Measure, call: Call) -> Result<Accumulation> {
