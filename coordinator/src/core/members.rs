@@ -13,7 +13,7 @@ pub(super) struct Member {
     pub(super) hello: Hello,
     pub(super) pulse: Pulse,
     heard_at: Time,
-    /// When it last computed, received a tensor, or reported.
+    /// When it last computed, received a tensor, reported, or was given work.
     pub(super) active_at: Time,
 }
 
@@ -66,6 +66,10 @@ impl Members {
             self.draining.insert(worker);
         }
         true
+    }
+
+    pub(super) fn note_new_work(&mut self, now: Time, worker: WorkerId) {
+        self.all.entry(worker).and_modify(|member| member.active_at = now);
     }
 
     /// Leaves `absence` out of every member's silence.

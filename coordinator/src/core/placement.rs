@@ -188,11 +188,12 @@ impl Placement {
         };
         self.next_span += 1;
         for (rank, &worker) in gang.iter().enumerate() {
+            cx.members.note_new_work(cx.now, worker);
             if self.has_the_job.insert(worker) {
                 cx.send(worker, Command::Load(work.submission.clone()));
             }
             cx.send(worker, Command::Run(Span { rank, ..span.clone() }));
         }
-        self.flights.push_back(Flight::new(span, gang.to_vec(), cx.now));
+        self.flights.push_back(Flight::new(span, gang.to_vec()));
     }
 }

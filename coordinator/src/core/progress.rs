@@ -30,11 +30,9 @@ pub(super) fn measure(
 
 /// The time allowed, if every worker with a span has been waiting for longer than that.
 pub(super) fn stall(cx: &Context<'_>, state: &State, placement: &Placement) -> Option<Duration> {
-    let flights = placement.flights().iter();
     // Those whose results are in count too: the others may have been waiting for them until now.
-    let workers = flights.clone().flat_map(|own| &own.gang).filter_map(|&id| cx.members.get(id));
-    let signs = workers.map(|member| member.active_at).chain(flights.map(|own| own.issued_at));
-    let last_sign = signs.max()?;
+    let workers = placement.flights().iter().flat_map(|own| &own.gang);
+    let last_sign = workers.filter_map(|&id| Some(cx.members.get(id)?.active_at)).max()?;
     let bytes: usize = state.variables.iter().map(|variable| variable.value.bytes().len()).sum();
     let transfer = bytes as f64 * placement.width() as f64 / SLOWEST_BYTES_PER_SECOND;
     let patience = cx.settings.heartbeat_timeout * 3 / 2 + Duration::from_secs_f64(transfer);

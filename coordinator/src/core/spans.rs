@@ -5,14 +5,13 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 use croton_graph::{Array, Result, ensure, error, job::Job};
 use croton_proto::{Slice, Span, SpanResult, WorkerId};
 
-use super::{Time, commits::Commits, members::Members};
+use super::{commits::Commits, members::Members};
 use crate::state::{Chunk, Position, State, Tally, Versioned};
 
 /// A span whose results are not all in.
 pub(super) struct Flight {
     pub(super) id: u64,
     pub(super) batches: Range<usize>,
-    pub(super) issued_at: Time,
     /// The workers, by rank, which is also in order of id.
     pub(super) gang: Vec<WorkerId>,
     /// Whether a worker has finished its batches.
@@ -23,9 +22,9 @@ pub(super) struct Flight {
 }
 
 impl Flight {
-    pub(super) fn new(span: Span, gang: Vec<WorkerId>, issued_at: Time) -> Self {
+    pub(super) fn new(span: Span, gang: Vec<WorkerId>) -> Self {
         let Span { id, batches, keeps_rows, .. } = span;
-        Self { id, batches, issued_at, gang, ended: false, keeps_rows, results: BTreeMap::new() }
+        Self { id, batches, gang, ended: false, keeps_rows, results: BTreeMap::new() }
     }
 
     pub(super) fn rank(&self, worker: WorkerId) -> Option<usize> {
