@@ -139,7 +139,7 @@ impl Log {
 
     /// Adds a commit, and forgets all of its job's but the one before it.
     pub(super) fn append(&mut self, commit: &Commit, record: &StateRecord) -> io::Result<()> {
-        let (job, number, term) = (&commit.job, commit.id.number as i64, self.term as i64);
+        let (job, number, term) = (&commit.job, commit.id.number as i64, commit.id.term as i64);
         let log = self
             .database
             .transaction_with_behavior(TransactionBehavior::Immediate)
@@ -171,6 +171,11 @@ impl Log {
             let (record, checksum) = row.map_err(io_error)?;
             checked::<PassRecord>(&record, &checksum).map(Pass::from)
         };
-        rows.map_err(io_error)?.map(pass).collect()
+        let passes = rows.map_err(io_error)?.map(pass).collect::<io::Result<Vec<_>>>()?;
+        if passes.len() as u64 != count {
+            let message = format!("its log holds {} of {count} passes", passes.len());
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+        }
+        Ok(passes)
     }
 }

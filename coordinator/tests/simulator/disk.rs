@@ -13,10 +13,12 @@ use crate::{random::Random, workload::Workload};
 
 pub const BROKEN_DISK_MESSAGE: &str = "input/output error";
 
-/// One job's last two commits.
+/// One job's store, as of its last commit and of the one before.
 struct Kept {
     last: MemoryStore,
     before: Option<MemoryStore>,
+    /// All that led up to `last`.
+    commits: Vec<Arc<Commit>>,
 }
 
 #[derive(Default)]
@@ -36,12 +38,16 @@ impl Disk {
     }
 
     fn kept(&mut self, workload: &Workload) -> &mut Kept {
-        let empty = || Kept { last: MemoryStore::new(0), before: None };
+        let empty = || Kept { last: MemoryStore::new(0), before: None, commits: Vec::new() };
         self.jobs.entry(workload.id.clone()).or_insert_with(empty)
     }
 
     pub fn store(&mut self, workload: &Workload) -> &mut MemoryStore {
         &mut self.kept(workload).last
+    }
+
+    pub fn commits(&mut self, workload: &Workload) -> &[Arc<Commit>] {
+        &self.kept(workload).commits
     }
 
     /// The last commit's number and state, as the driver would start from them.
@@ -70,12 +76,16 @@ impl Disk {
         let kept = self.kept(workload);
         kept.before = Some(kept.last.clone());
         kept.last.commit(&workload.job, &commit).expect("the store refused a commit");
+        kept.commits.push(commit);
         Ok(())
     }
 
     /// Makes the job fall back one commit, and says whether it had one to fall back on.
     pub fn damage_last_commit(&mut self, workload: &Workload) -> bool {
         let kept = self.kept(workload);
-        kept.before.take().map(|before| kept.last = before).is_some()
+        let Some(before) = kept.before.take() else { return false };
+        kept.last = before;
+        kept.commits.pop();
+        true
     }
 }

@@ -15,6 +15,7 @@ mod monitor;
 mod network;
 mod oracle;
 mod random;
+mod state_folder;
 mod worker;
 mod workload;
 mod world;
