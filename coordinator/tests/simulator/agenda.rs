@@ -48,6 +48,7 @@ pub enum Stimulus {
     Met(Fence, u64),
     PeerLinkBroke(Fence),
     Terminate,
+    Thaw,
 }
 
 #[derive(Default)]

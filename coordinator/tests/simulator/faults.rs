@@ -125,7 +125,7 @@ impl World {
             (Fault::LongKernel, _) => {
                 worker.engine.long_kernel = self.settings.heartbeat_timeout * 3;
             }
-            (Fault::Freeze, _) => worker.frozen_until = worker.frozen_until.max(until),
+            (Fault::Freeze, _) => worker.freeze(network, until),
             (Fault::Partition, _) => {
                 (cuts.reports, cuts.commands, cuts.pulses) = (until, until, until);
             }

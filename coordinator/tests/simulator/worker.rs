@@ -21,7 +21,9 @@ pub struct Worker {
     /// Whether it has been killed or told to leave.
     pub doomed: bool,
     pub alive: bool,
-    pub frozen_until: Time,
+    frozen_until: Time,
+    /// What came while it was frozen, in order.
+    backlog: Vec<Stimulus>,
 }
 
 impl Worker {
@@ -37,6 +39,7 @@ impl Worker {
             doomed: false,
             alive: true,
             frozen_until: Time::ZERO,
+            backlog: Vec::new(),
         };
         worker.dial_soon(network);
         worker
@@ -56,14 +59,26 @@ impl Worker {
         }
     }
 
+    pub fn freeze(&mut self, network: &mut Network, until: Time) {
+        self.frozen_until = self.frozen_until.max(until);
+        network.agenda.at(until, Happening::Worker(self.process, Stimulus::Thaw));
+    }
+
     pub fn react(&mut self, network: &mut Network, jobs: &[Rc<Oracle>], stimulus: Stimulus) {
+        self.backlog.push(stimulus);
+        if network.now() >= self.frozen_until {
+            for stimulus in std::mem::take(&mut self.backlog) {
+                self.handle(network, jobs, stimulus);
+            }
+        }
+    }
+
+    fn handle(&mut self, network: &mut Network, jobs: &[Rc<Oracle>], stimulus: Stimulus) {
         if !self.alive {
             return;
         }
-        if network.now() < self.frozen_until {
-            return network.agenda.at(self.frozen_until, Happening::Worker(self.process, stimulus));
-        }
         match stimulus {
+            Stimulus::Thaw => {}
             Stimulus::Dial => self.dial(network),
             Stimulus::Command(link, _) if network.is_severed(link) => {}
             Stimulus::Command(link, _) | Stimulus::Closed(link) | Stimulus::Beat(link)
