@@ -7,7 +7,10 @@ use std::time::{Duration, Instant};
 use croton_device::{Config, Executor, InPlace, Linker};
 use croton_graph::{
     Array, DType, Expr, Graph, Operand, Result, TensorType, autodiff,
-    ops::{CompareOp, Input, Matmul, Movement, PerShard, Placed, ReduceOp, UnaryOp},
+    ops::{
+        CompareOp, Convolution, ConvolutionForm, Input, Matmul, Movement, PerShard, Placed,
+        Pooling, PoolingForm, Precision, ReduceOp, UnaryOp, Window,
+    },
     philox,
     reference::Alone,
 };
@@ -34,7 +37,7 @@ fn input(index: usize, dtype: DType, shape: &[usize]) -> Result<Expr> {
 
 /// `layout` has `n` for a plain factor and `t` for a transposed one.
 fn product(dtype: DType, layout: &str, [m, k, n]: [usize; 3], shards: usize) -> Result<Case> {
-    let op = Matmul { transpose_a: layout.starts_with('t'), transpose_b: layout.ends_with('t') };
+    let op = Matmul::new(layout.starts_with('t'), layout.ends_with('t'));
     let a = input(0, dtype, &if op.transpose_a { [k, m] } else { [m, k] })?;
     let b = input(1, dtype, &if op.transpose_b { [n, k] } else { [k, n] })?;
     let [_, k_of_a, k_of_b, _] = op.axes(2);
@@ -70,7 +73,7 @@ fn training_step() -> Result<Case> {
         }
         let weights = input(3 * variables.len(), DType::Float32, &[to, from])?;
         let bias = input(3 * variables.len() + 3, DType::Float32, &[to])?;
-        x = x.matmul_with(&weights, Matmul { transpose_a: false, transpose_b: true })?;
+        x = x.matmul_with(&weights, Matmul::new(false, true))?;
         x = x.add(bias.broadcast_to(x.shape())?)?;
         variables.extend([weights, bias]);
     }
@@ -82,6 +85,38 @@ fn training_step() -> Result<Case> {
         outputs.extend(adam(outputs.len(), variable, gradient)?);
     }
     Ok(Case { in_place: outputs.len(), ..Case::new("training step", outputs) })
+}
+
+/// The three forms of a convolution, with a square window over square images, in four shards.
+fn convolutions([n, channels, side]: [usize; 3], filters: usize, size: usize) -> Result<[Case; 3]> {
+    let x = input(0, DType::Float32, &[n, channels, side, side])?;
+    let w = input(1, DType::Float32, &[filters, channels, size, size])?;
+    let (window, precision) = (Window::dense([size; 2]), Precision::Float32);
+    let op = |form| Convolution { form, window, groups: 1, precision };
+    let features = Expr::apply(op(ConvolutionForm::Features), &[&x, &w])?;
+    let g = Expr::input(Input::Parameter(2), features.ty().clone())?;
+    let images = Expr::apply(op(ConvolutionForm::Images([side.into(), side.into()])), &[&g, &w])?;
+    let (op, axes) = (Box::new(op(ConvolutionForm::Weights).into()), vec![Some(0); 2]);
+    let cut = PerShard { op, axes, rows: n, shard_rows: n.div_ceil(4), combine: ReduceOp::Sum };
+    let weights = Expr::apply(Placed::PerShard(cut), &[&x, &g])?;
+    let flops = Some(2 * features.ty().count().fixed()? * channels * size * size);
+    let case = |form: &str, result: &Expr| -> Result<Case> {
+        let name = format!("conv {form} {n}x{channels}x{side}x{side} {filters}x{size}x{size}");
+        Ok(Case { flops, ..Case::new(&name, vec![corner(result)?]) })
+    };
+    Ok([case("features", &features)?, case("images", &images)?, case("weights", &weights)?])
+}
+
+fn max_pooling(shape: [usize; 4]) -> Result<[Case; 2]> {
+    let x = input(0, DType::Float32, &shape)?;
+    let window = Window { stride: [2; 2], ..Window::dense([2; 2]) };
+    let pooled = x.window_max(window)?;
+    let g = Expr::input(Input::Parameter(1), pooled.ty().clone())?;
+    let routed = Expr::apply(Pooling { form: PoolingForm::Route, window }, &[&x, &g])?;
+    Ok([
+        Case::new(&format!("pool max {shape:?}"), vec![corner(&pooled)?]),
+        Case::new(&format!("pool route {shape:?}"), vec![corner(&routed)?]),
+    ])
 }
 
 fn log_sum_exp(x: &Expr) -> Result<Expr> {
@@ -106,7 +141,7 @@ fn cases() -> Result<Vec<Case>> {
     let (weights, gradient) = (input(0, Float32, &[1_333_770])?, input(3, Float32, &[1_333_770])?);
     let update = adam(0, &weights, &gradient)?.to_vec();
     let square = input(0, Float32, &[2048, 2048])?;
-    Ok(vec![
+    let mut cases = vec![
         product(Float32, "nt", [256, 784, 1024], 1)?,
         product(Float32, "nt", [256, 1024, 512], 1)?,
         product(Float32, "nt", [256, 512, 10], 1)?,
@@ -130,7 +165,12 @@ fn cases() -> Result<Vec<Case>> {
         Case::new("log-sum-exp 65536x10", vec![log_sum_exp(&input(0, Float32, &[65536, 10])?)?]),
         Case::new("transpose 2048x2048", vec![corner(&square.permute(&[1, 0])?)?]),
         Case::new("uniform 2048x2048", vec![corner(&Expr::uniform(0, square.ty().clone())?)?]),
-    ])
+    ];
+    cases.extend(convolutions([128, 1, 28], 32, 5)?);
+    cases.extend(convolutions([128, 32, 12], 64, 5)?);
+    cases.extend(convolutions([16, 128, 30], 128, 3)?);
+    cases.extend(max_pooling([128, 32, 24, 24])?);
+    Ok(cases)
 }
 
 fn time(executor: &mut Executor, case: &Case) -> Result<()> {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use croton_graph::{
     DType,
-    ops::{Elementwise, IndexLayout, Indexing, ReduceOp},
+    ops::{Convolution, Elementwise, IndexLayout, Indexing, Pooling, Precision, ReduceOp},
 };
 
 #[derive(Clone, Debug)]
@@ -19,6 +19,16 @@ pub enum Kernel {
     Matmul {
         chain: usize,
     },
+    /// Reads the op's inputs, already rounded and none empty. Its images, read or written, include
+    /// their padding. For the weights, each `chain` images make one chain, and the chains are added
+    /// in the fixed tree.
+    Convolution {
+        op: Convolution,
+        chain: usize,
+    },
+    Pooling(Pooling),
+    /// Reads float32s.
+    Round(Precision),
     /// Reads `[outer, len, inner]`, and works along the middle axis.
     Scan(Scan),
     /// Reads a table and indices.

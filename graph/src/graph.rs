@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Error, Expr, Len, Origin, Result, Symbol, TensorType, ensure,
     limits::MAX_NODES,
-    ops::{Input, Op, Source},
+    ops::{Input, Op, Precision, Source},
 };
 
 /// An output of a node.
@@ -146,6 +146,13 @@ impl Graph {
             bound.push(node.op.bind(value_of)?, node.inputs.clone(), node.origin.clone())?;
         }
         bound.with_outputs(self.outputs.clone())
+    }
+
+    /// The graph with all its products at this precision.
+    pub fn with_precision(&self, precision: Precision) -> Self {
+        let mut graph = self.clone();
+        graph.nodes.iter_mut().for_each(|node| node.op = node.op.with_precision(precision));
+        graph
     }
 
     /// Drops the nodes that neither reach an output nor send anything.

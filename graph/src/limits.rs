@@ -20,6 +20,8 @@ pub const MAX_SYMBOLIC_AXES: usize = 4;
 pub const MAX_LENGTH_FORMULA: usize = 256;
 /// Nodes and list items visited while one model is built, since a few lines can ask for many.
 pub const MAX_BUILD_WORK: usize = 2_000_000;
+/// A sliding window's size, stride, dilation and padding, along one axis.
+pub const MAX_WINDOW: usize = 1 << 20;
 /// Bins of a histogram, and classes of a confusion matrix.
 pub const MAX_BINS: usize = 65_536;
 /// Phases of one job, and datasets of one job.

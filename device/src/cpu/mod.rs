@@ -3,12 +3,15 @@
 //! Threads, vector width and block sizes decide only which core computes an element, and when. The
 //! order of every sum comes from the kernel's description.
 
+mod convolution;
 mod fused;
 mod host;
 mod index;
 mod matmul;
 mod memory;
 mod pool;
+mod pooling;
+mod round;
 mod scan;
 mod simd;
 mod source;
@@ -131,6 +134,11 @@ impl Device for Cpu {
             Kernel::Matmul { chain } => {
                 Box::new(matmul::Product::new([&reads[0], &reads[1], result], chain, target)?)
             }
+            Kernel::Convolution { ref op, chain } => {
+                convolution::compile(op, chain, [&reads[0], &reads[1], result], target)?
+            }
+            Kernel::Pooling(ref op) => Box::new(pooling::Pooler::new(op, reads, result, target)?),
+            Kernel::Round(precision) => Box::new(round::Round { precision, count: result.count() }),
             Kernel::Scan(scan) => Box::new(scan::Scanner::new(scan, &reads[0])),
             Kernel::Gather { indexing, layout } => {
                 Box::new(index::Gather::new(indexing, layout, result.dtype))

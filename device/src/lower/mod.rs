@@ -8,6 +8,7 @@ mod group;
 mod ops;
 mod outputs;
 mod shards;
+mod windows;
 
 use std::collections::HashMap;
 

@@ -2,7 +2,10 @@
 
 use croton_graph::{
     Array, DType, Node, Result, Scalar, Value,
-    ops::{Elementwise, Index, Matmul, Movement, Op, Part, Placed, Reduction, Source, Stride},
+    ops::{
+        Elementwise, Index, Matmul, Movement, Op, Part, Placed, Precision, Reduction, Source,
+        Stride,
+    },
 };
 
 use super::{Home, Lowering, fusion::is_real, shards::Sharded};
@@ -20,6 +23,8 @@ impl Lowering<'_> {
             Op::Source(source) => self.source(source, node)?,
             Op::Movement(movement) => self.movement(movement, node)?,
             Op::Matmul(matmul) => self.matmul(*matmul, node, &sharded)?,
+            Op::Convolution(convolution) => self.convolution(convolution, node, &sharded)?,
+            Op::Pooling(pooling) => self.pooling(pooling, node)?,
             Op::Index(index) if real || matches!(index, Index::Gather(_)) => {
                 self.index(index, node, &sharded)?
             }
@@ -63,12 +68,17 @@ impl Lowering<'_> {
         clean
     }
 
-    fn zeros(&mut self, dtype: DType, shape: &[usize]) -> View {
+    pub(super) fn zeros(&mut self, dtype: DType, shape: &[usize]) -> View {
         self.constant(Array::full(dtype, &[], Scalar::Unsigned(0))).repeat(shape)
     }
 
     /// Adds a kernel that writes the node's one output.
-    fn kernel_for(&mut self, node: &Node, kernel: Kernel, reads: Vec<View>) -> Result<View> {
+    pub(super) fn kernel_for(
+        &mut self,
+        node: &Node,
+        kernel: Kernel,
+        reads: Vec<View>,
+    ) -> Result<View> {
         let result = self.temporary_for(&node.types[0])?;
         self.launch(kernel, reads, vec![result.clone()]);
         Ok(result)
@@ -147,10 +157,24 @@ impl Lowering<'_> {
         }
     }
 
+    /// A dense copy of a product's input, if this precision changes it.
+    pub(super) fn rounded(&mut self, input: Value, precision: Precision) -> Result<Option<View>> {
+        let ty = self.graph.ty(input);
+        if !precision.rounds(ty.dtype) {
+            return Ok(None);
+        }
+        let (exact, rounded) = (self.dense(input)?, self.temporary_for(ty)?);
+        self.launch(Kernel::Round(precision), vec![exact], vec![rounded.clone()]);
+        Ok(Some(rounded))
+    }
+
     fn matmul(&mut self, matmul: Matmul, node: &Node, sharded: &Sharded<'_>) -> Result<View> {
         let ty = &node.types[0];
         let rank = ty.rank();
-        let (mut a, mut b) = (self.strided(node.inputs[0])?, self.strided(node.inputs[1])?);
+        let mut factor = |input: Value| {
+            self.rounded(input, matmul.precision)?.map_or_else(|| self.strided(input), Ok)
+        };
+        let (mut a, mut b) = (factor(node.inputs[0])?, factor(node.inputs[1])?);
         for (view, transposed) in [(&mut a, matmul.transpose_a), (&mut b, matmul.transpose_b)] {
             if transposed {
                 view.axes.swap(rank - 2, rank - 1);

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use croton_graph::{
     Graph, Kind, Node, Result, Value,
-    ops::{Index, Op, PerShard, Placed, ReduceOp, Reduction},
+    ops::{ConvolutionForm, Index, Op, PerShard, Placed, ReduceOp, Reduction},
 };
 
 /// An op as a kernel runs it.
@@ -37,6 +37,9 @@ fn cuts_into_runs(graph: &Graph, node: &Node, cut: &PerShard) -> bool {
         Op::Matmul(matmul) => {
             let [_, k_of_a, k_of_b, _] = matmul.axes(first.rank());
             (ReduceOp::Sum, vec![Some(k_of_a), Some(k_of_b)])
+        }
+        Op::Convolution(op) if op.form == ConvolutionForm::Weights => {
+            (ReduceOp::Sum, vec![Some(0); 2])
         }
         Op::Reduction(Reduction::Reduce { op, axes }) => (*op, vec![Some(axes[0])]),
         Op::Index(Index::ScatterAdd { indexing, .. }) if indexing.batch_axes == 0 => {

@@ -95,9 +95,8 @@ impl Grower {
                 case.try_apply(Movement::Broadcast(lengths(&shape)), &[aligned])
             }
             12 if count < 2000 => {
-                let square =
-                    case.try_apply(Matmul { transpose_a: false, transpose_b: true }, &[x, y])?;
-                case.try_apply(Matmul { transpose_a: true, transpose_b: false }, &[square, x])
+                let square = case.try_apply(Matmul::new(false, true), &[x, y])?;
+                case.try_apply(Matmul::new(true, false), &[square, x])
             }
             13 => {
                 case.send(x);

@@ -7,3 +7,4 @@ mod graphs;
 mod ops;
 mod planning;
 mod random;
+mod windows;

@@ -4,8 +4,8 @@ use croton_device::{Executor, Linker};
 use croton_graph::{
     Array, DType, ErrorKind, Kind, TensorType,
     ops::{
-        BinaryOp, CompareOp, Elementwise, Index, Indexing, Matmul, Movement, Part, ReduceOp,
-        Reduction, Source, Stride, UnaryOp,
+        BinaryOp, CompareOp, Elementwise, Index, Indexing, Matmul, Movement, Part, Precision,
+        ReduceOp, Reduction, Source, Stride, UnaryOp,
     },
 };
 
@@ -181,7 +181,9 @@ fn check_product(
     [m, k, n]: [usize; 3],
 ) {
     let mut case = Case::default();
-    let op = Matmul { transpose_a: random.one_in(2), transpose_b: random.one_in(2) };
+    let precision =
+        if random.one_in(4) { random.pick(&Precision::ALL) } else { Precision::Float32 };
+    let op = Matmul { precision, ..Matmul::new(random.one_in(2), random.one_in(2)) };
     let [a, b] =
         [(m, k, op.transpose_a), (k, n, op.transpose_b)].map(|(rows, columns, transposed)| {
             let matrix = if transposed { [columns, rows] } else { [rows, columns] };

@@ -16,7 +16,7 @@ use crate::{
     show_shape,
 };
 
-const DTYPE: DType = DType::Float32;
+pub(super) const DTYPE: DType = DType::Float32;
 
 fn features(layer: &str, x: &Expr, least_rank: usize) -> Result<Expr> {
     let ty = x.ty();
@@ -30,10 +30,14 @@ fn filled(shape: &[Len], value: i64) -> impl FnOnce(u64) -> Result<Expr> {
     move |_| full(shape, &Term::Int(value), Some(DTYPE))
 }
 
-pub fn linear(model: &mut Model, name: &str, x: &Expr, outputs: usize, bias: bool) -> Result<Expr> {
-    let x = features("linear", x, 1)?;
-    let shape = [outputs.into(), x.shape()[x.rank() - 1].clone()];
-    let bound = match shape[1].as_constant() {
+/// Declares a weight whose first axis is the layer's outputs, and perhaps a bias for each of those.
+pub(super) fn weight_and_bias(
+    model: &mut Model,
+    name: &str,
+    shape: &[Len],
+    bias: bool,
+) -> Result<(Expr, Option<Expr>)> {
+    let bound = match shape[1..].iter().product::<Len>().as_constant() {
         Some(inputs @ 1..) => 1.0 / (inputs as f64).sqrt(),
         _ => 0.0,
     };
@@ -42,8 +46,13 @@ pub fn linear(model: &mut Model, name: &str, x: &Expr, outputs: usize, bias: boo
             uniform(key, shape, &Term::Float(-bound), &Term::Float(bound), DTYPE)
         })
     };
-    let weight = declare("weight", &shape)?;
-    let bias = bias.then(|| declare("bias", &shape[..1])).transpose()?;
+    Ok((declare("weight", shape)?, bias.then(|| declare("bias", &shape[..1])).transpose()?))
+}
+
+pub fn linear(model: &mut Model, name: &str, x: &Expr, outputs: usize, bias: bool) -> Result<Expr> {
+    let x = features("linear", x, 1)?;
+    let shape = [outputs.into(), x.shape()[x.rank() - 1].clone()];
+    let (weight, bias) = weight_and_bias(model, name, &shape, bias)?;
     times_matrix(&x, &weight, BY_TRANSPOSED, |product| match bias {
         Some(bias) => product.add(bias.broadcast_to(product.shape())?),
         None => Ok(product),

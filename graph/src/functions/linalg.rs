@@ -8,8 +8,8 @@ use crate::{
     show_shape,
 };
 
-pub(super) const PLAIN: Matmul = Matmul { transpose_a: false, transpose_b: false };
-pub(super) const BY_TRANSPOSED: Matmul = Matmul { transpose_a: false, transpose_b: true };
+pub(super) const PLAIN: Matmul = Matmul::new(false, false);
+pub(super) const BY_TRANSPOSED: Matmul = Matmul::new(false, true);
 
 /// `x`, of any rank from 1, times one matrix: a single product with all leading axes as its rows.
 pub(super) fn times_matrix(

@@ -9,6 +9,7 @@ mod attention;
 mod axes;
 mod broadcast;
 mod creation;
+mod images;
 mod indexing;
 mod layers;
 mod linalg;
@@ -26,6 +27,7 @@ pub use arithmetic::*;
 pub use attention::*;
 pub use axes::{Axes, resolve_axis};
 pub use creation::*;
+pub use images::*;
 pub use indexing::*;
 pub use layers::*;
 pub use linalg::*;
@@ -53,4 +55,5 @@ pub(crate) fn register_all(registry: &mut Registry) {
     attention::register(registry.section("Attention"));
     loss::register(registry.section("Losses"));
     layers::register(registry.section("Layers"));
+    images::register(registry.section("Convolution and pooling"));
 }

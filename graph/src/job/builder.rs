@@ -16,7 +16,7 @@ use crate::{
         rewrite::{Rewriter, needs_batch},
     },
     limits::{MAX_NODES, MAX_PHASES, MAX_SHARDS},
-    ops::{Input, UnaryOp},
+    ops::{Input, Precision, UnaryOp},
     registry::one_of,
 };
 
@@ -101,9 +101,9 @@ impl JobSpec<'_> {
         let stop = stop.transpose().under("stop")?;
         let keep = self.keep.as_ref().map(|(goal, score)| self.keep(*goal, score, &mut variables));
         let keep = keep.transpose().under("keep")?;
-        let Self { seed, epochs, datasets, .. } = self;
+        let Self { seed, epochs, precision, datasets, .. } = self;
         let mut job = Job { seed, epochs, variables: variables.list, datasets, phases, stop, keep };
-        bind_total_steps(&mut job)?;
+        settle_graphs(&mut job, precision)?;
         Ok(job)
     }
 
@@ -325,7 +325,8 @@ fn check_columns(graph: &Graph, dataset: &Dataset) -> Result<usize> {
     Ok(bytes)
 }
 
-fn bind_total_steps(job: &mut Job) -> Result<()> {
+/// Gives every graph the job's `total_steps` and precision. Its gradients are already in it.
+fn settle_graphs(job: &mut Job, precision: Precision) -> Result<()> {
     let steps = job.phases.iter().filter(|phase| phase.is_lockstep()).map(|phase| {
         let runs = if phase.when == When::Epoch { job.epochs } else { 1 };
         runs.saturating_mul(phase.batches as u64)
@@ -339,6 +340,9 @@ fn bind_total_steps(job: &mut Job) -> Result<()> {
     let others = job.stop.iter_mut().chain(job.keep.as_mut().map(|keep| &mut keep.score));
     for graph in in_phases.chain(initializers).chain(others) {
         *graph = graph.bind(&|wanted| (*wanted == symbol).then(|| total.clone()))?;
+        if !precision.is_full() {
+            *graph = graph.with_precision(precision);
+        }
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ use super::{Accumulation, Dataset, Optimizer, When};
 use crate::{
     Error, Expr, Len, Result, Symbol,
     functions::{Model, Term},
+    ops::Precision,
 };
 
 /// [`JobSpec::build`] checks it, and makes the [`Job`](super::Job).
@@ -14,6 +15,7 @@ pub struct JobSpec<'a> {
     pub seed: u64,
     pub epochs: u64,
     pub shards: Option<usize>,
+    pub precision: Precision,
     pub datasets: Vec<Dataset>,
     pub phases: Vec<PhaseSpec<'a>>,
     pub stop: Option<Expr>,

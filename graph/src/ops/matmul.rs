@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backward, Cut, Movement, Op, ReduceOp, Rules, operands, shapes_agree};
+use super::{Backward, Cut, Movement, Op, Precision, ReduceOp, Rules, operands, shapes_agree};
 use crate::{
     Array, Element, Expr, Kind, Len, Result, TensorType, ensure, show_shape, with_element,
 };
@@ -12,6 +12,8 @@ use crate::{
 pub struct Matmul {
     pub transpose_a: bool,
     pub transpose_b: bool,
+    #[serde(default, skip_serializing_if = "Precision::is_full")]
+    pub precision: Precision,
 }
 
 /// The order that swaps the last two axes.
@@ -20,6 +22,10 @@ pub(crate) fn swapped(rank: usize) -> Vec<usize> {
 }
 
 impl Matmul {
+    pub const fn new(transpose_a: bool, transpose_b: bool) -> Self {
+        Self { transpose_a, transpose_b, precision: Precision::Float32 }
+    }
+
     /// The axes that hold `m` and `k` in the first input, and `k` and `n` in the second.
     pub fn axes(self, rank: usize) -> [usize; 4] {
         let (a, b) = (usize::from(self.transpose_a), usize::from(self.transpose_b));
@@ -28,11 +34,12 @@ impl Matmul {
 
     fn multiply<T: Element>(self, inputs: &[&Array], shape: Vec<usize>) -> Result<Array> {
         let rank = shape.len();
-        let upright = |input: &Array, transposed: bool| match transposed {
-            true => Op::from(Movement::Permute(swapped(rank))).evaluate_one(&[input]),
-            false => Ok(input.clone()),
+        let upright = |input: Array, transposed: bool| match transposed {
+            true => Op::from(Movement::Permute(swapped(rank))).evaluate_one(&[&input]),
+            false => Ok(input),
         };
-        let (a, b) = (upright(inputs[0], self.transpose_a)?, upright(inputs[1], self.transpose_b)?);
+        let [a, b] = [0, 1].map(|input| self.precision.rounded(inputs[input]));
+        let (a, b) = (upright(a, self.transpose_a)?, upright(b, self.transpose_b)?);
         let (m, k, n) = (shape[rank - 2], a.shape()[rank - 1], shape[rank - 1]);
         let mut product = vec![T::zeroed(); shape.iter().product()];
         for (row, sums) in product.chunks_mut(n.max(1)).enumerate() {
@@ -87,7 +94,7 @@ impl Rules for Matmul {
                 (_, a_transposed, false) => (a, !a_transposed, g, false),
                 (_, a_transposed, true) => (g, true, a, a_transposed),
             };
-        Expr::apply(Self { transpose_a, transpose_b }, &[left, right]).map(Some)
+        Expr::apply(Self { transpose_a, transpose_b, ..*self }, &[left, right]).map(Some)
     }
 
     fn cuts(&self, inputs: &[&TensorType], _: &[TensorType]) -> Vec<Cut> {
@@ -118,7 +125,7 @@ impl Expr {
     /// It keeps any transpose of its inputs as a node of its own, so that `grad` can be taken with
     /// respect to one; the planner folds those in.
     pub fn matmul(&self, other: &Self) -> Result<Self> {
-        self.matmul_with(other, Matmul { transpose_a: false, transpose_b: false })
+        self.matmul_with(other, Matmul::new(false, false))
     }
 
     pub fn matmul_with(&self, other: &Self, op: Matmul) -> Result<Self> {

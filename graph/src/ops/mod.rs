@@ -2,26 +2,36 @@
 //! and the [`Expr`] methods that build it.
 
 mod composite;
+mod convolution;
 mod elementwise;
 mod index;
 mod matmul;
 mod movement;
 mod placed;
+mod pooling;
+mod precision;
 mod reduce;
 mod source;
+mod window;
+
+use std::sync::Arc;
 
 pub use composite::Composite;
+pub use convolution::{Convolution, ConvolutionForm};
 pub use elementwise::{BinaryOp, CompareOp, Elementwise, UnaryOp};
 pub use index::{Index, IndexLayout, Indexing};
 pub use matmul::Matmul;
 pub(crate) use matmul::swapped;
 pub use movement::{Movement, Stride};
 pub use placed::{Channel, PerShard, Placed};
+pub use pooling::{Pooling, PoolingForm, beats};
+pub use precision::Precision;
 pub use reduce::{REDUCE_CHAIN, REDUCE_LANES, ReduceOp, Reduction};
 use serde::{Deserialize, Serialize};
 pub use source::{Input, Part, Source};
+pub use window::Window;
 
-use crate::{Array, Expr, Len, Result, Symbol, TensorType, ensure, error};
+use crate::{Array, Expr, Graph, Len, Result, Symbol, TensorType, ensure, error};
 
 /// What a gradient rule sees of a node.
 pub struct Backward<'a> {
@@ -107,7 +117,18 @@ macro_rules! families {
     };
 }
 
-families!(Source, Elementwise, Movement, Reduction, Matmul, Index, Composite, Placed);
+families!(
+    Source,
+    Elementwise,
+    Movement,
+    Reduction,
+    Matmul,
+    Convolution,
+    Pooling,
+    Index,
+    Composite,
+    Placed
+);
 
 impl Op {
     pub fn name(&self) -> &str {
@@ -168,6 +189,20 @@ impl Op {
     /// Runs the reference rule of an op with one output.
     pub fn evaluate_one(&self, inputs: &[&Array]) -> Result<Array> {
         self.evaluate(inputs)?.pop().ok_or_else(|| error!(Value, "{} has no output", self.name()))
+    }
+
+    /// The op with its products, if it has any, at this precision.
+    pub fn with_precision(&self, precision: Precision) -> Self {
+        match self {
+            Self::Matmul(op) => Matmul { precision, ..*op }.into(),
+            Self::Convolution(op) => Convolution { precision, ..op.clone() }.into(),
+            Self::Composite(op) => {
+                let inner = |graph: &Arc<Graph>| Arc::new(graph.with_precision(precision));
+                let (body, gradient) = (inner(&op.body), op.gradient.as_ref().map(inner));
+                Composite { body, gradient, ..op.clone() }.into()
+            }
+            other => other.clone(),
+        }
     }
 
     pub fn bind(&self, value_of: &dyn Fn(&Symbol) -> Option<Len>) -> Result<Self> {

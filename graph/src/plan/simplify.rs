@@ -79,7 +79,7 @@ impl Simplifier {
                     return Ok(inputs);
                 }
             }
-            Op::Matmul(Matmul { transpose_a, transpose_b }) => {
+            Op::Matmul(Matmul { transpose_a, transpose_b, .. }) => {
                 for (input, transposed) in inputs.iter_mut().zip([transpose_a, transpose_b]) {
                     if let Some(stored) = self.transposed(*input) {
                         (*input, *transposed) = (stored, !*transposed);
@@ -94,6 +94,7 @@ impl Simplifier {
                     op = Matmul {
                         transpose_a: !product.transpose_b,
                         transpose_b: !product.transpose_a,
+                        ..*product
                     }
                     .into();
                     inputs = vec![factors[1], factors[0]];

@@ -28,7 +28,9 @@ const CASES: &str = "
     scaled_dot_product_attention(a, a, a, a[:, :2]); cross_entropy(a, [2, 0])
     cross_entropy(a, a * a); binary_cross_entropy_with_logits(a, a[0]); mse_loss(a, a[0, 0])
     l1_loss(a, 0.1); huber_loss(a, 0.1); linear(a, 2, 'fc'); layer_norm(a, name='n')
-    batch_norm(a.T, 'n')";
+    batch_norm(a.T, 'n'); batch_norm(a.reshape([1, 2, 1, 3]), 'n')
+    conv2d(a[None, None], 2, 2, name='c'); convolution(a[None, None], a[None, None], padding=1)
+    max_pool2d(a[None, None], 2, 1); avg_pool2d(a[None, None], 2, ceil_mode=True)";
 
 /// Their results are not floats, are steps, or depend on no float argument.
 const WITHOUT_GRADIENT: &str = "
@@ -66,7 +68,8 @@ fn gradients_match_finite_differences() {
                 Memory(vec![("x", Array::vector(vec![0u8])), ("a", Array::new([2, 3], point))]);
             files.run(&job_text(&graph, phase))
         };
-        let in_float32 = ["float32", "linear", "norm("].iter().any(|mark| case.contains(mark));
+        let in_float32 =
+            ["float32", "linear", "conv2d", "norm("].iter().any(|mark| case.contains(mark));
         let (step, tolerance) = if in_float32 { (1e-2, 1e-3) } else { (1e-6, 1e-7) };
         let f = |moved, by| at(moved, by).numbers("d.f")[0];
         let slopes = Vec::from_iter((0..6).map(|i| (f(i, step) - f(i, -step)) / (2.0 * step)));

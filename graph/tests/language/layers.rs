@@ -82,3 +82,60 @@ fn linear_and_embedding_use_their_variables() {
     assert!(holds("y == again + fc.bias"));
     assert!(holds("grad(sum(h), tok.weight).T == [1, 1, 2]"));
 }
+
+#[test]
+fn conv2d_has_pytorchs_variables() {
+    let graph = "y = conv2d(ones([1, 50, 4, 5]), 60, [2, 4], padding='same', groups=2, name='c')";
+    assert_eq!(value(graph, "c.weight").shape(), [60, 25, 2, 4]);
+    assert_eq!(value(graph, "y").shape(), [1, 60, 4, 5]);
+    let range = value(graph, "[min(c.weight), max(c.weight), max(abs(c.bias))]").to_vec::<f64>();
+    assert_close("range", &range, &[-1.0, 1.0, 1.0].map(|x| x / 200f64.sqrt()), 0.005);
+    // The odd row and column of padding come after the image.
+    let corner = "y[0, :, -1, -1] - c.bias - sum(c.weight[:, :, :1, :2], axis=[1, 2, 3])";
+    assert_close("corner", &value(graph, corner).to_vec(), &[0.0; 60], 1e-6);
+}
+
+#[test]
+fn the_first_maximum_gets_the_gradient() {
+    let graph = "a = array([[[[1, 3, 3], [3, 0, 3]]]], dtype='float32')";
+    let gradient = value(graph, "grad(sum(max_pool2d(a, 2, stride=1)), a)");
+    assert_eq!(gradient.to_vec::<f64>(), [0.0, 2.0, 0.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
+fn images_that_do_not_fit_are_refused() {
+    for (call, phrase) in [
+        ("conv2d(a[:, 0], 4, 3, name='c')", "`x[:, None]` gives images one channel"),
+        ("conv2d(a, 4, 6, name='c')", "spans [6, 6], which does not fit"),
+        ("conv2d(a, 4, 0, name='c')", "a kernel size from 1"),
+        ("conv2d(a, 4, 3, groups=2, name='c')", "3 channels into 2 groups"),
+        ("conv2d(a, 4, 3, groups=3, name='c')", "4 filters into 3 groups"),
+        ("conv2d(a, 4, 3, groups=0, name='c')", "into 0 groups"),
+        ("conv2d(a, 4, 3, 2, 'same', name='c')", "needs a stride of 1"),
+        ("convolution(a, ones([4, 2, 3, 3]))", "needs filters of shape [3, 3, 3]"),
+        ("max_pool2d(a, 2, stride=0)", "a stride from 1"),
+        ("max_pool2d(a.T, 1)", "the rows cannot be there"),
+        ("avg_pool2d(a, 2, padding=2)", "by half of [2, 2] at most"),
+    ] {
+        let graph = format!("a = ones([x.shape[0], 3, 5, 5])\ny = {call}");
+        let refusal =
+            column(&[0.0]).compile_with(&job_text(&graph, "accumulate.n = 'count()'"), &[]);
+        let message = refusal.unwrap_err().message;
+        assert!(message.contains(phrase), "{message}");
+    }
+}
+
+#[test]
+fn precision_rounds_the_inputs_of_float32_products_and_their_gradients() {
+    let graph = "a = full([1, 1, 1, 1], 1 + 2 ** -9 + 2 ** -12)
+        b = ones([1, 1, 1, 1])
+        wide = cast(a, 'float64')
+        products = [a @ b, convolution(a, b), grad(sum(a * convolution(b, b * 1)), b) / 2]
+        products = products + [grad(sum(a * (b @ ones([1, 1]))), b), a * b, wide @ wide / wide]";
+    let (full, tf32) = (1.0 + 2f64.powi(-9) + 2f64.powi(-12), 1.0 + 2f64.powi(-9));
+    for (name, rounded) in [("float32", full), ("tf32", tf32), ("bfloat16", 1.0)] {
+        let job = job_text(graph, "accumulate.a = 'sum(concat(products))'");
+        let outcome = column(&[0.0]).run(&format!("precision = '{name}'\n{job}"));
+        outcome.assert_close("d.a", &[rounded, rounded, rounded, rounded, full, full], 0.0);
+    }
+}

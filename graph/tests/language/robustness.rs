@@ -100,7 +100,8 @@ fn any_op_takes_any_arguments() {
         "x; m; m; m; row; m.T; m[:, None]; m[1:]; zeros([0, 2]); zeros([]); 0; 1; -1; 2; 3
         0.5; nan; True; None; 9223372036854775807; -9223372036854775807 - 1; []; [[]]; [0, 1]; [-1]
         [1, 1, 1]; [m, m]; m.shape; x.shape[0]; -x.shape[0]; step; 'bool'; 'float16'; 'complex64'
-        cast(m, 'complex64'); cast(m, 'bfloat16'); cast(m, 'uint64'); m > 0; ones([2, 2, 2])"
+        cast(m, 'complex64'); cast(m, 'bfloat16'); cast(m, 'uint64'); m > 0; ones([2, 2, 2])
+        m[:, None, :, None]; ones([2, 1, 1, 1]); ones([1, 2, 3, 3]); 'same'"
             .split([';', '\n'])
             .map(str::trim)
             .collect();

@@ -5,7 +5,7 @@ use croton_graph::{
     DType, Expr, Len, TensorType,
     ops::{
         BinaryOp, CompareOp, Composite, Elementwise, Index, Indexing, Input, Matmul, Movement, Op,
-        Part, ReduceOp, Reduction, Source, Stride, UnaryOp,
+        Part, Precision, ReduceOp, Reduction, Source, Stride, UnaryOp,
     },
 };
 
@@ -18,7 +18,7 @@ pub struct Case {
 }
 
 impl Case {
-    fn new(op: impl Into<Op>, dtype: DType, shapes: &[&[Len]]) -> Self {
+    pub fn new(op: impl Into<Op>, dtype: DType, shapes: &[&[Len]]) -> Self {
         let inputs = shapes.iter().map(|&shape| (TensorType::new(dtype, shape), Domain::Any));
         Self { op: op.into(), inputs: inputs.collect() }
     }
@@ -232,8 +232,9 @@ pub fn matmul(draw: &mut Draw, dtype: DType) -> Vec<Case> {
         [&stack[..], &[rows.clone(), columns.clone()]].concat()
     };
     let (transpose_a, transpose_b) = (draw.coin(), draw.coin());
+    let precision = draw.pick(&Precision::ALL);
     let (a, b) = (matrices(&m, &k, transpose_a), matrices(&k, &n, transpose_b));
-    vec![Case::new(Matmul { transpose_a, transpose_b }, dtype, &[&a, &b])]
+    vec![Case::new(Matmul { transpose_a, transpose_b, precision }, dtype, &[&a, &b])]
 }
 
 struct Lookup {

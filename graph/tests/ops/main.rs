@@ -10,6 +10,7 @@ mod placed;
 mod rules;
 mod sharding;
 mod tensor;
+mod windows;
 
 use croton_graph::ops::{Elementwise, Index, Movement, Op, Placed, Reduction, Source};
 
@@ -54,6 +55,8 @@ primitives! {
     arg_extreme: Op::Reduction(Reduction::Arg { .. }) => Rules(cases::arg_extreme),
     cumsum: Op::Reduction(Reduction::Cumsum { .. }) => Rules(cases::cumsum),
     matmul: Op::Matmul(_) => Rules(cases::matmul),
+    convolution: Op::Convolution(_) => Rules(windows::convolution),
+    pooling: Op::Pooling(_) => Rules(windows::pooling),
     gather: Op::Index(Index::Gather(_)) => Rules(cases::gather),
     scatter_add: Op::Index(Index::ScatterAdd { .. }) => Rules(cases::scatter_add),
     composite: Op::Composite(_) => Rules(cases::composite),

@@ -5,8 +5,8 @@ use std::{cmp::Ordering, f64::consts::FRAC_2_SQRT_PI};
 use croton_graph::{
     Array, DType, Kind, Len,
     ops::{
-        BinaryOp, CompareOp, Composite, Elementwise, Index, Input, Matmul, Movement, Op, ReduceOp,
-        Reduction, Source, Stride, UnaryOp,
+        BinaryOp, CompareOp, Composite, Elementwise, Index, Input, Matmul, Movement, Op, Precision,
+        ReduceOp, Reduction, Source, Stride, UnaryOp,
     },
     philox,
 };
@@ -17,6 +17,7 @@ use crate::{
         Number::{self, Complex, Int, Real},
         Tensor, bounds, flat_index, indices, with,
     },
+    windows,
 };
 
 /// Panics where the op is not defined, so a type rule that accepts too much is caught too.
@@ -27,7 +28,9 @@ pub fn evaluate(op: &Op, inputs: &[Array]) -> Vec<Array> {
         Op::Elementwise(op) => elementwise(*op, &x),
         Op::Movement(op) => movement(op, &x),
         Op::Reduction(op) => reduction(op, &x[0]),
-        Op::Matmul(op) => matmul(*op, &x[0], &x[1]),
+        Op::Matmul(op) => matmul(*op, &rounded(&x[0], op.precision), &rounded(&x[1], op.precision)),
+        Op::Convolution(op) => windows::convolve(op, &x),
+        Op::Pooling(op) => windows::pool(op, &x),
         Op::Index(op) => index(op, &x[0], &x[1]),
         Op::Composite(op) => return composite(op, inputs),
         Op::Placed(_) => panic!("{op:?} has tests of its own"),
@@ -277,6 +280,16 @@ fn per_group(x: &Tensor, axes: &[usize], dtype: DType, f: impl Fn(&[Number]) -> 
     let mut groups = vec![Vec::new(); shape.iter().product()];
     indices(&x.shape).for_each(|i| groups[flat_index(&kept(&i), &shape)].push(x.at(&i)));
     Tensor { dtype, shape, numbers: groups.iter().map(|group| f(group)).collect() }
+}
+
+/// An input of a product. The values drawn are in float16's range, which has tf32's mantissa.
+pub fn rounded(x: &Tensor, precision: Precision) -> Tensor {
+    let dtype = match (x.dtype, precision) {
+        (DType::Float32, Precision::Tf32) => DType::Float16,
+        (DType::Float32, Precision::BFloat16) => DType::BFloat16,
+        _ => return x.clone(),
+    };
+    Tensor { dtype: x.dtype, ..Tensor::of(&Tensor { dtype, ..x.clone() }.to_array()) }
 }
 
 fn matmul(op: Matmul, a: &Tensor, b: &Tensor) -> Tensor {

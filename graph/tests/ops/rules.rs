@@ -100,6 +100,7 @@ pub fn tolerance(op: &Op, inputs: &[Array]) -> Tolerance {
     match op {
         Op::Source(_) | Op::Movement(_) | Op::Index(Index::Gather(_)) => Tolerance::Exact,
         Op::Elementwise(_) => Tolerance::Rounding,
+        Op::Convolution(_) => Tolerance::Terms(inputs[0].count() + inputs[1].count()),
         _ => Tolerance::Terms(inputs[0].count()),
     }
 }

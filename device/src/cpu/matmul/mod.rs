@@ -14,8 +14,9 @@ use std::ops::Range;
 
 use croton_graph::{Result, ops::ReduceOp};
 use kernels::{HEIGHTS, Kernels, ROWS};
-use pack::Block;
+pub(super) use pack::{Block, Flip, Pack};
 use tile::{MAX_DEPTH, Tile};
+pub(super) use vector::Vector;
 
 use super::{
     Operands, Routine, Target,

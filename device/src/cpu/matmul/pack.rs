@@ -78,3 +78,38 @@ impl<V: Vector, const PANEL: usize> Loop for Pack<V, PANEL> {
         }
     }
 }
+
+/// Transposes a [`Block`] whose source is dense along its depth, and whose target is dense along its
+/// width. So `across` is the stride of the source, and `along` that of the target.
+pub struct Flip<V>(PhantomData<V>);
+
+impl<V: Vector> Loop for Flip<V> {
+    type Args = Block;
+
+    #[inline(always)]
+    unsafe fn run(&Block { from, across, along, width, depth, to }: &Block) {
+        let size = size_of::<V::Element>();
+        let source = |column: usize, k: usize| from.offset(column as isize * across) + k * size;
+        let target = |column: usize, k: usize| to.offset(k as isize * along) + column * size;
+        // A last square overlaps the one before it, where single elements would be slow.
+        let squares =
+            |len: usize| (0..len).step_by(V::SQUARE).map(move |at| at.min(len - V::SQUARE));
+        // SAFETY: the contract of `Block`: every column is below `width`, and every `k` below `depth`.
+        unsafe {
+            if width.min(depth) >= V::SQUARE {
+                for k in squares(depth) {
+                    for column in squares(width) {
+                        V::transpose(source(column, k), across, target(column, k), along as usize);
+                    }
+                }
+                return;
+            }
+            for k in 0..depth {
+                for column in 0..width {
+                    let element = source(column, k).cast::<V::Element>().read();
+                    target(column, k).cast::<V::Element>().write(element);
+                }
+            }
+        }
+    }
+}

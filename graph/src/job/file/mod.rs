@@ -25,13 +25,29 @@ use crate::{
     functions::Model,
     language::{At, Diagnostic, Host, Located, Sources, parse_program},
     limits::{MAX_JOB_BYTES, MAX_PHASES},
-    ops::Input,
+    ops::{Input, Precision},
     registry::Registry,
 };
 
 const VERSION: u64 = 1;
-const KEYS: &[&str] =
-    &["version", "seed", "epochs", "shards", "init", "graph", "data", "phase", "stop", "keep"];
+const KEYS: &[&str] = &[
+    "version",
+    "seed",
+    "epochs",
+    "shards",
+    "precision",
+    "init",
+    "graph",
+    "data",
+    "phase",
+    "stop",
+    "keep",
+];
+const PRECISIONS: &[(&str, Precision)] = &[
+    ("float32", Precision::Float32),
+    ("tf32", Precision::Tf32),
+    ("bfloat16", Precision::BFloat16),
+];
 
 #[derive(Clone, Copy, Debug)]
 pub struct JobFile<'a> {
@@ -93,6 +109,8 @@ fn read(
     let seed = document.optional("seed", Item::natural)?.unwrap_or(0);
     let epochs = document.optional("epochs", Item::natural)?.unwrap_or(1);
     let shards = document.optional("shards", Item::natural)?;
+    let precision = document.optional("precision", |item| item.choice(PRECISIONS))?;
+    let precision = precision.unwrap_or_default();
     let program =
         document.optional("graph", |item| parse_program(item.text()?))?.unwrap_or_default();
     let tables = phases::tables(document)?;
@@ -130,7 +148,8 @@ fn read(
 
     let phases = (specs.into_iter().zip(&scopes.of_phase))
         .map(|(spec, &scope)| PhaseSpec { model: &scopes.interpreters[scope].model, ..spec });
-    let spec = JobSpec { seed, epochs, shards, datasets, phases: phases.collect(), stop, keep };
+    let spec =
+        JobSpec { seed, epochs, shards, precision, datasets, phases: phases.collect(), stop, keep };
     Ok((spec.build().map_err(locate)?, values))
 }
 

@@ -1,0 +1,98 @@
+//! The convolution itself. Rows are positions, and chains run over a filter's weights.
+
+use croton_graph::Result;
+
+use super::{Geometry, sweep::Sweep};
+use crate::cpu::{
+    Operands, Routine,
+    memory::Ptr,
+    team::{Team, Workspace, runs_of},
+};
+
+pub struct Features {
+    geometry: Geometry,
+    steps: Vec<usize>,
+    /// Panels of filters in a group.
+    panels: usize,
+    /// Positions in a task.
+    block: usize,
+}
+
+impl Features {
+    pub(super) fn new(geometry: Geometry) -> Result<Self> {
+        Ok(Self {
+            steps: geometry.filter_offsets()?,
+            panels: geometry.loops.panels(geometry.filters),
+            block: geometry.run_len(geometry.positions.len()),
+            geometry,
+        })
+    }
+
+    fn panel_bytes(&self) -> usize {
+        self.steps.len() * self.geometry.loops.row_bytes()
+    }
+
+    fn blocks(&self) -> usize {
+        self.geometry.positions.len().div_ceil(self.block)
+    }
+
+    /// # Safety
+    /// These must be the images, the packed weights and the features, and `stage` and the features
+    /// that `index` names this thread's.
+    unsafe fn compute(&self, index: usize, [images, packed, features]: [Ptr; 3], stage: Ptr) {
+        let Self { geometry: of, steps, panels, .. } = self;
+        let (panel, index) = (index % panels, index / panels);
+        let (first, index) = (index % self.blocks() * self.block, index / self.blocks());
+        let (group, image) = (index % of.groups, index / of.groups);
+        let rows = &of.positions[first..of.positions.len().min(first + self.block)];
+        let filters = of.loops.panel(panel, of.filters);
+        let weights = packed + (group * panels + panel) * self.panel_bytes();
+        let to = features + of.feature_offset(image, group, filters.start) + first * of.loops.size;
+        // SAFETY: a position plus a step lies within the group's channels, and `stage` holds a
+        // block.
+        unsafe {
+            for run in runs_of(of.run_len(steps.len()), 0..steps.len()) {
+                let sweep = Sweep {
+                    a: images + of.image_offset(image, group),
+                    rows,
+                    b: weights + run.start * of.loops.row_bytes(),
+                    c: stage,
+                    scatters: false,
+                    resume: run.start > 0,
+                    steps: &steps[run],
+                };
+                of.loops.sweep(filters.len(), &sweep);
+            }
+            of.loops.unpack((to, of.positions.len()), stage, [filters.len(), rows.len()]);
+        }
+    }
+}
+
+impl Routine for Features {
+    fn workspace(&self) -> Workspace {
+        Workspace {
+            per_thread: self.block * self.geometry.loops.row_bytes(),
+            shared: self.geometry.groups * self.panels * self.panel_bytes(),
+        }
+    }
+
+    unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
+        let (of, packed, len) = (&self.geometry, team.shared(), self.steps.len());
+        team.split(of.groups * self.panels, len * of.loops.width(), &|panels, _| {
+            for index in panels {
+                let filters = of.loops.panel(index % self.panels, of.filters);
+                let from = reads[1] + of.filter_offset(index / self.panels, filters.start);
+                let to = packed + index * self.panel_bytes();
+                // SAFETY: these filters exist, and their panel is this task's.
+                unsafe { of.loops.pack(to, (from, [len, 1]), [filters.len(), len]) };
+            }
+        });
+        let (count, bases) =
+            (of.images * of.groups * self.blocks() * self.panels, [reads[0], packed, writes[0]]);
+        team.split(count, of.cost(self.block, len), &|indices, stage| {
+            // SAFETY: no two indices name the same features.
+            indices.for_each(|index| unsafe { self.compute(index, bases, stage) });
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! The gradient by the images. For each tap in turn, rows are positions, and each goes on with the
+//! chain of the pixel under it, over the filters. So no zero is multiplied, whatever the stride.
+
+use croton_graph::Result;
+
+use super::{Geometry, offsets, sweep::Sweep};
+use crate::cpu::{
+    Operands, Routine,
+    memory::Ptr,
+    team::{Team, Workspace, runs_of},
+};
+
+pub struct Images {
+    geometry: Geometry,
+    /// The offset of each filter's features.
+    steps: Vec<usize>,
+    /// Panels of channels in a group.
+    panels: usize,
+}
+
+impl Images {
+    pub(super) fn new(geometry: Geometry) -> Result<Self> {
+        Ok(Self {
+            steps: offsets(geometry.filters, geometry.positions.len(), &[0])?,
+            panels: geometry.loops.panels(geometry.channels),
+            geometry,
+        })
+    }
+
+    /// The packed weights of one tap, in one panel.
+    fn tap_bytes(&self) -> usize {
+        self.geometry.filters * self.geometry.loops.row_bytes()
+    }
+
+    /// # Safety
+    /// These must be the features, the packed weights and the images, and `stage` and the planes
+    /// that `index` names this thread's.
+    unsafe fn compute(&self, index: usize, [features, packed, images]: [Ptr; 3], stage: Ptr) {
+        let Self { geometry: of, steps, panels } = self;
+        let (panel, group, image) =
+            (index % panels, index / panels % of.groups, index / panels / of.groups);
+        let (channels, row_bytes) = (of.loops.panel(panel, of.channels), of.loops.row_bytes());
+        let weights = packed + (group * panels + panel) * of.taps.len() * self.tap_bytes();
+        let block = of.run_len(of.positions.len());
+        let to = images + of.image_offset(image, group) + channels.start * of.plane * of.loops.size;
+        // SAFETY: `stage` holds a plane, within which a position plus a tap lies. Under one tap, no
+        // two positions have the same pixel.
+        unsafe {
+            stage.slice_mut::<u8>(of.plane * row_bytes).fill(0);
+            // Later positions reach a pixel with earlier taps, so their blocks go first.
+            for (nth, rows) in of.positions.chunks(block).enumerate().rev() {
+                let a = features + of.feature_offset(image, group, 0) + nth * block * of.loops.size;
+                for (tap, offset) in of.taps.iter().enumerate() {
+                    for run in runs_of(of.run_len(steps.len()), 0..steps.len()) {
+                        let sweep = Sweep {
+                            a,
+                            rows,
+                            b: weights + tap * self.tap_bytes() + run.start * row_bytes,
+                            c: stage + offset * row_bytes,
+                            scatters: true,
+                            resume: true,
+                            steps: &steps[run],
+                        };
+                        of.loops.sweep(channels.len(), &sweep);
+                    }
+                }
+            }
+            of.loops.unpack((to, of.plane), stage, [channels.len(), of.plane]);
+        }
+    }
+}
+
+impl Routine for Images {
+    fn workspace(&self) -> Workspace {
+        let of = &self.geometry;
+        Workspace {
+            per_thread: of.plane * of.loops.row_bytes(),
+            shared: of.groups * self.panels * of.taps.len() * self.tap_bytes(),
+        }
+    }
+
+    unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
+        let (of, packed, taps) = (&self.geometry, team.shared(), self.geometry.taps.len());
+        team.split(of.groups * self.panels * taps, self.tap_bytes(), &|indices, _| {
+            for index in indices {
+                let (tap, panel) = (index % taps, index / taps);
+                let channels = of.loops.panel(panel % self.panels, of.channels);
+                let filter = reads[1] + of.filter_offset(panel / self.panels, 0);
+                let from = filter + (channels.start * taps + tap) * of.loops.size;
+                let (to, strides) = (packed + index * self.tap_bytes(), [taps, of.filter_len()]);
+                // SAFETY: these channels exist in each filter, and their panel is this task's.
+                unsafe { of.loops.pack(to, (from, strides), [channels.len(), of.filters]) };
+            }
+        });
+        let (cost, bases) =
+            (of.cost(of.positions.len(), taps * of.filters), [reads[0], packed, writes[0]]);
+        team.split(of.images * of.groups * self.panels, cost, &|indices, stage| {
+            // SAFETY: no two indices name the same planes.
+            indices.for_each(|index| unsafe { self.compute(index, bases, stage) });
+        });
+        Ok(())
+    }
+}

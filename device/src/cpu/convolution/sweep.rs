@@ -1,0 +1,212 @@
+//! The inner loops of a convolution: a product whose first factor is read through tables of
+//! offsets, so that no window is ever copied out.
+
+use std::{marker::PhantomData, ops::Range};
+
+use bytemuck::Zeroable;
+use croton_graph::{DType, Result, error};
+
+use crate::cpu::{
+    matmul::{Block, Flip, Pack, Vector},
+    memory::Ptr,
+    simd::{self, Loop, LoopFn, Simd},
+};
+
+/// Rows in a full tile, as for a matrix product.
+pub const ROWS: usize = 6;
+
+/// `c[row] (+)= Σ a[rows[row] + steps[k]] * b[k]`, as one chain over `k`. Offsets count elements.
+#[derive(Clone, Copy)]
+pub struct Sweep {
+    pub a: Ptr,
+    pub rows: *const [usize],
+    pub steps: *const [usize],
+    /// A panel's row for each step.
+    pub b: Ptr,
+    /// Rows of a panel.
+    pub c: Ptr,
+    /// Whether `rows` picks the rows of `c` instead, and those of `a` are neighbours.
+    pub scatters: bool,
+    /// Whether the chains go on from what `c` holds.
+    pub resume: bool,
+}
+
+/// Fills the first `VECTORS` of each row of a panel that has `PANEL`.
+struct Tiles<V, const VECTORS: usize, const PANEL: usize>(PhantomData<V>);
+
+impl<V: Vector, const VECTORS: usize, const PANEL: usize> Loop for Tiles<V, VECTORS, PANEL> {
+    type Args = Sweep;
+
+    #[inline(always)]
+    unsafe fn run(sweep: &Sweep) {
+        let (mut row, rows) = (0, sweep.rows.len());
+        // A low tile waits on its own results, so the shortfall is spread over several.
+        for tiles_left in (1..=rows.div_ceil(ROWS)).rev() {
+            let height = if rows - row > tiles_left * (ROWS - 1) {
+                ROWS
+            } else {
+                (rows - row).div_ceil(tiles_left)
+            };
+            // SAFETY: the contract of `Sweep`; the heights add up to its rows.
+            unsafe {
+                match height {
+                    1 => Self::tile::<1>(sweep, row),
+                    2 => Self::tile::<2>(sweep, row),
+                    3 => Self::tile::<3>(sweep, row),
+                    4 => Self::tile::<4>(sweep, row),
+                    5 => Self::tile::<5>(sweep, row),
+                    _ => Self::tile::<ROWS>(sweep, row),
+                }
+            }
+            row += height;
+        }
+    }
+}
+
+impl<V: Vector, const VECTORS: usize, const PANEL: usize> Tiles<V, VECTORS, PANEL> {
+    // Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
+    #[allow(clippy::needless_range_loop)]
+    #[inline(always)]
+    unsafe fn tile<const HEIGHT: usize>(sweep: &Sweep, first: usize) {
+        let (size, vector_bytes) = (size_of::<V::Element>(), size_of::<V>());
+        // SAFETY: the contract of `Sweep`, which has `HEIGHT` rows from `first`.
+        unsafe {
+            let (rows, steps) = (&(&*sweep.rows)[first..][..HEIGHT], &*sweep.steps);
+            let (mut a, mut c) = ([sweep.a; HEIGHT], [sweep.c; HEIGHT]);
+            let zeros = [V::splat(V::Element::zeroed()); VECTORS];
+            let mut sums = [zeros; HEIGHT];
+            for row in 0..HEIGHT {
+                let (next, picked) = (first + row, rows[row]);
+                let (of_a, of_c) = if sweep.scatters { (next, picked) } else { (picked, next) };
+                (a[row], c[row]) = (a[row] + of_a * size, c[row] + of_c * PANEL * vector_bytes);
+            }
+            if sweep.resume {
+                for row in 0..HEIGHT {
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = V::load(c[row] + vector * vector_bytes);
+                    }
+                }
+            }
+            let mut b = sweep.b;
+            for &step in steps {
+                let mut factors = zeros;
+                for vector in 0..VECTORS {
+                    factors[vector] = V::load(b + vector * vector_bytes);
+                }
+                for row in 0..HEIGHT {
+                    let x = V::splat(a[row].cast::<V::Element>().wrapping_add(step).read());
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = x.multiply_add(factors[vector], sums[row][vector]);
+                    }
+                }
+                b = b + PANEL * vector_bytes;
+            }
+            for row in 0..HEIGHT {
+                for vector in 0..VECTORS {
+                    sums[row][vector].store(c[row] + vector * vector_bytes);
+                }
+            }
+        }
+    }
+}
+
+/// The loops for one dtype and vector width. A panel is some channels side by side.
+pub struct Loops {
+    /// Bytes of an element.
+    pub size: usize,
+    lanes: usize,
+    /// By the number of vectors, less one.
+    sweeps: Vec<LoopFn<Sweep>>,
+    pack: LoopFn<Block>,
+    flip: LoopFn<Block>,
+}
+
+macro_rules! loops {
+    ($compiled:ident, $V:ty, $panel:literal, [$($vectors:literal),+]) => {
+        Loops {
+            size: size_of::<<$V as Vector>::Element>(),
+            lanes: <$V>::LANES,
+            sweeps: vec![$(simd::$compiled::<Tiles<$V, $vectors, $panel>>),+],
+            pack: simd::$compiled::<Pack<$V, { $panel * <$V>::LANES }>>,
+            flip: simd::$compiled::<Flip<$V>>,
+        }
+    };
+}
+
+impl Loops {
+    pub fn new(dtype: DType, simd: Simd) -> Result<Self> {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::x86_64::{__m256, __m256d, __m512, __m512d};
+        Ok(match (dtype, simd) {
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float32, Simd::Avx512) => loops!(avx512, __m512, 2, [1, 2]),
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float64, Simd::Avx512) => loops!(avx512, __m512d, 2, [1, 2]),
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float32, Simd::Avx2) => loops!(avx2, __m256, 2, [1, 2]),
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float64, Simd::Avx2) => loops!(avx2, __m256d, 2, [1, 2]),
+            (DType::Float32, _) => loops!(portable, [f32; 4], 2, [1, 2]),
+            (DType::Float64, _) => loops!(portable, [f64; 4], 1, [1]),
+            _ => return Err(error!(Unsupported, "the cpu cannot convolve {dtype}")),
+        })
+    }
+
+    /// Channels in a panel.
+    pub fn width(&self) -> usize {
+        self.lanes * self.sweeps.len()
+    }
+
+    /// Bytes in a row of a panel.
+    pub fn row_bytes(&self) -> usize {
+        self.width() * self.size
+    }
+
+    /// How many panels hold this many channels.
+    pub fn panels(&self, channels: usize) -> usize {
+        channels.div_ceil(self.width())
+    }
+
+    /// Those of `channels` that are in this panel.
+    pub fn panel(&self, panel: usize, channels: usize) -> Range<usize> {
+        panel * self.width()..channels.min((panel + 1) * self.width())
+    }
+
+    /// # Safety
+    /// The contract of `Sweep`, for from one channel to a panel's.
+    pub unsafe fn sweep(&self, channels: usize, sweep: &Sweep) {
+        // SAFETY: the caller's promise.
+        unsafe { self.sweeps[channels.div_ceil(self.lanes) - 1](sweep) }
+    }
+
+    /// Makes `rows` of a panel from a tensor with these strides, in elements, between its channels
+    /// and between its rows.
+    ///
+    /// # Safety
+    /// Both sides must hold these rows and channels, and be apart.
+    pub unsafe fn pack(
+        &self,
+        to: Ptr,
+        (from, strides): (Ptr, [usize; 2]),
+        [channels, rows]: [usize; 2],
+    ) {
+        let [across, along] = strides.map(|stride| (stride * self.size) as isize);
+        // SAFETY: the caller's promise.
+        unsafe { (self.pack)(&Block { from, across, along, width: channels, depth: rows, to }) }
+    }
+
+    /// Writes `rows` of a panel to a tensor whose channels are `stride` elements apart.
+    ///
+    /// # Safety
+    /// As for [`Self::pack`].
+    pub unsafe fn unpack(
+        &self,
+        (to, stride): (Ptr, usize),
+        from: Ptr,
+        [channels, rows]: [usize; 2],
+    ) {
+        let (across, along) = (self.row_bytes() as isize, (stride * self.size) as isize);
+        // SAFETY: the caller's promise.
+        unsafe { (self.flip)(&Block { from, across, along, width: rows, depth: channels, to }) }
+    }
+}

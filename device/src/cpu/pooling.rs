@@ -1,0 +1,297 @@
+//! Pooling. Several planes are laid side by side in a vector, so any window is as fast as any other.
+
+use std::{marker::PhantomData, ops::Range};
+
+use bytemuck::Zeroable;
+use croton_graph::{
+    DType, Element, Result, Scalar, ensure,
+    ops::{BinaryOp, Pooling, PoolingForm, Window, beats},
+};
+
+use super::{
+    Operands, Routine, Target,
+    matmul::{Block, Flip, Vector},
+    memory::Ptr,
+    simd::{self, Loop, LoopFn, Simd},
+    team::{Team, Workspace},
+};
+use crate::view::View;
+
+/// Planes that are pooled together.
+const LANES: usize = 8;
+
+/// The taps of a window, along one axis, that fall in the image.
+#[derive(Clone, Copy)]
+struct Reach {
+    /// The offset in a plane of the first.
+    first: u32,
+    taps: u32,
+}
+
+fn reaches(window: &Window, axis: usize, positions: usize, len: usize, unit: usize) -> Vec<Reach> {
+    let (before, dilation) = (window.padding[axis][0], window.dilation[axis]);
+    let reach = |position: usize| {
+        let start = position * window.stride[axis];
+        let taps_below =
+            |end: usize| end.saturating_sub(start).div_ceil(dilation).min(window.size[axis]);
+        let taps = taps_below(before)..taps_below(before + len);
+        let first = window.source(axis, position, taps.start, len).unwrap_or(0);
+        Reach { first: (first * unit) as u32, taps: taps.len() as u32 }
+    };
+    (0..positions).map(reach).collect()
+}
+
+pub struct Pooler {
+    form: PoolingForm,
+    pool: LoopFn<Planes>,
+    size: usize,
+    planes: usize,
+    /// Pixels in a plane.
+    pixels: usize,
+    rows: Vec<Reach>,
+    columns: Vec<Reach>,
+    /// From a tap to the one below it, and to the one beside it.
+    steps: [u32; 2],
+}
+
+impl Pooler {
+    pub(super) fn new(op: &Pooling, reads: &[View], result: &View, target: Target) -> Result<Self> {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::x86_64::{__m256, __m256d};
+        let [images, pooled] = op.arrange(reads, result).map(View::shape);
+        let (window, leading) = (&op.window, images.len() - 2);
+        let [height, width] = [0, 1].map(|axis| images[leading + axis]);
+        let pixels = height * width;
+        ensure!(
+            pixels <= u32::MAX as usize,
+            Limit,
+            "the cpu cannot pool planes of {pixels} pixels"
+        );
+        Ok(Self {
+            form: op.form.clone(),
+            pool: match (result.dtype, target.simd) {
+                #[cfg(target_arch = "x86_64")]
+                (DType::Float32, Simd::Avx2 | Simd::Avx512) => simd::avx2::<Pool<__m256>>,
+                #[cfg(target_arch = "x86_64")]
+                (_, Simd::Avx2 | Simd::Avx512) => simd::avx2::<Pool<__m256d>>,
+                (DType::Float32, _) => simd::portable::<Pool<[f32; 4]>>,
+                _ => simd::portable::<Pool<[f64; 4]>>,
+            },
+            size: result.dtype.size(),
+            planes: images[..leading].iter().product(),
+            pixels,
+            rows: reaches(window, 0, pooled[leading], height, width),
+            columns: reaches(window, 1, pooled[leading + 1], width, 1),
+            // A step that is too large for this is never taken.
+            steps: [window.dilation[0] * width, window.dilation[1]].map(|step| step as u32),
+        })
+    }
+
+    fn windows(&self) -> usize {
+        self.rows.len() * self.columns.len()
+    }
+
+    /// Visits the pixels of a window in order.
+    #[inline(always)]
+    fn visit(&self, row: Reach, column: Reach, mut visit: impl FnMut(u32)) {
+        for y in 0..row.taps {
+            let start = row.first + y * self.steps[0] + column.first;
+            (0..column.taps).for_each(|x| visit(start + x * self.steps[1]));
+        }
+    }
+
+    /// Each plane's largest value in a window, and its pixel.
+    #[inline(always)]
+    fn winners<T: Element>(
+        &self,
+        x: &[[T; LANES]],
+        row: Reach,
+        column: Reach,
+    ) -> ([T; LANES], [u32; LANES]) {
+        let mut values = [T::from_scalar(Scalar::Float(f64::NEG_INFINITY)); LANES];
+        let mut winners = [row.first + column.first; LANES];
+        self.visit(
+            row,
+            column,
+            #[inline(always)]
+            |pixel| {
+                let next = x[pixel as usize];
+                for lane in 0..LANES {
+                    let wins = beats(next[lane], values[lane]);
+                    values[lane] = if wins { next[lane] } else { values[lane] };
+                    winners[lane] = if wins { pixel } else { winners[lane] };
+                }
+            },
+        );
+        (values, winners)
+    }
+
+    #[inline(always)]
+    fn for_each_window(&self, mut visit: impl FnMut(usize, Reach, Reach)) {
+        for (y, &row) in self.rows.iter().enumerate() {
+            for (x, &column) in self.columns.iter().enumerate() {
+                visit(y * self.columns.len() + x, row, column);
+            }
+        }
+    }
+}
+
+/// Up to [`LANES`] planes of a pooling's tensors, and the workspace of their thread.
+struct Planes {
+    pooler: *const Pooler,
+    planes: Range<usize>,
+    first_input: Ptr,
+    last_input: Ptr,
+    output: Ptr,
+    workspace: Ptr,
+}
+
+struct Pool<V>(PhantomData<V>);
+
+impl<V: Vector> Pool<V> {
+    /// Lays planes of `len` elements side by side at `lanes`, or takes them back from there.
+    #[inline(always)]
+    unsafe fn flip(tensor: Ptr, planes: &Range<usize>, len: usize, lanes: Ptr, inward: bool) {
+        let size = size_of::<V::Element>();
+        let (tensor, plane, row) =
+            (tensor + planes.start * len * size, (len * size) as isize, (LANES * size) as isize);
+        let block = match inward {
+            true => Block {
+                from: tensor,
+                across: plane,
+                along: row,
+                width: planes.len(),
+                depth: len,
+                to: lanes,
+            },
+            false => Block {
+                from: lanes,
+                across: row,
+                along: plane,
+                width: len,
+                depth: planes.len(),
+                to: tensor,
+            },
+        };
+        // SAFETY: the caller's promise that both sides hold these planes.
+        unsafe { Flip::<V>::run(&block) }
+    }
+}
+
+impl<V: Vector> Loop for Pool<V> {
+    type Args = Planes;
+
+    #[inline(always)]
+    unsafe fn run(args: &Planes) {
+        let &Planes { pooler, ref planes, first_input, last_input, output, workspace } = args;
+        let (zero, size) = (V::Element::zeroed(), size_of::<V::Element>());
+        // SAFETY: the contract of `Planes`. The workspace has a row of lanes for each pixel and
+        // then for each window, and is flipped only while no slice of it is in use.
+        unsafe {
+            let pooler = &*pooler;
+            let (form, pixels, windows) = (&pooler.form, pooler.pixels, pooler.windows());
+            let (by_pixel, by_window) = (workspace, workspace + pixels * LANES * size);
+            let own = |tensor: Ptr, len: usize| tensor + planes.start * len * size;
+            match form {
+                PoolingForm::Spread(_) => Self::flip(first_input, planes, windows, by_window, true),
+                _ => Self::flip(first_input, planes, pixels, by_pixel, true),
+            }
+            let x = by_pixel.slice_mut::<[V::Element; LANES]>(pixels);
+            let pooled = by_window.slice_mut::<[V::Element; LANES]>(windows);
+            match form {
+                PoolingForm::Max => pooler.for_each_window(
+                    #[inline(always)]
+                    |at, row, column| {
+                        pooled[at] = pooler.winners(x, row, column).0;
+                    },
+                ),
+                PoolingForm::Sum => pooler.for_each_window(
+                    #[inline(always)]
+                    |at, row, column| {
+                        let mut sums = [zero; LANES];
+                        pooler.visit(row, column, |pixel| add(&mut sums, x[pixel as usize]));
+                        pooled[at] = sums;
+                    },
+                ),
+                PoolingForm::Pick => {
+                    let values = own(last_input, pixels).slice::<V::Element>(planes.len() * pixels);
+                    pooler.for_each_window(
+                        #[inline(always)]
+                        |at, row, column| {
+                            pooled[at] = [zero; LANES];
+                            if row.taps > 0 && column.taps > 0 {
+                                let winners = pooler.winners(x, row, column).1;
+                                for lane in 0..planes.len() {
+                                    pooled[at][lane] =
+                                        values[lane * pixels + winners[lane] as usize];
+                                }
+                            }
+                        },
+                    );
+                }
+                PoolingForm::Route => {
+                    let values =
+                        own(last_input, windows).slice::<V::Element>(planes.len() * windows);
+                    let sums = own(output, pixels).slice_mut::<V::Element>(planes.len() * pixels);
+                    sums.fill(zero);
+                    return pooler.for_each_window(
+                        #[inline(always)]
+                        |at, row, column| {
+                            if row.taps > 0 && column.taps > 0 {
+                                let winners = pooler.winners(x, row, column).1;
+                                for (lane, &pixel) in winners.iter().enumerate().take(planes.len())
+                                {
+                                    let sum = &mut sums[lane * pixels + pixel as usize];
+                                    *sum = sum.binary(BinaryOp::Add, values[lane * windows + at]);
+                                }
+                            }
+                        },
+                    );
+                }
+                PoolingForm::Spread(_) => {
+                    x.fill([zero; LANES]);
+                    pooler.for_each_window(
+                        #[inline(always)]
+                        |at, row, column| {
+                            pooler.visit(row, column, |pixel| {
+                                add(&mut x[pixel as usize], pooled[at])
+                            });
+                        },
+                    );
+                    return Self::flip(output, planes, pixels, by_pixel, false);
+                }
+            }
+            Self::flip(output, planes, windows, by_window, false);
+        }
+    }
+}
+
+#[inline(always)]
+fn add<T: Element>(sums: &mut [T; LANES], terms: [T; LANES]) {
+    (0..LANES).for_each(|lane| sums[lane] = sums[lane].binary(BinaryOp::Add, terms[lane]));
+}
+
+impl Routine for Pooler {
+    fn workspace(&self) -> Workspace {
+        Workspace { per_thread: (self.pixels + self.windows()) * LANES * self.size, shared: 0 }
+    }
+
+    unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
+        let cost = 4 * LANES * (self.pixels + self.windows());
+        team.split(self.planes.div_ceil(LANES), cost, &|sets, workspace| {
+            for first in sets.map(|set| set * LANES) {
+                let planes = Planes {
+                    pooler: self,
+                    planes: first..self.planes.min(first + LANES),
+                    first_input: reads[0],
+                    last_input: reads[reads.len() - 1],
+                    output: writes[0],
+                    workspace,
+                };
+                // SAFETY: these planes exist, and they and the workspace are this task's.
+                unsafe { (self.pool)(&planes) };
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! Lowers convolutions and poolings. Padding is a copy before a convolution, or a view after it.
+
+use croton_graph::{
+    Node, Result,
+    ops::{Convolution, ConvolutionForm, Pooling, Window},
+};
+
+use super::{Lowering, shards::Sharded};
+use crate::{kernel::Kernel, view::View};
+
+/// The shape of some images, with their padding.
+fn padded(mut shape: Vec<usize>, window: &Window) -> Vec<usize> {
+    (0..2).for_each(|axis| shape[2 + axis] += window.padding[axis].iter().sum::<usize>());
+    shape
+}
+
+/// Images of this `shape`, within their padding.
+fn interior(padded: &View, shape: &[usize], window: &Window) -> View {
+    let [[top, _], [left, _]] = window.padding;
+    padded.slice(2, top, 1, shape[2]).slice(3, left, 1, shape[3])
+}
+
+impl Lowering<'_> {
+    pub(super) fn convolution(
+        &mut self,
+        op: &Convolution,
+        node: &Node,
+        sharded: &Sharded<'_>,
+    ) -> Result<View> {
+        let (dtype, shape) = (node.types[0].dtype, node.types[0].fixed_shape()?);
+        let mut reads = Vec::new();
+        for &input in &node.inputs {
+            let rounded = self.rounded(input, op.precision)?;
+            reads.push(rounded.map_or_else(|| self.dense(input), Ok)?);
+        }
+        let makes_images = matches!(op.form, ConvolutionForm::Images(_));
+        let whole = padded(reads[0].shape(), &op.window);
+        if !makes_images && whole != reads[0].shape() {
+            let (images, zeros) = (self.temporary(dtype, &whole), self.zeros(dtype, &whole));
+            self.copy(zeros, images.clone());
+            let inner = interior(&images, &reads[0].shape(), &op.window);
+            self.copy(std::mem::replace(&mut reads[0], images), inner);
+        }
+        if reads.iter().any(|view| view.count() == 0) {
+            return Ok(self.zeros(dtype, &shape));
+        }
+        let chain = sharded.shard_len(whole[0]);
+        let kernel = Kernel::Convolution { op: op.clone(), chain };
+        if !makes_images {
+            return self.kernel_for(node, kernel, reads);
+        }
+        let images = self.temporary(dtype, &padded(shape.clone(), &op.window));
+        self.launch(kernel, reads, vec![images.clone()]);
+        Ok(interior(&images, &shape, &op.window))
+    }
+
+    pub(super) fn pooling(&mut self, op: &Pooling, node: &Node) -> Result<View> {
+        let reads = node.inputs.iter().map(|&input| self.dense(input)).collect::<Result<_>>()?;
+        self.kernel_for(node, Kernel::Pooling(op.clone()), reads)
+    }
+}

@@ -1,0 +1,107 @@
+//! Convolution and pooling, in every form.
+
+use croton_device::{Executor, Linker};
+use croton_graph::{
+    DType,
+    ops::{Convolution, ConvolutionForm, Pooling, PoolingForm, Precision, ReduceOp, Window},
+};
+
+use crate::{
+    case::{Case, executors, per_shard},
+    random::Random,
+};
+
+const FLOATS: [DType; 3] = [DType::Float32, DType::Float32, DType::Float64];
+
+/// A window, and the height and width of an image that it fits.
+fn window(random: &mut Random) -> (Window, [usize; 2]) {
+    let mut pair = |least: usize, choices: usize| {
+        if random.one_in(3) { [least; 2] } else { [(); 2].map(|()| least + random.below(choices)) }
+    };
+    let (size, stride, dilation) = (pair(1, 4), pair(1, 3), pair(1, 2));
+    let window = Window { size, stride, dilation, padding: [pair(0, 3), pair(0, 3)] };
+    let spare = pair(0, 9);
+    let least = |axis: usize| window.span(axis).saturating_sub(window.padding[axis].iter().sum());
+    (window, [0, 1].map(|axis| least(axis) + spare[axis]))
+}
+
+/// `channels` and `filters` are those of one group.
+fn check_convolution(
+    executors: &mut [Executor],
+    random: &mut Random,
+    (window, plane): (Window, [usize; 2]),
+    [images, groups, channels, filters]: [usize; 4],
+) {
+    let (mut case, dtype) = (Case::default(), random.pick(&FLOATS));
+    let precision =
+        if random.one_in(4) { random.pick(&Precision::ALL) } else { Precision::Float32 };
+    let op = |form| Convolution { form, window, groups, precision };
+    let x = case.strided_input(random, dtype, &[images, groups * channels, plane[0], plane[1]]);
+    let shape = [groups * filters, channels, window.size[0], window.size[1]];
+    // An infinite weight shows whether the padding is multiplied.
+    let w = match random.one_in(10) {
+        true => case.input(random.awkward_array(dtype, &shape)),
+        false => case.strided_input(random, dtype, &shape),
+    };
+    case.output(op(ConvolutionForm::Features), &[x, w]);
+    let g = case.strided_input(random, dtype, &case.shape(case.outputs[0]));
+    case.output(op(ConvolutionForm::Images(plane.map(Into::into))), &[g, w]);
+    let by_weights = op(ConvolutionForm::Weights);
+    case.output(by_weights.clone(), &[x, g]);
+    case.output(per_shard(random, by_weights, &[0, 0], images, ReduceOp::Sum), &[x, g]);
+    case.check(executors);
+}
+
+#[test]
+fn convolutions() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(11));
+    for _ in 0..150 {
+        let (window, groups) = (window(random), random.pick(&[1, 1, 2, 3]));
+        let [few, some] = [random.len(4), random.len(36)];
+        let lengths = match random.below(3) {
+            0 => [random.len(12), groups, few, random.len(4)],
+            1 => [random.len(3), groups, few, some],
+            _ => [random.len(3), groups, some, few],
+        };
+        check_convolution(&mut executors, random, window, lengths);
+    }
+}
+
+#[test]
+fn convolutions_across_blocks() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(12));
+    let window = Window { padding: [[1, 0], [2, 1]], ..Window::dense([3, 3]) };
+    for (plane, lengths) in [
+        ([37, 29], [3, 1, 2, 9]),
+        ([3, 2], [2, 1, 350, 17]),
+        ([4, 3], [2, 1, 3, 530]),
+        ([6, 5], [45, 1, 3, 10]),
+        ([5, 5], [7, 2, 19, 18]),
+    ] {
+        check_convolution(&mut executors, random, (window, plane), lengths);
+    }
+}
+
+#[test]
+fn poolings() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(13));
+    for round in 0..200 {
+        let (mut case, dtype) = (Case::default(), random.pick(&FLOATS));
+        let (window, plane) = window(random);
+        let rank = random.below(3);
+        let leading = if round < 3 { vec![500] } else { random.shape(rank, 30) };
+        let (op, shape) = (|form| Pooling { form, window }, [&leading[..], &plane].concat());
+        let x = match random.one_in(2) {
+            true => case.input(random.awkward_array(dtype, &shape)),
+            false => case.strided_input(random, dtype, &shape),
+        };
+        case.output(op(PoolingForm::Max), &[x]);
+        case.output(op(PoolingForm::Sum), &[x]);
+        let by_pixel = case.strided_input(random, dtype, &shape);
+        let by_window = case.strided_input(random, dtype, &case.shape(case.outputs[0]));
+        case.output(op(PoolingForm::Pick), &[x, by_pixel]);
+        case.output(op(PoolingForm::Route), &[x, by_window]);
+        case.output(op(PoolingForm::Spread(plane.map(Into::into))), &[by_window]);
+        case.check(&mut executors);
+    }
+}

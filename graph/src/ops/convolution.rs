@@ -1,0 +1,184 @@
+//! Convolution over two axes, and its gradients.
+//!
+//! Three tensors take part: images `[n, channels, height, width]`, weights `[filters, channels /
+//! groups, window…]` and features `[n, filters, positions…]`. Any two give the third. Each element
+//! is one chain of fused multiply-adds from zero, in the order that its form states, and a tap in
+//! the padding multiplies a zero.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Backward, Cut, Precision, ReduceOp, Rules, Window, operands, shapes_agree,
+    window::{plane_of, with_plane},
+};
+use crate::{Array, DType, Element, Expr, Len, Result, TensorType, ensure, error};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Convolution {
+    pub form: ConvolutionForm,
+    pub window: Window,
+    /// Channels and filters fall into this many groups, and meet only within one.
+    pub groups: usize,
+    pub precision: Precision,
+}
+
+/// Which of the three tensors is made.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ConvolutionForm {
+    /// From images and weights. A chain runs over channels, and within each over taps.
+    Features,
+    /// From features and weights, at this height and width. A chain runs over the taps that reach
+    /// the pixel, and within each over filters.
+    Images([Len; 2]),
+    /// From images and features. A chain runs over images, and within each over positions.
+    Weights,
+}
+
+const NAME: &str = "conv2d";
+
+impl Convolution {
+    fn in_form(&self, form: ConvolutionForm) -> Self {
+        Self { form, ..self.clone() }
+    }
+
+    /// The images, the weights and the features, given the two inputs and the output.
+    pub fn arrange<T>(&self, [first, second, output]: [T; 3]) -> [T; 3] {
+        match self.form {
+            ConvolutionForm::Features => [first, second, output],
+            ConvolutionForm::Images(_) => [output, second, first],
+            ConvolutionForm::Weights => [first, output, second],
+        }
+    }
+
+    fn per_group(&self, what: &str, len: &Len) -> Result<Len> {
+        let groups = self.groups;
+        len.exact_div(&groups.into())
+            .ok_or_else(|| error!(Shape, "{NAME} cannot divide {len} {what} into {groups} groups"))
+    }
+
+    fn features_of(&self, images: &TensorType, weights: &TensorType) -> Result<TensorType> {
+        self.per_group("filters", &weights.shape[0])?;
+        let [height, width] = self.window.size.map(Len::from);
+        let filter = [self.per_group("channels", &images.shape[1])?, height, width];
+        ensure!(
+            shapes_agree(&weights.shape[1..], &filter),
+            Shape,
+            "{NAME} of {images} needs filters of shape {filter:?}, but got {weights}"
+        );
+        Ok(self.window.slide(NAME, images)?.with_length(1, weights.shape[0].clone()))
+    }
+
+    /// One nest of loops visits the terms of every form's chains in their order.
+    fn compute<T: Element>(&self, inputs: [&Array; 2], shape: Vec<usize>) -> Array {
+        let [image, weight, feature] = self.arrange([inputs[0].shape(), inputs[1].shape(), &shape]);
+        let [a, b] = inputs.map(Array::elements::<T>);
+        let mut sums = vec![T::zeroed(); shape.iter().product()];
+        let (channels, filters, taps) = (weight[1], weight[0] / self.groups, weight[2] * weight[3]);
+        let positions = feature[2] * feature[3];
+        for plane in 0..image[0] * image[1] {
+            let (n, channel) = (plane / image[1], plane % image[1]);
+            let group = (channel / channels * filters..).take(filters);
+            for (tap, filter) in (0..taps).flat_map(|tap| group.clone().map(move |f| (tap, f))) {
+                let w = (filter * channels + channel % channels) * taps + tap;
+                for position in 0..positions {
+                    let row =
+                        self.window.source(0, position / feature[3], tap / weight[3], image[2]);
+                    let column =
+                        self.window.source(1, position % feature[3], tap % weight[3], image[3]);
+                    let x = row.zip(column).map(|(y, x)| (plane * image[2] + y) * image[3] + x);
+                    let y = (n * feature[1] + filter) * positions + position;
+                    let pixel = || x.map_or(T::zeroed(), |x| a[x]);
+                    let (sum, factors) = match (&self.form, x) {
+                        (ConvolutionForm::Features, _) => (y, (pixel(), b[w])),
+                        (ConvolutionForm::Weights, _) => (w, (pixel(), b[y])),
+                        (ConvolutionForm::Images(_), Some(x)) => (x, (a[y], b[w])),
+                        (ConvolutionForm::Images(_), None) => continue,
+                    };
+                    sums[sum] = factors.0.multiply_add(factors.1, sums[sum]);
+                }
+            }
+        }
+        Array::new(shape, sums)
+    }
+}
+
+impl Rules for Convolution {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn infer(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
+        let [a, b] = operands(NAME, inputs)?;
+        let dtype = a.dtype;
+        ensure!(dtype == b.dtype, DType, "{NAME} needs one dtype, but got {a} and {b}");
+        let is_defined = matches!(dtype, DType::Float32 | DType::Float64);
+        ensure!(is_defined, DType, "{NAME} is not defined on {dtype}; cast it first");
+        ensure!(
+            [a.rank(), b.rank()] == [4; 2],
+            Shape,
+            "{NAME} needs four axes, but got {a} and {b}"
+        );
+        ensure!(self.groups > 0, Value, "{NAME} needs at least one group");
+        let output = match &self.form {
+            ConvolutionForm::Features => self.features_of(a, b)?,
+            ConvolutionForm::Images(plane) => {
+                with_plane(a, plane).with_length(1, &b.shape[1] * &self.groups.into())
+            }
+            ConvolutionForm::Weights => with_plane(a, &self.window.size.map(Len::from))
+                .with_length(0, b.shape[1].clone())
+                .with_length(1, self.per_group("channels", &a.shape[1])?),
+        };
+        let [images, weights, features] = self.arrange([a, b, &output]);
+        let due = self.features_of(images, weights)?;
+        let agree = shapes_agree(&due.shape, &features.shape);
+        ensure!(agree, Shape, "{NAME} of {images} gives {due}, but its gradient is {features}");
+        Ok(vec![output])
+    }
+
+    /// The three forms are the derivatives of one sum that is linear in each tensor. So a gradient
+    /// is the form that makes that input, with the arriving gradient in the output's place.
+    fn gradient(&self, node: &Backward<'_>, input: usize) -> Result<Option<Expr>> {
+        let [images, weights, features] =
+            self.arrange([&node.inputs[0], &node.inputs[1], &node.gradients[0]]);
+        let (form, inputs) = match self.arrange([0, 1, 2]).map(|place| place == input) {
+            [true, ..] => (ConvolutionForm::Images(plane_of(images.shape())), [features, weights]),
+            [_, true, _] => (ConvolutionForm::Weights, [images, features]),
+            _ => (ConvolutionForm::Features, [images, weights]),
+        };
+        Expr::apply(self.in_form(form), &inputs).map(Some)
+    }
+
+    fn cuts(&self, _: &[&TensorType], _: &[TensorType]) -> Vec<Cut> {
+        vec![match self.form {
+            ConvolutionForm::Weights => Cut::partial([Some(0); 2], ReduceOp::Sum),
+            _ => Cut::along([Some(0), None], 0),
+        }]
+    }
+
+    fn evaluate(&self, inputs: &[&Array], outputs: &[TensorType]) -> Result<Vec<Array>> {
+        let shape = outputs[0].fixed_shape()?;
+        let inputs = [0, 1].map(|input| self.precision.rounded(inputs[input]));
+        Ok(vec![match outputs[0].dtype {
+            DType::Float32 => self.compute::<f32>(inputs.each_ref(), shape),
+            _ => self.compute::<f64>(inputs.each_ref(), shape),
+        }])
+    }
+
+    fn lengths_mut(&mut self) -> Vec<&mut Len> {
+        match &mut self.form {
+            ConvolutionForm::Images(plane) => plane.iter_mut().collect(),
+            ConvolutionForm::Features | ConvolutionForm::Weights => Vec::new(),
+        }
+    }
+}
+
+impl Expr {
+    /// The features of these images. 16-bit floats are summed in float32.
+    pub fn convolve(&self, weights: &Self, window: Window, groups: usize) -> Result<Self> {
+        let (form, precision) = (ConvolutionForm::Features, Precision::Float32);
+        let wide = |x: &Self| x.cast(x.dtype().for_sums());
+        let op = Convolution { form, window, groups, precision };
+        Self::apply(op, &[&wide(self)?, &wide(weights)?])?.cast(self.dtype())
+    }
+}
