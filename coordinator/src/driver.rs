@@ -21,6 +21,8 @@ use crate::{
 };
 
 const MAILBOX: usize = 256;
+/// Time for the last notices to leave before the process ends. Nothing is lost without them.
+const LAST_WORDS: std::time::Duration = std::time::Duration::from_millis(50);
 
 #[derive(Clone)]
 pub(crate) struct SharedStore(Arc<Mutex<Box<dyn Store>>>);
@@ -63,11 +65,13 @@ struct Driver {
     current: Option<Current>,
 }
 
-/// Coordinates whoever arrives, until `arrivals` closes. It fails if one of its tasks does.
+/// Coordinates whoever arrives. Once `shutdown` resolves, it commits the running job and returns.
+/// It fails if one of its tasks does.
 pub async fn drive(
     settings: Settings,
     store: Box<dyn Store>,
     mut arrivals: mpsc::Receiver<Arrival>,
+    shutdown: impl Future<Output = ()>,
 ) -> Result<()> {
     let (mailbox, mut messages) = mpsc::channel(MAILBOX);
     let mut driver = Driver {
@@ -80,10 +84,15 @@ pub async fn drive(
         next_worker: 0,
         current: None,
     };
-    loop {
+    let (mut shutdown, mut ending) = (std::pin::pin!(shutdown), false);
+    while !ending || driver.current.is_some() {
         // Pulses that are already here count before any deadline does.
         tokio::select! {
             biased;
+            () = &mut shutdown, if !ending => {
+                ending = true;
+                driver.stop();
+            }
             Some(message) = messages.recv() => driver.receive(message),
             arrival = arrivals.recv() => match arrival {
                 Some(arrival) => driver.admit(arrival),
@@ -97,6 +106,8 @@ pub async fn drive(
             () = sleep_until(driver.started + driver.core.deadline()) => driver.handle(Event::Deadline),
         }
     }
+    tokio::time::sleep(LAST_WORDS).await;
+    Ok(())
 }
 
 impl Driver {
@@ -151,10 +162,7 @@ impl Driver {
             Message::Request(Request::Submit(submission), client) => {
                 self.submit(submission, client)
             }
-            Message::Request(Request::Stop, _) => {
-                self.current.iter_mut().for_each(|current| current.stop_asked = true);
-                self.handle(Event::Stop);
-            }
+            Message::Request(Request::Stop, _) => self.stop(),
             Message::Loaded(Ok((loaded, commits, state))) => {
                 for damage in loaded.damage {
                     self.notify(&Notice::Message(format!(
@@ -170,6 +178,11 @@ impl Driver {
             }
             Message::Loaded(Err(error)) => self.end(Ending::Failed(error)),
         }
+    }
+
+    fn stop(&mut self) {
+        self.current.iter_mut().for_each(|current| current.stop_asked = true);
+        self.handle(Event::Stop);
     }
 
     fn submit(&mut self, submission: Submission, client: Outbox<Notice>) {
@@ -207,7 +220,11 @@ impl Driver {
         };
         let _entered = tracing::debug_span!("coordinator", job, worker).entered();
         let mut undeliverable = Vec::new();
-        for effect in self.core.handle(self.started.elapsed(), event) {
+        let now = self.started.elapsed();
+        let effects = self.core.handle(now, event);
+        // The core's clock stands still while it computes, since it can hear nobody then.
+        self.started = Instant::now() - now;
+        for effect in effects {
             match effect {
                 Effect::Send(worker, command) => {
                     if self

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::{
     Ended, Failure,
     options::{self, DeviceOptions, JobOptions},
-    print,
+    print, report,
 };
 use crate::footprint::{Footprint, PhaseFootprint, show_bytes};
 
@@ -27,13 +27,12 @@ pub struct Args {
 
 pub fn run(args: &Args, as_json: bool) -> Ended {
     let layout = args.device.layout(args.workers, Settings::default());
-    let compiled = args.job.compile().map_err(Failure::Refused)?;
+    let (compiled, _) = args.job.compile().map_err(Failure::Refused)?;
     let footprint =
         Footprint::of(&compiled.job, layout.workers, layout.linker).map_err(Failure::Refused)?;
     if as_json {
         footprint.check_fits().map_err(Failure::Refused)?;
-        print(to_json(&compiled, &footprint));
-        return Ok(());
+        return report(to_json(&compiled, &footprint));
     }
     let job = &compiled.job;
     print_table("values", compiled.values.iter().map(|(name, ty)| (name, ty)));

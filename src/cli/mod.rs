@@ -2,6 +2,7 @@
 
 mod check;
 mod display;
+mod inputs;
 mod options;
 mod processes;
 mod run;
@@ -16,12 +17,13 @@ use std::{
 use clap::{Parser, Subcommand};
 use croton_graph::{Error, error};
 use serde_json::json;
+use tokio::runtime::Builder;
 use tracing::level_filters::LevelFilter;
 
 const FAILED: u8 = 1;
 pub const REFUSED: u8 = 2;
 const INTERRUPTED: u8 = 130;
-/// What a supervised coordinator prints once its cluster file is written.
+/// What a supervised coordinator prints once it listens, and a worker each time it joins one.
 pub const READY: &str = "ready";
 
 /// Runs tensor graphs over datasets, with the same bits on any number of workers.
@@ -77,9 +79,26 @@ fn print(line: impl Display) {
     _ = writeln!(stdout(), "{line}");
 }
 
-/// Every process runs its actors on one thread: devices and disks have threads of their own.
+/// Prints a command's JSON, and fails if that is lost other than by its reader leaving.
+fn report(json: serde_json::Value) -> Ended {
+    match writeln!(stdout(), "{json}") {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Failure::Failed(error!(Data, "cannot write to standard output: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Runs actors on this one thread: devices and disks have threads of their own.
 fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    block_on_with(&mut Builder::new_current_thread(), work)
+}
+
+fn block_on_with<T>(
+    runtime: &mut Builder,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let runtime = runtime.enable_all().build();
     let runtime =
         runtime.map_err(|cause| Failure::Refused(error!(Limit, "cannot start: {cause}")))?;
     let result = runtime.block_on(work);
@@ -117,8 +136,12 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args, json),
         Command::Check(args) => check::run(&args, json),
         Command::Verify(args) => verify::run(&args, json),
-        Command::Coordinator(args) => block_on(processes::coordinate(args, supervised)),
-        Command::Worker(args) => block_on(processes::work(args)),
+        // Links get a thread of their own, and so stay alive while the core computes an `after`.
+        Command::Coordinator(args) => block_on_with(
+            Builder::new_multi_thread().worker_threads(1),
+            processes::coordinate(args, supervised),
+        ),
+        Command::Worker(args) => block_on(processes::work(args, supervised)),
     };
     let (code, status, message) = match ended {
         Ok(()) => return ExitCode::SUCCESS,

@@ -11,7 +11,7 @@ use std::{
 
 use clap::Args;
 use croton_coordinator::core::Settings;
-use croton_data::{Files, Reader};
+use croton_data::Reader;
 use croton_device::Linker;
 use croton_graph::{
     Result, ensure, error,
@@ -21,6 +21,7 @@ use croton_graph::{
 };
 use croton_proto::Submission;
 
+use super::inputs::Inputs;
 use crate::{footprint::Footprint, launch::Layout, results};
 
 /// Of workers on one machine, and of threads in one worker.
@@ -39,7 +40,7 @@ pub struct JobOptions {
 }
 
 impl JobOptions {
-    pub fn compile(&self) -> Result<Compiled> {
+    pub fn compile(&self) -> Result<(Compiled, Inputs)> {
         let name = self.job.display().to_string();
         let mut bytes = Vec::new();
         let read = File::open(&self.job)
@@ -58,14 +59,14 @@ impl JobOptions {
             .parent()
             .filter(|folder| !folder.as_os_str().is_empty())
             .unwrap_or(Path::new("."));
-        let files = Files::new(self.data_dir.as_deref().unwrap_or(beside));
+        let inputs = Inputs::new(&self.job, self.data_dir.as_deref().unwrap_or(beside));
         let compiled = job::compile(
             &JobFile { name: &name, text: &text, overrides: &self.overrides },
             &Registry::standard(),
-            &files,
+            &inputs,
         )?;
         results::check_storable(&compiled.job)?;
-        Ok(compiled)
+        Ok((compiled, inputs))
     }
 }
 

@@ -99,18 +99,25 @@ pub async fn coordinate(args: CoordinatorArgs, supervised: bool) -> Ended {
         print(READY);
     }
     let (arrivals, arrived) = mpsc::channel(64);
+    let serving = tokio::spawn(listener.serve_coordinator(cluster.token, arrivals));
+    let driving = croton_coordinator::drive(args.timing.settings(), store, arrived, asked_to_end);
     tokio::select! {
-        error = listener.serve_coordinator(cluster.token, arrivals) => Err(Failure::Failed(error)),
-        result = croton_coordinator::drive(args.timing.settings(), store, arrived) => result.map_err(Failure::Failed),
-        () = asked_to_end => Ok(()),
+        biased;
+        Ok(error) = serving => Err(Failure::Failed(error)),
+        result = driving => result.map_err(Failure::Failed),
     }
 }
 
-pub async fn work(args: WorkerArgs) -> Ended {
+pub async fn work(args: WorkerArgs, supervised: bool) -> Ended {
     let drain = asked_to_end().map_err(Failure::Refused)?;
     let name = args.name.unwrap_or_else(|| format!("worker-pid-{}", std::process::id()));
-    let options =
-        croton_worker::Options { cluster_file: args.cluster, name, device: args.device.config(1) };
+    let on_joining = if supervised { || print(READY) } else { || () };
+    let options = croton_worker::Options {
+        cluster_file: args.cluster,
+        name,
+        on_joining,
+        device: args.device.config(1),
+    };
     croton_worker::run(options, drain).await.map_err(|error| match error.kind {
         ErrorKind::Interrupted => Failure::Failed(error),
         _ => Failure::Refused(error),

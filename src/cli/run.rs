@@ -8,11 +8,11 @@ use super::{
     Ended, Failure, block_on,
     display::{ProgressDisplay, show_value},
     options::{self, DeviceOptions, JobOptions, TimingOptions},
-    print,
+    print, report,
 };
 use crate::{
     launch::{Finish, Layout, Observer, OutFolder, supervise},
-    results::{Results, json},
+    results::{Results, file_names, json},
 };
 
 #[derive(clap::Args)]
@@ -36,25 +36,24 @@ pub struct Args {
 
 pub fn run(args: &Args, as_json: bool) -> Ended {
     let layout = args.device.layout(args.workers, args.timing.settings());
-    let submission = args
-        .job
-        .compile()
-        .and_then(|compiled| options::prepare(&compiled, &layout))
-        .map_err(Failure::Refused)?;
+    let (compiled, inputs) = args.job.compile().map_err(Failure::Refused)?;
+    let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
     let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy();
     let out = args
         .out
         .clone()
         .unwrap_or_else(|| Path::new("runs").join(format!("{name}-{}", &submission.id[..12])));
-    let out = OutFolder::claim(&out, &submission.id, args.fresh).map_err(Failure::Refused)?;
+    inputs
+        .check_spared(file_names(&submission.job).map(|name| out.join(name)))
+        .map_err(Failure::Refused)?;
+    let out = OutFolder::claim(&out, &submission, args.fresh).map_err(Failure::Refused)?;
 
     let mut display = ProgressDisplay::new(submission.job.clone());
     let results = run_to_the_end(submission, &layout, &out, &mut display);
     drop(display);
     let results = results?;
     if as_json {
-        print(json::results(&results));
-        return Ok(());
+        return report(json::results(&results));
     }
     let accumulators = results
         .outcome

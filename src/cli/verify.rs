@@ -68,7 +68,7 @@ impl Observer for Killer {
 }
 
 pub fn run(args: &Args, as_json: bool) -> Ended {
-    let compiled = args.job.compile().map_err(Failure::Refused)?;
+    let (compiled, _) = args.job.compile().map_err(Failure::Refused)?;
     let Settings { heartbeat_timeout, mut commit_interval } = Settings::default();
     let cores = options::cores();
     let mut runs = Vec::new();
@@ -87,8 +87,7 @@ pub fn run(args: &Args, as_json: bool) -> Ended {
         let folder = folder.map_err(|cause| {
             Failure::Refused(error!(Data, "cannot make a folder to run in: {cause}; set TMPDIR"))
         })?;
-        let out =
-            OutFolder::claim(folder.path(), &submission.id, false).map_err(Failure::Refused)?;
+        let out = OutFolder::claim(folder.path(), &submission, false).map_err(Failure::Refused)?;
         let mut killer = Killer { job: submission.job.clone(), turns, taken: 0 };
         let results = run_to_the_end(submission, &layout, &out, &mut killer).map_err(
             |failure| match failure {

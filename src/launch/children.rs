@@ -35,8 +35,8 @@ impl fmt::Display for Role {
 }
 
 pub(super) enum News {
-    /// The coordinator has written its cluster file.
-    Ready,
+    /// The coordinator has written its cluster file, or a worker has joined it.
+    Ready(Role),
     /// With the error that it gave, if it chose to exit.
     Exited(Role, ExitStatus, Option<String>),
 }
@@ -53,7 +53,6 @@ pub(super) struct Children {
 
 impl Children {
     pub(super) fn new(layout: Layout, state: PathBuf) -> Self {
-        // Room for all that every child has to say, so that reaping never waits for a reader.
         let (report, news) = mpsc::channel(2 * (layout.workers + 1));
         Self { layout, state, leashes: BTreeMap::new(), watchers: JoinSet::new(), report, news }
     }
@@ -113,7 +112,7 @@ impl Children {
                 let mut lines = BufReader::new(stdout?).lines();
                 while let Some(line) = lines.next_line().await.ok()? {
                     if line == READY {
-                        report.try_send(News::Ready).ok()?;
+                        report.send(News::Ready(role)).await.ok()?;
                     } else {
                         last_words.push(line);
                     }
@@ -126,11 +125,8 @@ impl Children {
             }
             let status = child.wait().await.unwrap_or_default();
             drop(lifeline);
-            _ = report.try_send(News::Exited(
-                role,
-                status,
-                (!last_words.is_empty()).then(|| last_words.join("\n")),
-            ));
+            let last_words = (!last_words.is_empty()).then(|| last_words.join("\n"));
+            _ = report.send(News::Exited(role, status, last_words)).await;
         });
         Ok(())
     }
@@ -142,6 +138,7 @@ impl Children {
 
     /// Kills them all, and waits until they are gone. Whatever matters is committed by now.
     pub(super) async fn end(mut self) {
+        self.news.close();
         self.leashes.clear();
         self.watchers.join_all().await;
     }

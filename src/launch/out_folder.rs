@@ -3,16 +3,20 @@
 use std::{
     fs::{self, File, TryLockError},
     io,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
+use croton_coordinator::store::DiskStore;
 use croton_graph::{Result, ensure, error};
+use croton_proto::Submission;
 
-use crate::results::RESULT_FILES;
+use crate::results::{RESULT, file_names};
 
 const STATE: &str = ".state";
 const LOCK: &str = "run.lock";
 const JOB_ID: &str = "job";
+/// The names of the job's result files, a line each, so that `--fresh` knows what to remove.
+const OUTPUTS: &str = "outputs";
 
 /// Held by one run at a time, for one job.
 pub struct OutFolder {
@@ -22,31 +26,35 @@ pub struct OutFolder {
 
 impl OutFolder {
     /// Waits until no other run uses the folder. With `fresh`, discards what an earlier one left.
-    pub fn claim(path: &Path, job_id: &str, fresh: bool) -> Result<Self> {
+    pub fn claim(
+        path: &Path,
+        Submission { id, job, .. }: &Submission,
+        fresh: bool,
+    ) -> Result<Self> {
         let shown = path.display();
         let unusable = |cause: io::Error| {
             error!(Data, "cannot use {shown} for results: {cause}; choose another with --out")
         };
         let folder = Self { _lock: lock(path).map_err(unusable)?, path: path.to_owned() };
+        let names: Vec<_> = file_names(job).collect();
         if fresh {
-            folder.clear().map_err(unusable)?;
+            folder.clear(&names).map_err(unusable)?;
         }
-        let id_file = folder.state().join(JOB_ID);
-        match fs::read_to_string(&id_file) {
-            Ok(held) => {
-                ensure!(
-                    held.trim() == job_id,
-                    Value,
-                    "{shown} holds another job, or this one over other data; choose another --out, or add \
-                     --fresh to discard it"
-                );
-            }
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-                croton_data::publish_file(&id_file, |out| {
-                    writeln!(out, "{job_id}").map_err(unusable)
+        let held = if_there(fs::read_to_string(folder.state().join(JOB_ID))).map_err(unusable)?;
+        let is_ours =
+            held.as_ref().map_or_else(|| !path.join(RESULT).exists(), |held| held.trim() == id);
+        ensure!(
+            is_ours,
+            Value,
+            "{shown} holds another job, or this one over other data; choose another --out, or add \
+             --fresh to discard it"
+        );
+        if held.is_none() {
+            for (file, text) in [(OUTPUTS, &names.join("\n")), (JOB_ID, id)] {
+                croton_data::publish_file(&folder.state().join(file), |out| {
+                    writeln!(out, "{text}").map_err(unusable)
                 })?;
             }
-            Err(cause) => return Err(unusable(cause)),
         }
         Ok(folder)
     }
@@ -59,24 +67,27 @@ impl OutFolder {
         self.path.join(STATE)
     }
 
-    /// The results go first and the job's id last, so that an interrupted clearing is harmless.
-    fn clear(&self) -> io::Result<()> {
-        let state = fs::read_dir(self.state())?
-            .map(|entry| Ok(entry?.path()))
-            .collect::<io::Result<Vec<_>>>()?;
-        let (mut files, folders): (Vec<_>, Vec<_>) =
-            state.into_iter().partition(|path| !path.is_dir());
-        files.retain(|path| !path.ends_with(LOCK) && !path.ends_with(JOB_ID));
-        let results = RESULT_FILES.map(|name| self.path.join(name));
-        results.iter().chain(&files).try_for_each(|file| remove_if_there(file))?;
-        folders.iter().try_for_each(fs::remove_dir_all)?;
-        remove_if_there(&self.state().join(JOB_ID))
+    /// Removes only what Croton made. The results go first and the job's id last, so that an
+    /// interrupted clearing is harmless.
+    fn clear(&self, names: &[&str]) -> io::Result<()> {
+        let earlier = if_there(fs::read_to_string(self.state().join(OUTPUTS)))?.unwrap_or_default();
+        let is_inside = |name: &&str| {
+            !name.is_empty()
+                && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+        };
+        for name in names.iter().copied().chain(earlier.lines().filter(is_inside)) {
+            if_there(fs::remove_file(self.path.join(name)))?;
+        }
+        DiskStore::erase(&self.state())?;
+        if_there(fs::remove_file(self.state().join(JOB_ID))).map(drop)
     }
 }
 
-fn remove_if_there(file: &Path) -> io::Result<()> {
-    fs::remove_file(file)
-        .or_else(|cause| if cause.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(cause) })
+fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 fn lock(folder: &Path) -> io::Result<File> {

@@ -1,6 +1,6 @@
 //! The actor that follows a job as its client, and restarts whichever process dies.
 
-use std::{future::pending, time::Duration};
+use std::{collections::BTreeMap, future::pending, time::Duration};
 
 use croton_coordinator::core::RECOVERY_BUDGET;
 use croton_graph::{Error, ErrorKind, Result, ensure, error};
@@ -19,6 +19,12 @@ use crate::results::{Results, RowFiles};
 
 /// How long a coordinator may take to open its state folder.
 const START_PATIENCE: Duration = Duration::from_secs(60);
+
+/// How long a worker may take to find a coordinator that listens. One that is frozen never does,
+/// and a new coordinator does not know to miss it.
+const JOIN_PATIENCE: Duration = Duration::from_secs(10);
+/// Links that the coordinator may close without a word before it is replaced.
+const SILENT_LINKS: u32 = 3;
 
 /// Sees a run as it goes.
 pub trait Observer {
@@ -51,7 +57,8 @@ pub async fn supervise(
         observer,
         link: None,
         dialing: JoinSet::new(),
-        ready_by: None,
+        ready_by: BTreeMap::new(),
+        silent_links: 0,
         workers_started: false,
         stopping: false,
         commits: 0,
@@ -72,8 +79,9 @@ struct Supervisor<'a> {
     rows: RowFiles,
     link: Option<Link<Request, Notice>>,
     dialing: JoinSet<Result<Link<Request, Notice>>>,
-    /// Set while the coordinator is starting.
-    ready_by: Option<Instant>,
+    /// The children that are starting or rejoining, and when to give up on each.
+    ready_by: BTreeMap<Role, Instant>,
+    silent_links: u32,
     workers_started: bool,
     stopping: bool,
     commits: u64,
@@ -94,6 +102,12 @@ impl Supervisor<'_> {
     async fn run(&mut self) -> Result<Finish> {
         self.start_coordinator()?;
         loop {
+            // Workers are not late while there is no coordinator to join.
+            let next_due = self
+                .ready_by
+                .get_key_value(&Role::Coordinator)
+                .or_else(|| self.ready_by.iter().min_by_key(|late| late.1))
+                .map(|(role, due)| (*role, *due));
             let [interrupt, terminate] = &mut self.signals;
             let finish = tokio::select! {
                 biased;
@@ -102,7 +116,7 @@ impl Supervisor<'_> {
                 notice = if_any(self.link.as_mut().map(|link| link.inbox.recv())) => self.hear(notice)?,
                 Some(news) = self.children.news.recv() => self.tend(news)?,
                 Some(Ok(link)) = self.dialing.join_next() => self.submit(link)?,
-                () = if_any(self.ready_by.map(sleep_until)) => self.replace_coordinator(),
+                () = if_any(next_due.map(|(_, due)| sleep_until(due))) => next_due.and_then(|(role, _)| self.replace(role)),
             };
             if let Some(finish) = finish {
                 return Ok(finish);
@@ -116,13 +130,20 @@ impl Supervisor<'_> {
 
     fn start_coordinator(&mut self) -> Result<()> {
         (self.link, self.dialing) = (None, JoinSet::new());
-        self.ready_by = Some(Instant::now() + START_PATIENCE);
+        self.silent_links = 0;
+        let everyone = (0..self.submission.workers).map(Role::Worker).chain([Role::Coordinator]);
+        self.ready_by = everyone.map(|role| (role, Instant::now() + START_PATIENCE)).collect();
         self.children.start(Role::Coordinator)
     }
 
-    fn replace_coordinator(&mut self) -> Option<Finish> {
-        self.ready_by = None;
-        self.children.kill(Role::Coordinator);
+    fn start_worker(&mut self, role: Role) -> Result<()> {
+        self.ready_by.insert(role, Instant::now() + JOIN_PATIENCE);
+        self.children.start(role)
+    }
+
+    fn replace(&mut self, role: Role) -> Option<Finish> {
+        self.ready_by.remove(&role);
+        self.children.kill(role);
         None
     }
 
@@ -145,7 +166,7 @@ impl Supervisor<'_> {
                 Ok(None)
             }
             // It is dead or frozen.
-            Err(Error { kind: ErrorKind::Interrupted, .. }) => Ok(self.replace_coordinator()),
+            Err(Error { kind: ErrorKind::Interrupted, .. }) => Ok(self.replace(Role::Coordinator)),
             Err(error) => Err(error),
         }
     }
@@ -162,8 +183,13 @@ impl Supervisor<'_> {
     fn hear(&mut self, notice: Option<Notice>) -> Result<Option<Finish>> {
         let Some(notice) = notice else {
             self.link = None;
+            self.silent_links += 1;
+            if self.silent_links > SILENT_LINKS {
+                return Ok(self.replace(Role::Coordinator));
+            }
             return self.dial().map(|()| None);
         };
+        self.silent_links = 0;
         for victim in self.observer.observe(&notice) {
             self.children.kill(victim);
         }
@@ -178,7 +204,10 @@ impl Supervisor<'_> {
                     .for_each(|role| self.children.kill(role));
             }
             Notice::Rows(rows) => self.rows.add(rows)?,
-            Notice::Stopped(progress) => return Ok(Some(Finish::Interrupted(Some(progress)))),
+            // Unless this process asked, the coordinator was told to end, and will be replaced.
+            Notice::Stopped(progress) if self.stopping => {
+                return Ok(Some(Finish::Interrupted(Some(progress))));
+            }
             Notice::Failed(error) => return Err(error),
             Notice::Done(mut outcome) => {
                 outcome.recoveries += self.coordinator_restarts;
@@ -186,18 +215,23 @@ impl Supervisor<'_> {
                     .map(Finish::Done)
                     .map(Some);
             }
-            Notice::Progress(_) | Notice::Pass(_) | Notice::Message(_) => {}
+            Notice::Stopped(_) | Notice::Progress(_) | Notice::Pass(_) | Notice::Message(_) => {}
         }
         Ok(None)
     }
 
     fn tend(&mut self, news: News) -> Result<Option<Finish>> {
         let (role, status) = match news {
-            News::Ready => {
-                self.ready_by = None;
+            News::Ready(role @ Role::Worker(_)) => {
+                self.ready_by.remove(&role);
+                return Ok(None);
+            }
+            News::Ready(Role::Coordinator) => {
+                self.ready_by.remove(&Role::Coordinator);
+                self.ready_by.values_mut().for_each(|due| *due = Instant::now() + JOIN_PATIENCE);
                 if !std::mem::replace(&mut self.workers_started, true) {
                     (0..self.submission.workers)
-                        .try_for_each(|index| self.children.start(Role::Worker(index)))?;
+                        .try_for_each(|index| self.start_worker(Role::Worker(index)))?;
                 }
                 return self.dial().map(|()| None);
             }
@@ -209,7 +243,10 @@ impl Supervisor<'_> {
             }
             News::Exited(role, status, _) => (role, status),
         };
-        // A worker that was asked to drain has not crashed.
+        if self.stopping {
+            return Ok((role == Role::Coordinator).then_some(Finish::Interrupted(None)));
+        }
+        // A process that was asked to end has not crashed.
         let (kind, peers) =
             if role == Role::Coordinator { (0, 1) } else { (1, self.submission.workers as u32) };
         self.deaths_since_a_commit[kind] += u32::from(!status.success());
@@ -221,10 +258,7 @@ impl Supervisor<'_> {
         );
         self.tell(format!("{role} ended ({status}); starting it again"));
         if role != Role::Coordinator {
-            return self.children.start(role).map(|()| None);
-        }
-        if self.stopping {
-            return Ok(Some(Finish::Interrupted(None)));
+            return self.start_worker(role).map(|()| None);
         }
         self.coordinator_restarts += 1;
         self.start_coordinator().map(|()| None)

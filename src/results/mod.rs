@@ -13,11 +13,16 @@ use croton_proto::{Named, Outcome};
 pub use rows::RowFiles;
 use serde_json::Value;
 
-const RESULT: &str = "result.json";
+pub const RESULT: &str = "result.json";
 const METRICS: &str = "metrics.jsonl";
 const VARIABLES: &str = "variables.safetensors";
 const ACCUMULATORS: &str = "accumulators.safetensors";
-pub const RESULT_FILES: [&str; 4] = [RESULT, METRICS, VARIABLES, ACCUMULATORS];
+
+/// The files that a job leaves in its folder, `result.json` first.
+pub fn file_names(job: &Job) -> impl Iterator<Item = &str> {
+    let written = job.phases.iter().flat_map(|phase| &phase.writes).map(|own| own.file.as_str());
+    [RESULT, METRICS, VARIABLES, ACCUMULATORS].into_iter().chain(written)
+}
 
 pub struct Results {
     pub digest: String,

@@ -118,7 +118,17 @@ impl RowFile {
         self.file.sync_all()?;
         let folder = target.parent().unwrap_or(Path::new("."));
         fs::create_dir_all(folder)?;
-        fs::rename(&self.path, target)?;
+        match fs::rename(&self.path, target) {
+            // A link in the results' folder leads to another file system.
+            Err(cause) if cause.kind() == io::ErrorKind::CrossesDevices => {
+                let copy = tempfile::NamedTempFile::new_in(folder)?;
+                fs::copy(&self.path, &copy)?;
+                copy.as_file().sync_all()?;
+                copy.persist(target)?;
+                fs::remove_file(&self.path)?;
+            }
+            moved => moved?,
+        }
         File::open(folder)?.sync_all()
     }
 }

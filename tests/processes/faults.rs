@@ -1,6 +1,9 @@
 //! Signals to the processes of `croton run`, compared with an undisturbed run.
 
-use std::{thread::sleep, time::Duration};
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use croton_graph::philox;
 
@@ -72,6 +75,29 @@ fn a_frozen_coordinator_is_replaced() {
 }
 
 #[test]
+fn a_worker_that_freezes_as_the_coordinator_dies_is_replaced() {
+    let case = Case::mlp();
+    let run = under_way(&case, 1);
+    run.signal_child("worker", Signal::STOP);
+    run.signal_child("coordinator", Signal::KILL);
+    assert_same_result(&run.finish().succeeded(), undisturbed());
+}
+
+#[test]
+fn sigterm_to_every_process_at_once_loses_nothing() {
+    let case = Case::mlp();
+    let mut run = case.start(&format!("{LONG} --workers 2 --commit-interval 1000"));
+    run.wait_for("epoch 3/");
+    let children =
+        ["coordinator", "--name=worker-0", "--name=worker-1"].map(|word| run.child(word).unwrap());
+    [run.pid()].into_iter().chain(children).for_each(|pid| _ = signal(pid, Signal::TERM));
+    run.finish().ended(130, &[]);
+    let resumed = case.start(LONG).finish();
+    assert!(!resumed.stderr.contains("epoch 2/"), "{}", resumed.stderr);
+    assert_same_result(&resumed.succeeded(), undisturbed());
+}
+
+#[test]
 fn draining_each_worker_in_turn_costs_no_recovery() {
     let case = Case::mlp();
     let mut run = case.start(&format!("{LONG} --workers 3 --threads 1"));
@@ -132,22 +158,31 @@ fn a_worker_that_always_dies_fails_the_job() {
     run.finish().ended(1, &["no progress", "resume"]);
 }
 
-#[test]
-fn a_kernel_longer_than_the_heartbeat_timeout_is_no_failure() {
-    let top = "graph = \"\"\"\na = uniform([n, 500])\ny = x * sum(a @ uniform([500, 500]))\n\"\"\"";
-    // Doubles the kernel until it has lasted three timeouts on this machine.
+/// Doubles a slow product until it has lasted three heartbeat timeouts on this machine.
+fn assert_slowness_is_no_failure(phase: &str) {
     for rows in (0..8).map(|doublings| 2000 << doublings) {
-        let top = top.replace("[n,", &format!("[{rows},"));
-        let case = Case::over(
-            croton_graph::Array::vector(vec![1f32]),
-            &top,
-            "accumulate = { y = \"sum(y)\" }",
+        let top = format!(
+            "graph = \"\"\"\nw = shared(0.0)\nslow = sum(uniform([{rows}, 500]) @ uniform([500, 500]))\n\"\"\""
         );
-        let result = case.run("--linker reference --heartbeat-timeout 1");
-        assert_eq!(result["recoveries"], 0);
-        if result["seconds"].as_f64().unwrap() > 3.0 {
+        let case = Case::over(croton_graph::Array::vector(vec![1f32]), &top, phase);
+        let started = Instant::now();
+        assert_eq!(case.run("--linker reference --heartbeat-timeout 1")["recoveries"], 0);
+        if started.elapsed() > Duration::from_millis(3500) {
             return;
         }
     }
-    panic!("no kernel was long enough to tell");
+    panic!("nothing was slow enough to tell");
+}
+
+#[test]
+fn a_kernel_longer_than_the_heartbeat_timeout_is_no_failure() {
+    assert_slowness_is_no_failure("accumulate = { y = \"sum(x * slow)\" }");
+}
+
+#[test]
+fn nor_is_a_slow_after_at_the_coordinator() {
+    let then = "[[phase]]\nname = \"then\"\ndata = \"d\"\naccumulate = { w = \"max(w)\" }";
+    assert_slowness_is_no_failure(&format!(
+        "accumulate = {{ y = \"sum(x)\" }}\nafter = {{ w = \"slow\" }}\n{then}"
+    ));
 }

@@ -94,6 +94,44 @@ fn a_loss_that_is_not_finite_names_its_step_and_keeps_the_last_commit() {
 }
 
 #[test]
+fn a_nan_gradient_in_the_last_step_is_not_a_result() {
+    let top = "graph = \"\"\"\nw = shared(0.0)\nloss = mean(x) * sqrt(w * w)\n\"\"\"";
+    let phase = "batch = 1\nminimize = \"loss\"\noptimizer = { kind = \"sgd\", lr = 0.1 }";
+    Case::over(Array::vector(vec![1.0]), top, phase)
+        .start("")
+        .finish()
+        .ended(1, &["`w` holds NaN after step 0"]);
+}
+
+#[test]
+fn results_replace_nothing_but_earlier_results() {
+    let x = Array::vector(vec![1i64, 2]);
+    let case = Case::over(x.clone(), "", "write = { \"x.npy\" = \"x * 0\" }");
+    Running::start(&mut case.croton("run job.toml --out . --fresh"))
+        .finish()
+        .ended(2, &["x.npy", "write over"]);
+    assert_eq!(case.read("x.npy"), x);
+
+    case.run("");
+    fs::write(case.path("out/.state/notes"), "").unwrap();
+    case.run("--set phase.0.write={'y.npy'='x'}");
+    let there = ["out/x.npy", "out/y.npy", "out/.state/notes"].map(|file| case.path(file).exists());
+    assert_eq!(there, [false, true, true]);
+    fs::remove_dir_all(case.path("out/.state")).unwrap();
+    case.start("").finish().ended(2, &["holds another job"]);
+}
+
+#[test]
+fn a_data_path_that_is_not_unicode_is_refused() {
+    use std::os::unix::ffi::OsStrExt;
+    let case = with_graph("y = x");
+    let folder = case.path("").join(std::ffi::OsStr::from_bytes(b"caf\xe9"));
+    fs::create_dir(&folder).unwrap();
+    fs::rename(case.path("x.npy"), folder.join("x.npy")).unwrap();
+    Running::start(case.command("--data-dir").arg(folder)).finish().ended(2, &["not UTF-8"]);
+}
+
+#[test]
 fn changed_data_never_gives_the_old_result() {
     let case = Case::over(Array::vector(vec![1i64, 2]), "", "accumulate = { total = \"sum(x)\" }");
     let by_default =

@@ -9,13 +9,16 @@ use std::{
 use croton_data::Order;
 use croton_device::Executor;
 use croton_graph::{
-    Array, ErrorKind, Result,
+    Array, Element, ErrorKind, Result,
     accumulator::{Forest, Statistic, Subtree},
     ensure, error,
     job::{Job, Phase, Role},
     plan::{Plan, Seat},
+    with_element,
 };
-use croton_proto::{Need, Outbox, Report, Span, SpanEnded, SpanFailed, SpanResult, Submission};
+use croton_proto::{
+    Need, Outbox, Report, Slice, Span, SpanEnded, SpanFailed, SpanResult, Submission,
+};
 use tokio::sync::mpsc;
 
 use crate::{
@@ -127,6 +130,10 @@ impl Engine {
             loaded.variables.set_version(variable, Some(span.next_version));
             slices.push(loaded.variables.snapshot(&mut self.executor, &job, variable, seat)?);
         }
+        // No loss follows a pass's last update. Testing there alone keeps the verdict free of timing.
+        if span.batches.end == phase.batches && phase.roles.contains(&Role::Loss) {
+            check_for_nan(&job, phase, span, &slices)?;
+        }
         Ok(SpanResult {
             fence,
             span: span.id,
@@ -197,6 +204,22 @@ impl Engine {
         }
         Ok(harvest)
     }
+}
+
+fn check_for_nan(job: &Job, phase: &Phase, span: &Span, slices: &[Slice]) -> Result<()> {
+    let Some(slice) = slices.iter().find(|slice| has_nan(&slice.elements)) else { return Ok(()) };
+    let (name, step) =
+        (&job.variables[slice.variable].name, span.step + span.batches.len() as u64 - 1);
+    Err(error!(
+        Value,
+        "`{name}` holds NaN after step {step} (phase `{}`, epoch {}), though the loss was finite; look for an op with no gradient at its input, such as sqrt at 0",
+        phase.name,
+        span.epoch
+    ))
+}
+
+fn has_nan(array: &Array) -> bool {
+    with_element!(array.dtype(), T => array.elements::<T>().iter().fold(false, |found, x| found | Element::is_nan(*x)))
 }
 
 /// What a span's batches give, other than variables.

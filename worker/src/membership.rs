@@ -33,6 +33,8 @@ pub struct Options {
     pub cluster_file: PathBuf,
     pub name: String,
     pub device: croton_device::Config,
+    /// Called each time a coordinator takes the worker in.
+    pub on_joining: fn(),
 }
 
 /// Works for the cluster until `drain` resolves and the coordinator has this worker's results.
@@ -67,6 +69,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
 
     let member = Member {
         cluster_file: options.cluster_file,
+        on_joining: options.on_joining,
         hello: Hello { name: options.name, address, device },
         desk,
         tasks,
@@ -87,6 +90,7 @@ fn engine_failed() -> Error {
 struct Member {
     cluster_file: PathBuf,
     hello: Hello,
+    on_joining: fn(),
     desk: Arc<Desk>,
     tasks: mpsc::Sender<Task>,
 }
@@ -153,6 +157,7 @@ impl Member {
             let task = match command {
                 Some(Command::Welcome(welcome)) => {
                     tracing::info!("joined the coordinator at {}", cluster.address);
+                    (self.on_joining)();
                     self.desk.advance(welcome.fence);
                     pulses.spawn(send_pulses(cluster.clone(), welcome, self.desk.clone()));
                     None

@@ -23,6 +23,8 @@ use super::{
 };
 use crate::state::{Chunk, CommitId, State};
 
+const LOG: &str = "log.sqlite";
+const JOBS: &str = "jobs";
 /// A killed coordinator takes a moment to let go of its lock.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -89,13 +91,25 @@ impl DiskStore {
             let folder = std::path::absolute(folder)?;
             create_durably(&folder)?;
             let lock = lock(&folder)?;
-            Ok(Self { log: Log::open(&folder.join("log.sqlite"))?, folder, _lock: lock })
+            Ok(Self { log: Log::open(&folder.join(LOG))?, folder, _lock: lock })
         };
         open().map_err(|cause| unusable(folder, &cause))
     }
 
+    /// Removes every commit, once no coordinator uses the folder.
+    pub fn erase(folder: &Path) -> io::Result<()> {
+        let _lock = lock(folder)?;
+        let files = [LOG.to_owned(), format!("{LOG}-journal")]
+            .map(|name| fs::remove_file(folder.join(name)));
+        let mut removals = files
+            .into_iter()
+            .chain([fs::remove_dir_all(folder.join(JOBS))])
+            .filter_map(Result::err);
+        removals.find(|cause| cause.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)
+    }
+
     fn folder_of(&self, job: &str) -> PathBuf {
-        self.folder.join("jobs").join(job)
+        self.folder.join(JOBS).join(job)
     }
 
     fn read_tensors<T>(
