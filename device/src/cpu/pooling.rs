@@ -1,4 +1,4 @@
-//! Pooling. Several planes are laid side by side in a vector, so any window is as fast as any other.
+//! Pooling. Several planes lie side by side in a vector, so one loop serves every window.
 
 use std::{marker::PhantomData, ops::Range};
 
@@ -11,7 +11,7 @@ use croton_graph::{
 use super::{
     Operands, Routine, Target,
     matmul::{Block, Flip, Vector},
-    memory::Ptr,
+    memory::{CACHE_LINE, Ptr},
     simd::{self, Loop, LoopFn, Simd},
     team::{Team, Workspace},
 };
@@ -19,6 +19,8 @@ use crate::view::View;
 
 /// Planes that are pooled together.
 const LANES: usize = 8;
+/// The winner of a window that lies in the padding. It is past the end of any plane.
+const NO_PIXEL: u32 = u32::MAX;
 
 /// The taps of a window, along one axis, that fall in the image.
 #[derive(Clone, Copy)]
@@ -109,7 +111,8 @@ impl Pooler {
         column: Reach,
     ) -> ([T; LANES], [u32; LANES]) {
         let mut values = [T::from_scalar(Scalar::Float(f64::NEG_INFINITY)); LANES];
-        let mut winners = [row.first + column.first; LANES];
+        let is_empty = row.taps == 0 || column.taps == 0;
+        let mut winners = [if is_empty { NO_PIXEL } else { row.first + column.first }; LANES];
         self.visit(
             row,
             column,
@@ -126,17 +129,28 @@ impl Pooler {
         (values, winners)
     }
 
+    /// Meanwhile it fetches a set of planes at each of `ahead`, which need not be valid.
     #[inline(always)]
-    fn for_each_window(&self, mut visit: impl FnMut(usize, Reach, Reach)) {
+    fn for_each_window<const N: usize>(
+        &self,
+        ahead: [Ptr; N],
+        mut visit: impl FnMut(usize, Reach, Reach),
+    ) {
+        let lines = (LANES * self.pixels * self.size).div_ceil(CACHE_LINE * self.windows());
         for (y, &row) in self.rows.iter().enumerate() {
             for (x, &column) in self.columns.iter().enumerate() {
-                visit(y * self.columns.len() + x, row, column);
+                let at = y * self.columns.len() + x;
+                for line in at * lines..(at + 1) * lines {
+                    ahead.iter().for_each(|&planes| (planes + line * CACHE_LINE).prefetch());
+                }
+                visit(at, row, column);
             }
         }
     }
 }
 
-/// Up to [`LANES`] planes of a pooling's tensors, and the workspace of their thread.
+/// Up to [`LANES`] planes of a pooling's tensors, and the workspace of their thread, which has a
+/// row of lanes for each pixel and then for each window.
 struct Planes {
     pooler: *const Pooler,
     planes: Range<usize>,
@@ -176,6 +190,104 @@ impl<V: Vector> Pool<V> {
         // SAFETY: the caller's promise that both sides hold these planes.
         unsafe { Flip::<V>::run(&block) }
     }
+
+    /// `Max` and `Sum`.
+    #[inline(always)]
+    unsafe fn reduce(pooler: &Pooler, args: &Planes, [by_pixel, by_window]: [Ptr; 2]) {
+        let (pixels, windows) = (pooler.pixels, pooler.windows());
+        let next = args.first_input + args.planes.end * pixels * pooler.size;
+        // SAFETY: the contract of `Planes`.
+        unsafe {
+            Self::flip(args.first_input, &args.planes, pixels, by_pixel, true);
+            let x = by_pixel.slice::<[V::Element; LANES]>(pixels);
+            let pooled = by_window.slice_mut::<[V::Element; LANES]>(windows);
+            if pooler.form == PoolingForm::Max {
+                pooler.for_each_window(
+                    [next],
+                    #[inline(always)]
+                    |at, row, column| {
+                        pooled[at] = pooler.winners(x, row, column).0;
+                    },
+                );
+            } else {
+                pooler.for_each_window(
+                    [next],
+                    #[inline(always)]
+                    |at, row, column| {
+                        let mut sums = [V::Element::zeroed(); LANES];
+                        pooler.visit(row, column, |pixel| add(&mut sums, x[pixel as usize]));
+                        pooled[at] = sums;
+                    },
+                );
+            }
+            Self::flip(args.output, &args.planes, windows, by_window, false);
+        }
+    }
+
+    /// `Pick` and `Route`: finds all the winners, and then moves values one plane at a time.
+    #[inline(always)]
+    unsafe fn follow_winners(pooler: &Pooler, args: &Planes, [by_pixel, by_window]: [Ptr; 2]) {
+        let (pixels, windows, zero) = (pooler.pixels, pooler.windows(), V::Element::zeroed());
+        let routes = pooler.form == PoolingForm::Route;
+        let (given, made) = if routes { (windows, pixels) } else { (pixels, windows) };
+        let plane_of = |tensor: Ptr, plane: usize, len: usize| tensor + plane * len * pooler.size;
+        let by_winner = if routes { args.output } else { args.last_input };
+        let ahead = [
+            plane_of(args.first_input, args.planes.end, pixels),
+            plane_of(by_winner, args.planes.start, pixels),
+        ];
+        // SAFETY: the contract of `Planes`; a pixel's number is no wider than an element.
+        unsafe {
+            Self::flip(args.first_input, &args.planes, pixels, by_pixel, true);
+            let x = by_pixel.slice::<[V::Element; LANES]>(pixels);
+            let winners = by_window.slice_mut::<[u32; LANES]>(windows);
+            pooler.for_each_window(
+                ahead,
+                #[inline(always)]
+                |at, row, column| {
+                    winners[at] = pooler.winners(x, row, column).1;
+                },
+            );
+            for (lane, plane) in (0..LANES).zip(args.planes.clone()) {
+                let values = plane_of(args.last_input, plane, given).slice::<V::Element>(given);
+                let results = plane_of(args.output, plane, made).slice_mut::<V::Element>(made);
+                let winners = winners.iter().map(|lanes| lanes[lane] as usize);
+                if routes {
+                    results.fill(zero);
+                    for (pixel, &value) in winners.zip(values) {
+                        if let Some(sum) = results.get_mut(pixel) {
+                            *sum = sum.binary(BinaryOp::Add, value);
+                        }
+                    }
+                } else {
+                    for (pixel, result) in winners.zip(results) {
+                        *result = values.get(pixel).copied().unwrap_or(zero);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn spread(pooler: &Pooler, args: &Planes, [by_pixel, by_window]: [Ptr; 2]) {
+        let (pixels, windows) = (pooler.pixels, pooler.windows());
+        let own = args.output + args.planes.start * pixels * pooler.size;
+        // SAFETY: the contract of `Planes`.
+        unsafe {
+            Self::flip(args.first_input, &args.planes, windows, by_window, true);
+            let pooled = by_window.slice::<[V::Element; LANES]>(windows);
+            let sums = by_pixel.slice_mut::<[V::Element; LANES]>(pixels);
+            sums.fill([V::Element::zeroed(); LANES]);
+            pooler.for_each_window(
+                [own],
+                #[inline(always)]
+                |at, row, column| {
+                    pooler.visit(row, column, |pixel| add(&mut sums[pixel as usize], pooled[at]));
+                },
+            );
+            Self::flip(args.output, &args.planes, pixels, by_pixel, false);
+        }
+    }
 }
 
 impl<V: Vector> Loop for Pool<V> {
@@ -183,85 +295,15 @@ impl<V: Vector> Loop for Pool<V> {
 
     #[inline(always)]
     unsafe fn run(args: &Planes) {
-        let &Planes { pooler, ref planes, first_input, last_input, output, workspace } = args;
-        let (zero, size) = (V::Element::zeroed(), size_of::<V::Element>());
-        // SAFETY: the contract of `Planes`. The workspace has a row of lanes for each pixel and
-        // then for each window, and is flipped only while no slice of it is in use.
+        // SAFETY: the contract of `Planes`.
         unsafe {
-            let pooler = &*pooler;
-            let (form, pixels, windows) = (&pooler.form, pooler.pixels, pooler.windows());
-            let (by_pixel, by_window) = (workspace, workspace + pixels * LANES * size);
-            let own = |tensor: Ptr, len: usize| tensor + planes.start * len * size;
-            match form {
-                PoolingForm::Spread(_) => Self::flip(first_input, planes, windows, by_window, true),
-                _ => Self::flip(first_input, planes, pixels, by_pixel, true),
+            let pooler = &*args.pooler;
+            let lanes = [args.workspace, args.workspace + pooler.pixels * LANES * pooler.size];
+            match pooler.form {
+                PoolingForm::Max | PoolingForm::Sum => Self::reduce(pooler, args, lanes),
+                PoolingForm::Pick | PoolingForm::Route => Self::follow_winners(pooler, args, lanes),
+                PoolingForm::Spread(_) => Self::spread(pooler, args, lanes),
             }
-            let x = by_pixel.slice_mut::<[V::Element; LANES]>(pixels);
-            let pooled = by_window.slice_mut::<[V::Element; LANES]>(windows);
-            match form {
-                PoolingForm::Max => pooler.for_each_window(
-                    #[inline(always)]
-                    |at, row, column| {
-                        pooled[at] = pooler.winners(x, row, column).0;
-                    },
-                ),
-                PoolingForm::Sum => pooler.for_each_window(
-                    #[inline(always)]
-                    |at, row, column| {
-                        let mut sums = [zero; LANES];
-                        pooler.visit(row, column, |pixel| add(&mut sums, x[pixel as usize]));
-                        pooled[at] = sums;
-                    },
-                ),
-                PoolingForm::Pick => {
-                    let values = own(last_input, pixels).slice::<V::Element>(planes.len() * pixels);
-                    pooler.for_each_window(
-                        #[inline(always)]
-                        |at, row, column| {
-                            pooled[at] = [zero; LANES];
-                            if row.taps > 0 && column.taps > 0 {
-                                let winners = pooler.winners(x, row, column).1;
-                                for lane in 0..planes.len() {
-                                    pooled[at][lane] =
-                                        values[lane * pixels + winners[lane] as usize];
-                                }
-                            }
-                        },
-                    );
-                }
-                PoolingForm::Route => {
-                    let values =
-                        own(last_input, windows).slice::<V::Element>(planes.len() * windows);
-                    let sums = own(output, pixels).slice_mut::<V::Element>(planes.len() * pixels);
-                    sums.fill(zero);
-                    return pooler.for_each_window(
-                        #[inline(always)]
-                        |at, row, column| {
-                            if row.taps > 0 && column.taps > 0 {
-                                let winners = pooler.winners(x, row, column).1;
-                                for (lane, &pixel) in winners.iter().enumerate().take(planes.len())
-                                {
-                                    let sum = &mut sums[lane * pixels + pixel as usize];
-                                    *sum = sum.binary(BinaryOp::Add, values[lane * windows + at]);
-                                }
-                            }
-                        },
-                    );
-                }
-                PoolingForm::Spread(_) => {
-                    x.fill([zero; LANES]);
-                    pooler.for_each_window(
-                        #[inline(always)]
-                        |at, row, column| {
-                            pooler.visit(row, column, |pixel| {
-                                add(&mut x[pixel as usize], pooled[at])
-                            });
-                        },
-                    );
-                    return Self::flip(output, planes, pixels, by_pixel, false);
-                }
-            }
-            Self::flip(output, planes, windows, by_window, false);
         }
     }
 }

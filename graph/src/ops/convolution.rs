@@ -1,9 +1,9 @@
 //! Convolution over two axes, and its gradients.
 //!
-//! Three tensors take part: images `[n, channels, height, width]`, weights `[filters, channels /
-//! groups, window…]` and features `[n, filters, positions…]`. Any two give the third. Each element
-//! is one chain of fused multiply-adds from zero, in the order that its form states, and a tap in
-//! the padding multiplies a zero.
+//! Three tensors take part: images `[n, channels, height, width]`, weights `[filters, channels in a
+//! group, rows, columns]` and features `[n, filters, rows, columns]`. Any two give the third. Each
+//! element is one chain of fused multiply-adds from zero, in the order that its form states, and a
+//! tap in the padding multiplies a zero.
 
 use serde::{Deserialize, Serialize};
 

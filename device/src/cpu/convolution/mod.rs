@@ -1,7 +1,7 @@
 //! Convolution and its gradients, each as an implicit matrix product.
 //!
 //! Vectors run across channels of the result. One factor is packed into panels of those channels;
-//! the other is read where it lies, one element at a time, so any stride and dilation cost the same.
+//! the other is read where it lies, an element at a time, so any stride and dilation cost the same.
 //! Results are made in panels too, and turned into planes at the end.
 
 mod features;

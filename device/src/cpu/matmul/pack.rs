@@ -79,8 +79,8 @@ impl<V: Vector, const PANEL: usize> Loop for Pack<V, PANEL> {
     }
 }
 
-/// Transposes a [`Block`] whose source is dense along its depth, and whose target is dense along its
-/// width. So `across` is the stride of the source, and `along` that of the target.
+/// Transposes a [`Block`] whose source is dense along its depth, and whose target is dense along
+/// its width. So `across` is the stride of the source, and `along` that of the target.
 pub struct Flip<V>(PhantomData<V>);
 
 impl<V: Vector> Loop for Flip<V> {
@@ -94,7 +94,7 @@ impl<V: Vector> Loop for Flip<V> {
         // A last square overlaps the one before it, where single elements would be slow.
         let squares =
             |len: usize| (0..len).step_by(V::SQUARE).map(move |at| at.min(len - V::SQUARE));
-        // SAFETY: the contract of `Block`: every column is below `width`, and every `k` below `depth`.
+        // SAFETY: the contract of `Block`: each column is below `width`, and each `k` below `depth`.
         unsafe {
             if width.min(depth) >= V::SQUARE {
                 for k in squares(depth) {

@@ -65,7 +65,7 @@ impl<T: Element> Vector for [T; 4] {
 mod x86 {
     use std::arch::x86_64::*;
 
-    use super::{Ptr, Vector};
+    use super::{Ptr, Unaligned, Vector};
 
     macro_rules! vectors {
         ($($V:ty: $T:ty, $splat:ident, $add:ident, $multiply_add:ident, $transpose:ident;)+) => {$(
@@ -107,6 +107,15 @@ mod x86 {
         __m512d: f64, _mm512_set1_pd, _mm512_add_pd, _mm512_fmadd_pd, transpose_4x4;
     }
 
+    #[inline(always)]
+    unsafe fn halves(low: Ptr, high: Ptr) -> __m256 {
+        // SAFETY: the contract of `Vector`.
+        unsafe {
+            let half = |from: Ptr| from.cast::<Unaligned<__m128>>().read().0;
+            _mm256_set_m128(half(high), half(low))
+        }
+    }
+
     /// Loads pair rows four apart, so that only shuffles within 128 bits remain.
     #[inline(always)]
     unsafe fn transpose_8x8(from: Ptr, from_stride: isize, to: Ptr, to_stride: usize) {
@@ -116,17 +125,17 @@ mod x86 {
                 let mut rows = [_mm256_setzero_ps(); 4];
                 for (index, row) in rows.iter_mut().enumerate() {
                     let low = from.offset(index as isize * from_stride) + half * 16;
-                    *row = _mm256_loadu2_m128(low.offset(4 * from_stride).cast(), low.cast());
+                    *row = halves(low, low.offset(4 * from_stride));
                 }
                 let (a, b) =
                     (_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3]));
                 let (c, d) =
                     (_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3]));
                 let to = to + half * 4 * to_stride;
-                _mm256_storeu_ps(to.cast(), _mm256_shuffle_ps::<0x44>(a, b));
-                _mm256_storeu_ps((to + to_stride).cast(), _mm256_shuffle_ps::<0xee>(a, b));
-                _mm256_storeu_ps((to + 2 * to_stride).cast(), _mm256_shuffle_ps::<0x44>(c, d));
-                _mm256_storeu_ps((to + 3 * to_stride).cast(), _mm256_shuffle_ps::<0xee>(c, d));
+                _mm256_shuffle_ps::<0x44>(a, b).store(to);
+                _mm256_shuffle_ps::<0xee>(a, b).store(to + to_stride);
+                _mm256_shuffle_ps::<0x44>(c, d).store(to + 2 * to_stride);
+                _mm256_shuffle_ps::<0xee>(c, d).store(to + 3 * to_stride);
             }
         }
     }
@@ -137,11 +146,11 @@ mod x86 {
         unsafe {
             for half in 0..2 {
                 let (even, odd) = (from + half * 16, from.offset(from_stride) + half * 16);
-                let a = _mm256_loadu2_m128d(even.offset(2 * from_stride).cast(), even.cast());
-                let b = _mm256_loadu2_m128d(odd.offset(2 * from_stride).cast(), odd.cast());
+                let a = _mm256_castps_pd(halves(even, even.offset(2 * from_stride)));
+                let b = _mm256_castps_pd(halves(odd, odd.offset(2 * from_stride)));
                 let to = to + half * 2 * to_stride;
-                _mm256_storeu_pd(to.cast(), _mm256_unpacklo_pd(a, b));
-                _mm256_storeu_pd((to + to_stride).cast(), _mm256_unpackhi_pd(a, b));
+                _mm256_unpacklo_pd(a, b).store(to);
+                _mm256_unpackhi_pd(a, b).store(to + to_stride);
             }
         }
     }
