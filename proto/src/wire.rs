@@ -130,7 +130,7 @@ structs! {
     Span { fence, id, phase, epoch, batches, step, versions, next_version, peers, rank, keeps_rows }
     Welcome { worker, fence, pulse_seconds }
     Label { fence, step, channel, from }
-    Partial { label, data }
+    Partial { label, data, window, slot }
     Progress { phase, epoch, batches, step, commits }
     Pass { phase, epoch, step, rows, seconds, accumulators }
     PhaseTotal { name, rows, seconds }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use croton_graph::{Error, Result, error};
-use croton_proto::{Fence, Label, Partial, Payload, Pulse, Values, WorkerId};
+use croton_proto::{Fence, Label, Payload, Pulse, Values, WorkerId};
 use dashmap::DashMap;
 
 #[derive(Default)]
@@ -79,7 +79,7 @@ impl Desk {
         standing.failure.clone().map_or(Ok(()), Err)
     }
 
-    pub fn deliver_partial(&self, Partial { label, data }: Partial) {
+    pub fn deliver_partial(&self, label: Label, data: Payload) {
         // A peer may hear of a new placement first, so later fences are kept.
         if label.fence >= self.fence() {
             self.partials.insert(label, data);

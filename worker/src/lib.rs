@@ -3,7 +3,7 @@
 //! `membership` talks to the coordinator and `peers` to other workers, both on tokio. `engine` has
 //! a thread of its own, so that a long kernel never delays a pulse. They meet at the `desk`.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod desk;
 mod engine;
@@ -11,5 +11,6 @@ mod membership;
 mod peers;
 mod step;
 mod variables;
+mod window;
 
 pub use membership::{Options, run};

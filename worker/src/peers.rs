@@ -13,7 +13,10 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use crate::desk::Desk;
+use crate::{
+    desk::Desk,
+    window::{View, Window},
+};
 
 /// How long the engine rests when a link's queue is full.
 const FULL_QUEUE_REST: Duration = Duration::from_micros(200);
@@ -27,9 +30,16 @@ pub async fn accept(mut arrivals: mpsc::Receiver<Link<Nothing, Partial>>, desk: 
         links.spawn(async move {
             // The whole link lives here, since dropping its unused half would close it.
             let link = &mut link;
-            while let Some(partial) = link.inbox.recv().await {
-                desk.deliver_partial(partial);
+            let mut view = None;
+            while let Some(Partial { label, data, window, slot }) = link.inbox.recv().await {
+                let view = view.get_or_insert_with(|| View::attach(&window));
+                let data = match slot.is_empty() {
+                    true => data,
+                    false => Payload(vec![Bytes::from_owner(view.as_ref()?.take(slot)?)]),
+                };
+                desk.deliver_partial(label, data);
             }
+            Some(())
         });
     }
 }
@@ -37,6 +47,7 @@ pub async fn accept(mut arrivals: mpsc::Receiver<Link<Nothing, Partial>>, desk: 
 /// A link that is opened in the background, and closed when this is dropped.
 struct Outgoing {
     outbox: Outbox<Partial>,
+    window: Option<Window>,
     task: AbortHandle,
 }
 
@@ -97,13 +108,31 @@ impl Peers {
             };
             desk.interrupt(fence, error!(Interrupted, "{cause}"));
         });
-        Outgoing { outbox: near.outbox, task: task.abort_handle() }
+        Outgoing { outbox: near.outbox, window: Window::create(), task: task.abort_handle() }
     }
 
-    fn post(&mut self, address: &str, partial: &Partial) -> Result<()> {
+    /// `copy` is the tensor as a message holds it, made once for all the peers that need that.
+    fn post(
+        &mut self,
+        address: &str,
+        label: Label,
+        data: &[u8],
+        copy: &mut Option<Bytes>,
+    ) -> Result<()> {
         if !self.links.contains_key(address) {
             self.links.insert(address.to_owned(), self.open(address));
         }
+        let mut window = self.links.get_mut(address).and_then(|link| link.window.as_mut());
+        let slot = window.as_mut().and_then(|window| window.put(label.channel, data));
+        let inline = slot
+            .is_none()
+            .then(|| copy.get_or_insert_with(|| Bytes::copy_from_slice(data)).clone());
+        let partial = Partial {
+            label,
+            data: Payload(inline.into_iter().collect()),
+            window: window.map_or(String::new(), |window| window.name().into()),
+            slot: slot.unwrap_or_default(),
+        };
         loop {
             match self.links[address].outbox.post(partial.clone()) {
                 Ok(()) => return Ok(()),
@@ -133,8 +162,9 @@ impl StepExchange<'_> {
 impl Exchange for StepExchange<'_> {
     fn send(&mut self, channel: Channel, to: &[usize], data: &[u8]) -> Result<()> {
         let label = self.label(channel, self.span.rank);
-        let partial = Partial { label, data: Payload(vec![Bytes::copy_from_slice(data)]) };
-        to.iter().try_for_each(|&rank| self.peers.post(&self.span.peers[rank], &partial))
+        let mut copy = None;
+        to.iter()
+            .try_for_each(|&rank| self.peers.post(&self.span.peers[rank], label, data, &mut copy))
     }
 
     fn receive(&mut self, channel: Channel, from: usize, into: &mut [u8]) -> Result<()> {
