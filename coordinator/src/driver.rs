@@ -220,11 +220,7 @@ impl Driver {
         };
         let _entered = tracing::debug_span!("coordinator", job, worker).entered();
         let mut undeliverable = Vec::new();
-        let now = self.started.elapsed();
-        let effects = self.core.handle(now, event);
-        // The core's clock stands still while it computes, since it can hear nobody then.
-        self.started = Instant::now() - now;
-        for effect in effects {
+        for effect in self.core.handle(self.started.elapsed(), event) {
             match effect {
                 Effect::Send(worker, command) => {
                     if self

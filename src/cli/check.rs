@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Ended, Failure,
-    options::{self, DeviceOptions, JobOptions},
+    options::{JobOptions, LayoutOptions},
     print, report,
 };
 use crate::footprint::{Footprint, PhaseFootprint, show_bytes};
@@ -18,15 +18,12 @@ use crate::footprint::{Footprint, PhaseFootprint, show_bytes};
 pub struct Args {
     #[command(flatten)]
     job: JobOptions,
-    /// Worker processes to plan for
-    #[arg(long, value_name = "N", default_value = "1", value_parser = options::count)]
-    workers: usize,
     #[command(flatten)]
-    device: DeviceOptions,
+    layout: LayoutOptions,
 }
 
 pub fn run(args: &Args, as_json: bool) -> Ended {
-    let layout = args.device.layout(args.workers, Settings::default());
+    let layout = args.layout.with(Settings::default());
     let (compiled, _) = args.job.compile().map_err(Failure::Refused)?;
     let footprint =
         Footprint::of(&compiled.job, layout.workers, layout.linker).map_err(Failure::Refused)?;
@@ -45,7 +42,7 @@ pub fn run(args: &Args, as_json: bool) -> Ended {
             "  data       {}: {} rows, {} batches of {}",
             dataset.name, dataset.rows, phase.batches, phase.batch
         ));
-        describe_placement(phase, own, args.workers)
+        describe_placement(phase, own, layout.workers)
             .iter()
             .for_each(|line| print(format_args!("  {line}")));
     }

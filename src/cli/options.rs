@@ -85,7 +85,7 @@ pub fn prepare(compiled: &Compiled, layout: &Layout) -> Result<Submission> {
     })
 }
 
-pub fn count(text: &str) -> Result<usize, String> {
+fn count(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
         .filter(|count| (1..=MOST).contains(count))
@@ -123,13 +123,21 @@ impl DeviceOptions {
             linker: self.linker,
         }
     }
+}
 
-    pub fn layout(
-        &self,
-        workers: usize,
-        Settings { heartbeat_timeout, commit_interval }: Settings,
-    ) -> Layout {
-        let croton_device::Config { threads, linker } = self.config(workers);
+#[derive(Args)]
+pub struct LayoutOptions {
+    /// Worker processes
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count)]
+    workers: usize,
+    #[command(flatten)]
+    device: DeviceOptions,
+}
+
+impl LayoutOptions {
+    pub fn with(&self, Settings { heartbeat_timeout, commit_interval }: Settings) -> Layout {
+        let workers = self.workers;
+        let croton_device::Config { threads, linker } = self.device.config(workers);
         Layout { workers, threads, linker, heartbeat_timeout, commit_interval }
     }
 }

@@ -7,7 +7,7 @@ use croton_proto::{Named, Submission};
 use super::{
     Ended, Failure, block_on,
     display::{ProgressDisplay, show_value},
-    options::{self, DeviceOptions, JobOptions, TimingOptions},
+    options::{self, JobOptions, LayoutOptions, TimingOptions},
     print, report,
 };
 use crate::{
@@ -19,11 +19,8 @@ use crate::{
 pub struct Args {
     #[command(flatten)]
     job: JobOptions,
-    /// Worker processes
-    #[arg(long, value_name = "N", default_value = "1", value_parser = options::count)]
-    workers: usize,
     #[command(flatten)]
-    device: DeviceOptions,
+    layout: LayoutOptions,
     /// Where the state and the results go [default: runs/NAME-HASH]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -35,7 +32,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, as_json: bool) -> Ended {
-    let layout = args.device.layout(args.workers, args.timing.settings());
+    let layout = args.layout.with(args.timing.settings());
     let (compiled, inputs) = args.job.compile().map_err(Failure::Refused)?;
     let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
     let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy();

@@ -121,3 +121,19 @@ fn tensors_over_the_message_limit_cross_exactly() {
     case.run("--workers 2");
     assert_eq!(case.read("out/y.npy"), x);
 }
+
+#[test]
+#[ignore = "slow tier: needs 20 GB of memory"]
+fn a_variable_of_over_two_gibibytes_crosses_exactly() {
+    let top = "shards = 2\ngraph = \"\"\"\nn = 2 ** 31 + 1\nv = shared(zeros([n], dtype='uint8'))\n\
+               period = cast(arange(251), 'uint8')\n\
+               pattern = reshape(broadcast_to(period, [n // 251 + 1, 251]), [-1])[:n]\n\"\"\"";
+    let phases = "batch = 2\nupdate = { v = \"v + pattern\" }\n\
+                  [[phase]]\nname = \"then\"\ndata = \"d\"\n\
+                  accumulate = { wrong = \"max(sum(v != pattern))\", last = \"max(v[-1])\" }";
+    let case = Case::over(Array::vector(vec![0u8; 2]), top, phases);
+    assert_eq!(
+        accumulators(&case, &[1]),
+        json!({"then.last": (1u64 << 31) % 251, "then.wrong": 0})
+    );
+}
