@@ -6,6 +6,7 @@
 mod demand;
 mod share;
 mod simplify;
+mod writer;
 
 use std::{collections::HashMap, ops::Range};
 
