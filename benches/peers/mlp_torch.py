@@ -1,6 +1,8 @@
 """`mlp` in eager PyTorch: alone, or as one rank of DDP over Gloo."""
 
 import argparse
+import os
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -92,7 +94,10 @@ def main(data_dir: Path, epochs: int, ranks: int, rendezvous: Path, rank: int) -
     system = f"PyTorch {torch.__version__.split('+')[0]} {mode}, {adam_form} Adam"
     fashion.report(system, steps, seconds, loss)
     if ranks > 1:
-        dist.destroy_process_group()
+        # Gloo's threads sometimes abort the interpreter as it shuts down.
+        dist.barrier()
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":
