@@ -212,7 +212,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
     let threads = arguments.next().map_or(Ok(Config::default().threads), |text| text.parse())?;
     let wanted = arguments.next().unwrap_or_default();
-    let mut executor = Executor::new(&Config { threads, linker: Linker::Fast })?;
+    let mut executor =
+        Executor::new(&Config { threads, linker: Linker::Fast, ..Config::default() })?;
     println!("{:40}{:>9}{:>9}", executor.describe().detail, "fastest", "median");
     for case in cases()?.iter().filter(|case| case.name.contains(&wanted)) {
         time(&mut executor, case)?;

@@ -4,6 +4,8 @@ use std::{fmt, num::NonZero, str::FromStr, thread};
 
 use croton_graph::{Error, error};
 
+use crate::DeviceId;
+
 /// Which implementation of each op runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Linker {
@@ -49,7 +51,8 @@ impl FromStr for Linker {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
-    /// Threads that run kernels, the caller's included.
+    pub device: DeviceId,
+    /// Threads that run kernels on the CPU, the caller's included, or compile them for a GPU.
     pub threads: usize,
     pub linker: Linker,
 }
@@ -57,6 +60,6 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
-        Self { threads, linker: Linker::default() }
+        Self { device: DeviceId::CPU, threads, linker: Linker::default() }
     }
 }

@@ -75,6 +75,8 @@ impl Executor {
 
     /// Uses the widest vectors that the processor has, up to `cap`.
     pub fn with_simd(config: &Config, cap: Simd) -> Result<Self> {
+        let device = config.device;
+        ensure!(device.is_cpu(), Unsupported, "this build has no back end for {device}; use cpu");
         Ok(Self { engine: Engine::new(Cpu::new(config.threads, cap)?)?, linker: config.linker })
     }
 

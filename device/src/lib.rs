@@ -13,14 +13,18 @@ mod cpu;
 mod device;
 mod engine;
 mod executor;
+mod id;
 mod kernel;
 mod layout;
 mod lower;
 mod plan;
+mod survey;
 mod view;
 
 pub use config::{Config, Linker};
 pub use cpu::{Simd, host_memory_bytes};
 pub use device::Description;
 pub use executor::{Buffer, Executor, Program, validate_environment};
+pub use id::{DeviceId, DeviceKind};
 pub use plan::{Estimate, InPlace, estimate};
+pub use survey::devices;

@@ -119,6 +119,7 @@ pub struct DeviceOptions {
 impl DeviceOptions {
     pub fn config(&self, workers: usize) -> croton_device::Config {
         croton_device::Config {
+            device: croton_device::DeviceId::CPU,
             threads: self.threads.unwrap_or((cores() / workers).clamp(1, MOST)),
             linker: self.linker,
         }
@@ -137,7 +138,7 @@ pub struct LayoutOptions {
 impl LayoutOptions {
     pub fn with(&self, Settings { heartbeat_timeout, commit_interval }: Settings) -> Layout {
         let workers = self.workers;
-        let croton_device::Config { threads, linker } = self.device.config(workers);
+        let croton_device::Config { threads, linker, .. } = self.device.config(workers);
         Layout { workers, threads, linker, heartbeat_timeout, commit_interval }
     }
 }

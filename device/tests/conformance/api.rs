@@ -10,7 +10,7 @@ use croton_graph::{
 use crate::{case::Case, random::Random};
 
 fn executor(linker: Linker) -> Executor {
-    Executor::new(&Config { threads: 2, linker }).unwrap()
+    Executor::new(&Config { threads: 2, linker, ..Config::default() }).unwrap()
 }
 
 fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
@@ -39,13 +39,13 @@ fn names_parse_and_mistakes_list_the_choices() {
 #[test]
 fn a_cap_lowers_the_width_and_never_raises_it() -> Result<()> {
     let detail = |cap| {
-        Executor::with_simd(&Config { threads: 1, linker: Linker::Auto }, cap)
+        Executor::with_simd(&Config { threads: 1, linker: Linker::Auto, ..Config::default() }, cap)
             .map(|e| e.describe().detail)
     };
     assert_eq!(detail(Simd::Scalar)?, "scalar, 1 thread");
     assert_eq!(detail(Simd::Avx512)?, format!("{}, 1 thread", Simd::widest()));
     assert_eq!(
-        kind(Executor::new(&Config { threads: 0, linker: Linker::Auto })),
+        kind(Executor::new(&Config { threads: 0, linker: Linker::Auto, ..Config::default() })),
         Some(ErrorKind::Value)
     );
     Ok(())

@@ -14,8 +14,10 @@ pub fn executors(linker: Linker) -> Vec<Executor> {
     let widest = Simd::widest();
     let narrower = Simd::ALL.into_iter().filter(|&simd| simd < widest).map(|simd| (simd, 2));
     let all = narrower.chain((1..=3).map(|threads| (widest, threads)));
-    all.map(|(simd, threads)| Executor::with_simd(&Config { threads, linker }, simd).unwrap())
-        .collect()
+    all.map(|(simd, threads)| {
+        Executor::with_simd(&Config { threads, linker, ..Config::default() }, simd).unwrap()
+    })
+    .collect()
 }
 
 pub fn lengths(shape: &[usize]) -> Vec<Len> {
