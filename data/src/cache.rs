@@ -11,6 +11,7 @@ use std::{
 
 use croton_graph::{Error, Result, error};
 use rustix::fs::Access;
+use serde::Serialize;
 
 use crate::draft::{DRAFT_SUFFIX, Draft, is_at};
 
@@ -54,29 +55,60 @@ impl Cache {
         Ok(Self::new(writable.map_or_else(private_temp_folder, Ok)?, limit_bytes))
     }
 
+    /// Names an entry by all that it is made from. Another release may decode otherwise.
+    pub(crate) fn key(recipe: &impl Serialize) -> blake3::Hash {
+        let mut hasher = blake3::Hasher::new_derive_key("croton decoded rows 2");
+        ciborium::into_writer(&(env!("CARGO_PKG_VERSION"), recipe), &mut hasher)
+            .expect("recipes are plain data, and a hasher takes any bytes");
+        hasher.finalize()
+    }
+
     /// Opens the entry of `bytes` bytes for `key`, after `fill` has written it if it is not there.
     pub(crate) fn entry(
         &self,
         key: blake3::Hash,
         bytes: u64,
-        mut fill: impl FnMut(&File) -> Result<()>,
+        fill: impl FnOnce(&File) -> Result<()>,
     ) -> Result<File> {
+        let is_whole = |entry: &File| (entry.metadata().ok()?.len() == bytes).then_some(());
+        self.entry_with(key, bytes, is_whole, fill).map(|(entry, ())| entry)
+    }
+
+    /// For an entry whose size is only guessed. `read` gives nothing if it is not whole.
+    pub(crate) fn entry_with<T>(
+        &self,
+        key: blake3::Hash,
+        guessed_bytes: u64,
+        read: impl Fn(&File) -> Option<T>,
+        fill: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<(File, T)> {
         let path = self.folder.join(format!("{}{ENTRY_SUFFIX}", key.to_hex()));
         let failed = |cause| self.failure(cause);
-        loop {
-            if let Some(entry) = open_entry(&path, bytes).map_err(failed)? {
-                return Ok(entry);
-            }
-            create_private(&self.folder).map_err(failed)?;
-            let draft = Draft::claim(&path).map_err(failed)?;
-            // Another process may have filled it while we waited for the draft.
-            if let Some(entry) = open_entry(&path, bytes).map_err(failed)? {
-                return Ok(entry);
-            }
-            self.make_room(bytes);
-            fill(draft.file())?;
-            draft.publish().map_err(failed)?;
+        let open = || {
+            let entry = open_entry(&path).map_err(failed)?;
+            Result::<_>::Ok(entry.and_then(|entry| read(&entry).map(|found| (entry, found))))
+        };
+        if let Some(found) = open()? {
+            return Ok(found);
         }
+        create_private(&self.folder).map_err(failed)?;
+        let draft = Draft::claim(&path).map_err(failed)?;
+        // Another process may have filled it while we waited for the draft.
+        if let Some(found) = open()? {
+            return Ok(found);
+        }
+        self.make_room(guessed_bytes);
+        fill(draft.file())?;
+        let entry = draft.file().try_clone().map_err(failed)?;
+        let bytes = entry.metadata().map_err(failed)?.len();
+        if bytes > guessed_bytes {
+            self.make_room(bytes);
+        }
+        let found = read(&entry).ok_or_else(|| failed(io::Error::other("it was cut short")))?;
+        draft.publish().map_err(failed)?;
+        // The clone shares the draft's lock. Others may read once that is shared.
+        entry.lock_shared().map_err(failed)?;
+        Ok((entry, found))
     }
 
     /// A file with no name, on the cache's disk, which vanishes however the process ends.
@@ -113,7 +145,7 @@ impl Cache {
     }
 }
 
-fn open_entry(path: &Path, bytes: u64) -> io::Result<Option<File>> {
+fn open_entry(path: &Path) -> io::Result<Option<File>> {
     let file = match File::open(path) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
         opened => opened?,
@@ -121,7 +153,7 @@ fn open_entry(path: &Path, bytes: u64) -> io::Result<Option<File>> {
     file.lock_shared()?;
     // Marks it as used. Only its owner may, and other users' reads are no less right for that.
     let _ = file.set_modified(SystemTime::now());
-    Ok((file.metadata()?.len() == bytes).then_some(file))
+    Ok(Some(file))
 }
 
 /// The folder may hold the user's own files too, so only names of our making are ever removed.

@@ -40,24 +40,41 @@ fn copy_little_endian(
     cache: &Cache,
     mut out: &File,
 ) -> Result<()> {
-    let mut stream = source.stream()?;
-    io::copy(&mut stream.by_ref().take(layout.offset), &mut io::sink()).map_err(read_failure)?;
+    let mut stream = source.stream();
+    discard(&mut stream, layout.offset)?;
     let parts = if layout.dtype.kind() == Kind::Complex { 2 } else { 1 };
-    let (mut piece, mut copied) = (Vec::with_capacity(PIECE_BYTES), 0);
-    // Asking for a byte too many makes gzip reach its checksum, and finds trailing data.
-    let mut elements = stream.take(layout.bytes() + 1);
-    loop {
-        piece.clear();
-        elements.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut piece).map_err(read_failure)?;
-        if piece.is_empty() {
-            return layout.check_bytes(copied);
-        }
+    let copied = copy(&mut stream.by_ref().take(layout.bytes()), cache, &mut out, |piece| {
         if layout.is_big_endian {
             piece.chunks_exact_mut(layout.dtype.size() / parts).for_each(<[u8]>::reverse);
         }
+    })?;
+    // Asking for a byte too many makes gzip reach its checksum, and finds trailing data.
+    layout.check_bytes(copied + discard(&mut stream, layout.trailing + 1)?)
+}
+
+/// Copies a stream into the cache through `edit`, and counts its bytes.
+pub(crate) fn copy(
+    stream: &mut dyn Read,
+    cache: &Cache,
+    out: &mut dyn Write,
+    edit: impl Fn(&mut [u8]),
+) -> Result<u64> {
+    let (mut piece, mut copied) = (Vec::new(), 0);
+    loop {
+        piece.clear();
+        stream.take(PIECE_BYTES as u64).read_to_end(&mut piece).map_err(read_failure)?;
+        if piece.is_empty() {
+            return Ok(copied);
+        }
+        edit(&mut piece);
         out.write_all(&piece).map_err(|cause| cache.failure(cause))?;
         copied += piece.len() as u64;
     }
+}
+
+/// Reads past up to `bytes` bytes, and counts them.
+pub(crate) fn discard(stream: &mut dyn Read, bytes: u64) -> Result<u64> {
+    io::copy(&mut stream.take(bytes), &mut io::sink()).map_err(read_failure)
 }
 
 /// Writes a column-major array that is not empty in row-major order, a band of rows at a time, so

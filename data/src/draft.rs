@@ -2,16 +2,20 @@
 
 use std::{
     ffi::OsString,
-    fs::{self, File, OpenOptions},
+    fs::{self, File, OpenOptions, TryLockError},
     io::{self, BufWriter, Write},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
+    thread,
+    time::Duration,
 };
 
 use croton_graph::{Result, error};
 use rustix::fs::OFlags;
 
 pub(crate) const DRAFT_SUFFIX: &str = ".partial";
+/// Between looks at a draft that another process is writing.
+const PATIENCE: Duration = Duration::from_millis(5);
 
 /// Writes a file, and any folders above it. Readers see the old file or all of the new one, even
 /// after a kill or a power cut.
@@ -51,10 +55,18 @@ impl Draft {
         name.push(DRAFT_SUFFIX);
         let path = target.with_file_name(name);
         let mut options = OpenOptions::new();
-        options.write(true).create(true).custom_flags(OFlags::NOFOLLOW.bits() as i32);
+        options.read(true).write(true).create(true).custom_flags(OFlags::NOFOLLOW.bits() as i32);
         loop {
             let file = options.open(&path)?;
-            file.lock()?;
+            // Once published, the file is locked by its readers for as long as they like. So a
+            // blocking wait, begun while it was a draft, might never end.
+            while is_at(&file, &path) {
+                match file.try_lock() {
+                    Ok(()) => break,
+                    Err(TryLockError::WouldBlock) => thread::sleep(PATIENCE),
+                    Err(TryLockError::Error(cause)) => return Err(cause),
+                }
+            }
             // The writer we waited for has renamed or removed the file that we opened.
             if is_at(&file, &path) {
                 file.set_len(0)?;

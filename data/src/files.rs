@@ -2,108 +2,179 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    path::{self, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use croton_graph::{
-    Array, Error, Result, ensure, error,
-    job::{Column, ColumnSource, Resolver, Stamp},
+    Array, Result, ensure,
+    job::{
+        Column, ColumnSource, DataSource, Dataset, Format, NorbSet, Reading, Resolver, Selection,
+        SmallNorb, Stamp,
+    },
 };
 
 use crate::{
-    Reader,
+    Cache, NorbFiles, Reader,
+    content::{Content, Form},
     format::safetensors::read_safetensors,
-    source::{Source, read_failure},
-    stamp::Status,
+    paths, selection,
+    stored::{self, Facts},
+    watch::Watched,
 };
-
-/// How alike two names must be, from 0 to 1, for one to be suggested for the other.
-const MIN_LIKENESS: f64 = 0.6;
 
 /// Resolves paths against one folder: the job file's, or `--data-dir`.
 #[derive(Clone, Debug)]
 pub struct Files {
     base_dir: PathBuf,
+    cache: Option<Cache>,
+}
+
+/// One of the files that a column is made of.
+struct Part {
+    path: PathBuf,
+    column: Column,
+    /// Of the table's columns that it holds.
+    names: Vec<String>,
 }
 
 impl Files {
     pub fn new(base_dir: impl Into<PathBuf>) -> Self {
-        Self { base_dir: base_dir.into() }
+        Self { base_dir: base_dir.into(), cache: None }
     }
 
-    fn find(&self, path: &str) -> Result<PathBuf> {
-        ensure!(!path.is_empty(), Data, "the path is empty; name a data file");
-        let path = path::absolute(self.base_dir.join(path)).map_err(|cause| {
-            error!(Data, "cannot find the folder that {path} is relative to: {cause}")
-        })?;
-        if let Ok(false) = path.try_exists() {
-            return Err(missing(&path));
-        }
-        Ok(path)
+    /// Uses this cache in place of the user's.
+    pub fn with_cache(self, cache: Cache) -> Self {
+        Self { cache: Some(cache), ..self }
+    }
+
+    pub fn base_dir(&self) -> &Path {
+        &self.base_dir
+    }
+
+    pub fn open(&self, column: &Column) -> Result<Reader> {
+        Reader::open_with(column, &|| self.cache())
+    }
+
+    fn cache(&self) -> Result<Cache> {
+        self.cache.clone().map_or_else(Cache::from_env, Ok)
+    }
+
+    /// An array's header tells its type. A table's is known only once it is decoded.
+    fn part(&self, path: &Path, reading: &Reading) -> Result<Part> {
+        let (watched, source) = Watched::start(path)?;
+        let content = Content::open(source, reading)?;
+        let (mut reading, mut cast) = (reading.clone(), None);
+        let Facts { dtype, shape, labels, names } = match &content.form {
+            Form::Array(layout) => {
+                cast = reading.dtype.take_if(|_| content.format != Format::Bytes);
+                Facts::of(layout)
+            }
+            _ => stored::open(&content, &reading, &watched, &|| self.cache())?.0,
+        };
+        let source =
+            ColumnSource::File { path: path.into(), stamp: watched.stamp, reading: reading.into() };
+        let column = Column { dtype, shape, source, labels }.cast(cast.unwrap_or(dtype));
+        Ok(Part { path: path.into(), column, names })
     }
 }
 
 impl Resolver for Files {
-    fn describe(&self, path: &str) -> Result<Column> {
-        let path = self.find(path)?;
-        describe_file(&path).map_err(|cause| cause.within(path.display()))
+    fn describe(
+        &self,
+        DataSource { file, reading, window, stride }: &DataSource,
+    ) -> Result<Column> {
+        ensure!(window.is_some() || stride.is_none(), Value, "`stride` needs `window`");
+        let parts = paths::find_all(&self.base_dir, file)?
+            .into_iter()
+            .map(|path| self.part(&path, reading).map_err(|cause| cause.within(path.display())));
+        let column = join(parts.collect::<Result<_>>()?)?;
+        match *window {
+            Some(window) => column.windows(window, stride.unwrap_or(1)).map_err(|e| e.within(file)),
+            None => Ok(column),
+        }
     }
 
     fn load(&self, column: &Column) -> Result<Array> {
-        let reader = Reader::open(column)?;
-        let array = reader.read_all().map_err(|cause| match &column.source {
-            ColumnSource::File { path, .. } => cause.within(path.display()),
-            ColumnSource::Inline(_) => cause,
+        let reader = self.open(column)?;
+        let array = reader.read_all().map_err(|cause| match column.paths().next() {
+            Some(path) => cause.within(path.display()),
+            None => cause,
         })?;
         reader.check_unchanged()?;
         Ok(array)
     }
 
     fn load_named(&self, path: &str) -> Result<(BTreeMap<String, Array>, Stamp)> {
-        let path = self.find(path)?;
-        read_named(&path).map_err(|cause| cause.within(path.display()))
+        let path = paths::find(&self.base_dir, path)?;
+        let read = || {
+            let (watched, source) = Watched::start(&path)?;
+            let tensors = read_safetensors(&source)?;
+            watched.check().map(|()| (tensors, watched.stamp))
+        };
+        read().map_err(|cause| cause.within(path.display()))
+    }
+
+    fn count(&self, selection: &Selection) -> Result<usize> {
+        selection::count(selection, &|| self.cache())
+    }
+
+    fn small_norb(&self, options: &SmallNorb, set: NorbSet) -> Result<Dataset> {
+        let dataset = NorbFiles::open(self, options, set)?.dataset(set)?;
+        ensure!(
+            dataset.rows > 0,
+            Data,
+            "no rows are left for smallNORB's `{}` set; check `ntrain`, `nvalid`, `ntest` and \
+             `valid_variant`",
+            set.name()
+        );
+        Ok(dataset)
     }
 }
 
-fn read_named(path: &Path) -> Result<(BTreeMap<String, Array>, Stamp)> {
-    let source = Source::open(path)?;
-    let (tensors, stamp) = (read_safetensors(&mut source.stream()?)?, source.stamp()?);
-    let now = Status::of(&source.file.metadata().map_err(read_failure)?);
-    ensure!(now == source.status, Data, "the file changed while it was read; run the job again");
-    Ok((tensors, stamp))
+/// The rows of at least one part, in a dtype that holds them all, and with text in sorted codes.
+fn join(mut parts: Vec<Part>) -> Result<Column> {
+    // A table with no rows has nothing to tell its types by.
+    if parts.iter().any(|part| part.column.rows() > 0) {
+        parts.retain(|part| part.column.rows() > 0);
+    }
+    let first = &parts[0];
+    parts[1..].iter().try_for_each(|part| check_alike(first, part))?;
+    let dtype = parts.iter().fold(first.column.dtype, |all, part| all.promote(part.column.dtype));
+    let mut columns: Vec<_> = parts.into_iter().map(|part| part.column.cast(dtype)).collect();
+    Column::share_labels(&mut columns)?;
+    if columns.len() == 1 {
+        return Ok(columns.swap_remove(0));
+    }
+    let shape = [&[columns.iter().map(Column::rows).sum()], columns[0].row_shape()].concat();
+    let labels = columns.iter_mut().fold(None, |_, column| column.labels.take());
+    Ok(Column { dtype, shape, source: ColumnSource::Joined(columns), labels })
 }
 
-fn describe_file(path: &Path) -> Result<Column> {
-    let file = Source::open(path)?;
-    let layout = file.layout()?;
-    let source = ColumnSource::File { path: path.into(), stamp: file.stamp()? };
-    Ok(Column { dtype: layout.dtype, shape: layout.shape, source })
-}
-
-fn missing(path: &Path) -> Error {
-    let hint = if let Ok(target) = fs::read_link(path) {
-        format!(" (it is a broken link to {})", target.display())
-    } else if path.parent().is_some_and(|folder| !folder.exists()) {
-        " (nor is there such a folder)".into()
-    } else {
-        nearest_name(path).map(|name| format!(" (did you mean `{name}`?)")).unwrap_or_default()
-    };
-    error!(
+fn check_alike(first: &Part, other: &Part) -> Result<()> {
+    let (a, b) = (first.path.display(), other.path.display());
+    let mut names = first.names.iter().zip(&other.names);
+    if let Some((ours, theirs)) = names.find(|(a, b)| a.to_lowercase() != b.to_lowercase()) {
+        let remedy = "list `columns` by name, or set `header`";
+        return Err(croton_graph::error!(
+            Data,
+            "{a} has `{ours}` where {b} has `{theirs}`; {remedy}"
+        ));
+    }
+    let (ours, theirs) = (&first.column, &other.column);
+    ensure!(
+        !ours.shape.is_empty() && ours.shape.get(1..) == theirs.shape.get(1..),
         Data,
-        "there is no file {}{hint}; paths are relative to the job file, or to `--data-dir` if it \
-         is given",
-        path.display()
-    )
-}
-
-fn nearest_name(path: &Path) -> Option<String> {
-    let wanted = path.file_name()?.to_str()?.to_lowercase();
-    let names = fs::read_dir(path.parent()?).ok()?.flatten();
-    names
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .map(|name| (strsim::normalized_damerau_levenshtein(&wanted, &name.to_lowercase()), name))
-        .filter(|(likeness, _)| *likeness >= MIN_LIKENESS)
-        .min_by(|a, b| b.0.total_cmp(&a.0).then_with(|| a.1.cmp(&b.1)))
-        .map(|(_, name)| name)
+        "files are joined along their first axis, but {a} is {} and {b} is {}",
+        ours.ty(),
+        theirs.ty()
+    );
+    let texts = |column: &Column| {
+        Vec::from_iter(column.labels.iter().flat_map(|labels| labels.words.keys().copied()))
+    };
+    ensure!(
+        texts(ours) == texts(theirs),
+        Data,
+        "a column is text in one of {a} and {b}, and numbers in the other; set its `dtype`"
+    );
+    Ok(())
 }

@@ -4,18 +4,33 @@
 //! which rows come next. `docs/data.md` is the manual.
 
 mod cache;
+mod content;
 mod decode;
 mod draft;
 mod files;
 mod format;
+mod mersenne;
 mod order;
+mod paths;
+mod pixels;
 mod reader;
+mod selection;
+mod small_norb;
 mod source;
 mod stamp;
+mod stored;
+mod survey;
+mod table;
+mod watch;
+mod write;
 
 pub use cache::Cache;
 pub use draft::publish_file;
 pub use files::Files;
-pub use format::{npy::npy_header, safetensors::write_safetensors};
+pub use format::{norb::norb_header, npy::npy_header, safetensors::write_safetensors};
 pub use order::Order;
 pub use reader::Reader;
+pub use small_norb::NorbFiles;
+pub use survey::{ColumnSurvey, Holding, Survey, TableSurvey};
+pub use table::{Field, FieldKind};
+pub use write::{OutputColumn, OutputTable};

@@ -1,37 +1,58 @@
-//! An open data file, and the stream of its bytes after any gzip.
+//! An open data file, or one member of an archive, and the stream of its bytes once unpacked.
 
 use std::{
     fs::{self, File},
-    io::{self, BufReader, Read, Seek},
+    io::{self, BufReader, Read},
+    ops::Range,
     os::unix::fs::FileExt,
     path::Path,
+    sync::Arc,
 };
 
 use croton_graph::{Error, Result, ensure, error, job::Stamp};
-use flate2::bufread::MultiGzDecoder;
+use flate2::{
+    CrcReader,
+    bufread::{DeflateDecoder, MultiGzDecoder},
+};
 use memmap2::Mmap;
 
-use crate::{
-    format::{Layout, read_layout},
-    stamp::Status,
-};
+use crate::{format::Layout, stamp::Status};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// No deflate stream expands by more than this.
 const MAX_DEFLATE_RATIO: u64 = 1032;
+/// Enough to recognise any format.
+const HEAD_BYTES: u64 = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Packing {
+    Plain,
+    Gzip,
+    /// As in a zip archive, which keeps the checksum elsewhere.
+    Deflate {
+        checksum: u32,
+    },
+}
 
 /// Its errors leave the path to the caller, which puts it in front once.
+#[derive(Clone, Debug)]
 pub(crate) struct Source {
-    pub file: File,
+    pub file: Arc<File>,
     pub status: Status,
-    pub is_gzipped: bool,
+    pub packing: Packing,
+    /// Where in the file its bytes are.
+    pub extent: Range<u64>,
 }
 
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         // Looks before opening, because opening a pipe waits for its writer.
         let kind = fs::metadata(path).map_err(unopenable)?.file_type();
-        ensure!(!kind.is_dir(), Data, "this is a folder; name one of the files in it");
+        ensure!(
+            !kind.is_dir(),
+            Data,
+            "this is a folder; name one of the files in it, or several with a pattern such as `*.npy`"
+        );
         ensure!(
             kind.is_file(),
             Data,
@@ -41,36 +62,85 @@ impl Source {
         let status = Status::of(&file.metadata().map_err(read_failure)?);
         let mut magic = [0; 2];
         let is_gzipped = file.read_exact_at(&mut magic, 0).is_ok() && magic == GZIP_MAGIC;
-        Ok(Self { file, status, is_gzipped })
+        let packing = if is_gzipped { Packing::Gzip } else { Packing::Plain };
+        Ok(Self { file: file.into(), status, packing, extent: 0..status.bytes })
     }
 
     pub fn stamp(&self) -> Result<Stamp> {
         self.status.stamp(&self.file).map_err(read_failure)
     }
 
-    /// Reads the header, and checks it against the file's size as far as that can tell.
-    pub fn layout(&self) -> Result<Layout> {
-        let layout = read_layout(&mut self.stream()?)?;
-        if self.is_gzipped {
-            let (stored, needed) = (self.status.bytes, layout.bytes());
-            ensure!(
-                needed / MAX_DEFLATE_RATIO <= stored,
-                Data,
-                "the file is truncated: its header promises {} in {needed} bytes, which {stored} \
-                 bytes of gzip cannot hold; download or write it again",
-                layout.ty()
-            );
-        } else {
-            layout.check_bytes(self.status.bytes.saturating_sub(layout.offset))?;
-        }
-        Ok(layout)
+    pub fn is_packed(&self) -> bool {
+        self.packing != Packing::Plain
     }
 
-    /// The contents from the first byte. There is one position, so one stream at a time.
-    pub fn stream(&self) -> Result<Box<dyn Read + '_>> {
-        (&self.file).rewind().map_err(read_failure)?;
-        let stored = BufReader::with_capacity(1 << 16, &self.file);
-        Ok(if self.is_gzipped { Box::new(MultiGzDecoder::new(stored)) } else { Box::new(stored) })
+    pub fn stored_bytes(&self) -> u64 {
+        self.extent.end - self.extent.start
+    }
+
+    /// Checks a header against the stored size, as far as that can tell.
+    pub fn check_holds(&self, layout: &Layout) -> Result<()> {
+        let (stored, needed) = (self.stored_bytes(), layout.bytes());
+        if !self.is_packed() {
+            return layout.check_bytes(stored.saturating_sub(layout.offset));
+        }
+        ensure!(
+            needed / MAX_DEFLATE_RATIO <= stored,
+            Data,
+            "the file is truncated: its header promises {} in {needed} bytes, which {stored} \
+             compressed bytes cannot hold; download or write it again",
+            layout.ty()
+        );
+        Ok(())
+    }
+
+    /// The contents from the first byte.
+    pub fn stream(&self) -> Box<dyn Read> {
+        let unread = Unread { file: self.file.clone(), extent: self.extent.clone() };
+        let stored = BufReader::with_capacity(1 << 16, unread);
+        match self.packing {
+            Packing::Plain => Box::new(stored),
+            Packing::Gzip => Box::new(MultiGzDecoder::new(stored)),
+            Packing::Deflate { checksum } => {
+                Box::new(Checked { stream: CrcReader::new(DeflateDecoder::new(stored)), checksum })
+            }
+        }
+    }
+
+    pub fn head(&self) -> Result<Vec<u8>> {
+        let mut head = Vec::new();
+        self.stream().take(HEAD_BYTES).read_to_end(&mut head).map_err(read_failure)?;
+        Ok(head)
+    }
+}
+
+/// Reads by position, so that streams over one file leave each other alone.
+struct Unread {
+    file: Arc<File>,
+    extent: Range<u64>,
+}
+
+impl Read for Unread {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let wanted = (self.extent.end - self.extent.start).min(into.len() as u64) as usize;
+        let count = self.file.read_at(&mut into[..wanted], self.extent.start)?;
+        self.extent.start += count as u64;
+        Ok(count)
+    }
+}
+
+struct Checked<R> {
+    stream: CrcReader<R>,
+    checksum: u32,
+}
+
+impl<R: Read> Read for Checked<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let count = self.stream.read(into)?;
+        if count == 0 && !into.is_empty() && self.stream.crc().sum() != self.checksum {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "its checksum is wrong"));
+        }
+        Ok(count)
     }
 }
 
@@ -90,7 +160,7 @@ pub(crate) fn read_failure(cause: io::Error) -> Error {
             error!(Data, "the file is truncated; download or write it again")
         }
         io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData => {
-            error!(Data, "the gzip stream is damaged ({cause}); download or write it again")
+            error!(Data, "the compressed stream is damaged ({cause}); download or write it again")
         }
         _ => error!(Data, "cannot read the file: {cause}; check the disk that holds it"),
     }

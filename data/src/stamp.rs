@@ -56,16 +56,14 @@ impl Status {
         Ok(Stamp(format!("sampled:{bytes}:{seconds}.{nanoseconds:09}:{hash}")))
     }
 
-    /// Names the file's decoded copy. A sampled stamp can miss an edit whose time was set back, so
-    /// that copy is tied to this very inode and its change time, which no program can set.
-    pub fn cache_key(&self, stamp: &Stamp) -> blake3::Hash {
-        let mut hasher = blake3::Hasher::new_derive_key("croton decoded rows 1");
-        hasher.update(stamp.0.as_bytes());
-        if !self.is_hashed_whole() {
-            let (seconds, nanoseconds) = self.changed;
-            hasher.update(format!(":{}:{seconds}.{nanoseconds}", self.inode).as_bytes());
+    /// What names the file's decoded copies. A sampled stamp can miss an edit whose time was set
+    /// back, so those are tied to this very inode and its change time, which no program can set.
+    pub fn version(&self, Stamp(stamp): &Stamp) -> String {
+        let (seconds, nanoseconds) = self.changed;
+        match self.is_hashed_whole() {
+            true => stamp.clone(),
+            false => format!("{stamp}:{}:{seconds}.{nanoseconds}", self.inode),
         }
-        hasher.finalize()
     }
 
     fn is_hashed_whole(&self) -> bool {

@@ -53,7 +53,7 @@ impl TensorType {
         changed
     }
 
-    pub(crate) fn check_limits(&self) -> Result<()> {
+    pub fn check_limits(&self) -> Result<()> {
         let rank = self.rank();
         ensure!(rank <= MAX_RANK, Limit, "a tensor may have {MAX_RANK} axes, but this has {rank}");
         let mut bytes = self.dtype.size() as u64;

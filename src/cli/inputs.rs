@@ -10,12 +10,11 @@ use std::{
 use croton_data::Files;
 use croton_graph::{
     Array, Result, ensure,
-    job::{Column, ColumnSource, Resolver, Stamp},
+    job::{Column, DataSource, Dataset, NorbSet, Resolver, Selection, SmallNorb, Stamp},
 };
 
 /// Resolves a job's paths, and remembers them.
 pub struct Inputs {
-    base: PathBuf,
     files: Files,
     paths: RefCell<Vec<PathBuf>>,
 }
@@ -27,7 +26,20 @@ fn identity(path: &Path) -> Option<(u64, u64)> {
 
 impl Inputs {
     pub fn new(job_file: &Path, base: &Path) -> Self {
-        Self { base: base.into(), files: Files::new(base), paths: vec![job_file.into()].into() }
+        Self { files: Files::new(base), paths: vec![job_file.into()].into() }
+    }
+
+    fn remember(&self, column: &Column) -> Result<()> {
+        for path in column.paths() {
+            ensure!(
+                path.to_str().is_some(),
+                Data,
+                "workers cannot be sent the path {}, which is not UTF-8; rename it",
+                path.display()
+            );
+            self.paths.borrow_mut().push(path.into());
+        }
+        Ok(())
     }
 
     pub fn check_spared(&self, outputs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
@@ -46,18 +58,9 @@ impl Inputs {
 }
 
 impl Resolver for Inputs {
-    fn describe(&self, path: &str) -> Result<Column> {
-        let column = self.files.describe(path)?;
-        if let ColumnSource::File { path, .. } = &column.source {
-            let shown = path.display();
-            ensure!(
-                path.to_str().is_some(),
-                Data,
-                "workers cannot be sent the path {shown}, which is not UTF-8; rename it"
-            );
-            self.paths.borrow_mut().push(path.clone());
-        }
-        Ok(column)
+    fn describe(&self, source: &DataSource) -> Result<Column> {
+        let column = self.files.describe(source)?;
+        self.remember(&column).map(|()| column)
     }
 
     fn load(&self, column: &Column) -> Result<Array> {
@@ -65,7 +68,17 @@ impl Resolver for Inputs {
     }
 
     fn load_named(&self, path: &str) -> Result<(BTreeMap<String, Array>, Stamp)> {
-        self.paths.borrow_mut().push(self.base.join(path));
+        self.paths.borrow_mut().push(self.files.base_dir().join(path));
         self.files.load_named(path)
+    }
+
+    fn count(&self, selection: &Selection) -> Result<usize> {
+        self.files.count(selection)
+    }
+
+    fn small_norb(&self, options: &SmallNorb, set: NorbSet) -> Result<Dataset> {
+        let dataset = self.files.small_norb(options, set)?;
+        dataset.columns.values().try_for_each(|column| self.remember(column))?;
+        Ok(dataset)
     }
 }

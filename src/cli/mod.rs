@@ -3,9 +3,12 @@
 mod check;
 mod display;
 mod inputs;
+mod inspect;
 mod options;
 mod processes;
 mod run;
+mod source;
+mod stats;
 mod verify;
 
 use std::{
@@ -52,6 +55,10 @@ enum Command {
     Check(check::Args),
     /// Run a job on several layouts and once under kills, and compare the digests
     Verify(verify::Args),
+    /// Print a data file's format, dtypes, shapes, columns and first rows
+    Inspect(inspect::Args),
+    /// Compute a data file's count, mean, std, min and max, over its rows
+    Stats(stats::Args),
     /// Start a coordinator
     Coordinator(processes::CoordinatorArgs),
     /// Start a worker that joins a coordinator
@@ -136,6 +143,8 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args, json),
         Command::Check(args) => check::run(&args, json),
         Command::Verify(args) => verify::run(&args, json),
+        Command::Inspect(args) => inspect::run(&args, json),
+        Command::Stats(args) => stats::run(&args, json),
         // Links get a thread of their own, and so stay alive while the core computes an `after`.
         Command::Coordinator(args) => block_on_with(
             Builder::new_multi_thread().worker_threads(1),

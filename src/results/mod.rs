@@ -67,11 +67,11 @@ pub fn check_storable(job: &Job) -> Result<()> {
             let dtype = phase.graph.ty(output).dtype;
             match *role {
                 Role::Summary(index) => storable(&phase.accumulators[index].name, dtype)?,
-                Role::Write(index) => {
+                Role::Write(index) if !phase.writes[index].is_table() => {
                     _ = croton_data::npy_header(dtype, &[])
                         .map_err(|error| error.within(&phase.writes[index].file))?
                 }
-                Role::Update(_) | Role::Loss => {}
+                Role::Write(_) | Role::Update(_) | Role::Loss => {}
             }
         }
     }

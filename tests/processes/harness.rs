@@ -91,7 +91,7 @@ impl Case {
 
     pub fn read(&self, name: &str) -> Array {
         let files = Files::new(self.0.path());
-        files.load(&files.describe(name).unwrap()).unwrap()
+        files.load(&files.describe(&name.into()).unwrap()).unwrap()
     }
 
     /// `croton` with these arguments, in this folder.

@@ -88,7 +88,7 @@ def test_a_pixel_of_255_is_normalised_to_one(croton):
     ("array", "cause"),
     [
         (np.array([{}, []], dtype=object), "pickles are never loaded"),
-        (np.zeros(2, dtype=[("é", "i4"), ("b", "f4", (2,))]), "structured"),
+        (np.zeros(2, dtype=[("é", "i4"), ("b", [("c", "f4")])]), "structured"),
         (np.array(["a", "bc"]), "text"),
         (np.array(["2020-01-01"], dtype="datetime64[D]"), "dates"),
     ],

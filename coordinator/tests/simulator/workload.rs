@@ -160,7 +160,7 @@ fn phase(
         graph: Graph::new(&outputs)?,
         roles,
         accumulators: vec![sum("total"), sum("rows")],
-        writes: (0..files).map(|file| Written { file: format!("{name}-{file}.npy") }).collect(),
+        writes: (0..files).map(|file| Written::file(format!("{name}-{file}.npy"))).collect(),
         after: random.one_in(3).then(|| after(&name, &variables[KNOB])).transpose()?,
         name: name.clone(),
     };

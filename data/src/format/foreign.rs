@@ -12,8 +12,12 @@ const SIGNATURES: &[(&[u8], &str, &str)] = &[
     (b"/annex/objects/", "a git-annex pointer, not the data", "run `git annex get`"),
     (b"MATLAB ", "a MATLAB file", "read it with `scipy.io.loadmat`, and save it with `numpy.save`"),
     (b"\x89HDF", "an HDF5 file", CONVERT),
-    (b"PAR1", "a Parquet file", CONVERT),
-    (b"PK\x03\x04", "a zip archive, such as a .npz file or a PyTorch checkpoint", CONVERT),
+    (b"ARROW1\0", "an Arrow or Feather file", "save it as Parquet"),
+    (b"\xd0\xcf\x11\xe0", "an Excel workbook, or another Office file", "save the sheet as CSV"),
+    (b"SQLite format 3", "a SQLite database", "export the table as CSV"),
+    (b"%PDF-", "a PDF document", "save the table as CSV"),
+    (b"\xff\xfe\0\0", "UTF-32 text", "save it as UTF-8"),
+    (b"\0\0\xfe\xff", "UTF-32 text", "save it as UTF-8"),
     (b"\x1f\x8b", "gzipped twice", "run `gunzip` on it once"),
     (b"BZh", "compressed with bzip2", UNPACK),
     (b"\xfd7zXZ\0", "compressed with xz", UNPACK),
@@ -21,38 +25,49 @@ const SIGNATURES: &[(&[u8], &str, &str)] = &[
 ];
 
 pub(super) fn refusal(head: &[u8]) -> Error {
-    let (what, remedy) = identify(head);
+    let (what, remedy) = identify(head).unwrap_or((
+        "in no format that Croton knows",
+        "save it as .npy, CSV or Parquet, or set `format = \"bytes\"` to read it as it is",
+    ));
     error!(Data, "this file is {what}; {remedy}")
 }
 
 /// The refusal of a file that should hold named tensors.
 pub(super) fn not_safetensors(head: &[u8]) -> Error {
-    const SAVE: &str = "save the tensors with `safetensors.torch.save_file`";
-    match identify(head) {
-        (what, CONVERT) => error!(Data, "this file is {what}; {SAVE}"),
-        (_, remedy) if remedy.contains(".npy") => {
-            error!(Data, "this is not a safetensors file; {SAVE}")
+    let what = match identify(head) {
+        Some((what, CONVERT)) => what,
+        Some(_) => return refusal(head),
+        None if head.starts_with(b"PK") => {
+            "a zip archive, such as a .npz file or a PyTorch checkpoint"
         }
-        _ => refusal(head),
-    }
+        None => "not a safetensors file",
+    };
+    error!(Data, "this file is {what}; save the tensors with `safetensors.torch.save_file`")
 }
 
-fn identify(head: &[u8]) -> (&'static str, &'static str) {
+/// What the file is, and the remedy.
+pub(super) fn identify(head: &[u8]) -> Option<(&'static str, &'static str)> {
     if let Some((_, what, remedy)) = SIGNATURES.iter().find(|(magic, ..)| head.starts_with(magic)) {
-        return (what, remedy);
+        return Some((what, remedy));
     }
-    let is_text = head.iter().all(|byte| !byte.is_ascii_control() || byte.is_ascii_whitespace());
-    let lowercase = String::from_utf8_lossy(head).to_lowercase();
-    let has = |tag: &str| is_text && lowercase.contains(tag);
-    match head {
+    let text = String::from_utf8_lossy(head).to_lowercase();
+    let text = text.trim_start_matches('\u{feff}').trim_start();
+    // A table's cells may hold markup too, but it does not start with any.
+    let has = |tag: &str| text.starts_with('<') && text.contains(tag);
+    let mut marks = text.chars().filter(|c| !c.is_whitespace());
+    let is_json = matches!(
+        (marks.next(), marks.next()),
+        (Some('{'), Some('"')) | (Some('['), Some('{' | '['))
+    );
+    Some(match head {
         [] => ("empty", "download or write it again"),
-        _ if has("<!doctype html") || has("<html") => ("an HTML page, not the data", DOWNLOAD),
+        _ if ["<!doctype html", "<html", "<head", "<body"].into_iter().any(has) => {
+            ("an HTML page, not the data", DOWNLOAD)
+        }
         _ if has("<?xml") => ("an XML page, not the data", DOWNLOAD),
-        [_, 0x4c, 0x3d, 0x1e, ..] => ("a NORB matrix", CONVERT),
-        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => ("a safetensors file", CONVERT),
+        _ if is_json => ("JSON", "save its table as CSV or Parquet"),
         [0x80, 2..=5, ..] => ("a pickle, and pickles are never loaded", CONVERT),
         _ if head.get(257..262) == Some(b"ustar") => ("a tar archive", UNPACK),
-        _ if is_text => ("text, such as CSV", "save its numbers as a .npy file, with `numpy.save`"),
-        _ => ("in no format that Croton knows", "use .npy or IDX, gzipped or not"),
-    }
+        _ => return None,
+    })
 }

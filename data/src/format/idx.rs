@@ -11,13 +11,13 @@ pub(super) fn recognises(head: &[u8]) -> bool {
     matches!(head, [0, 0, code, ..] if dtype_of(*code).is_some())
 }
 
-pub(super) fn read_header(stream: &mut dyn Read) -> Result<Layout> {
+pub(crate) fn read_header(stream: &mut dyn Read) -> Result<Layout> {
     let [_, _, code, rank] = read_bytes(stream)?;
     let dtype = dtype_of(code).ok_or_else(|| error!(Data, "IDX has no type code {code:#04x}"))?;
     let lengths = (0..rank).map(|_| Ok(u32::from_be_bytes(read_bytes(stream)?) as usize));
     let shape = lengths.collect::<Result<_>>()?;
     let offset = 4 + 4 * u64::from(rank);
-    Ok(Layout { dtype, shape, offset, is_big_endian: true, is_column_major: false })
+    Ok(Layout { is_big_endian: true, ..Layout::plain(dtype, shape, offset) })
 }
 
 fn dtype_of(code: u8) -> Option<DType> {

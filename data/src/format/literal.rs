@@ -7,7 +7,7 @@ const MAX_DEPTH: usize = 32;
 pub(super) enum Literal<'a> {
     Bool(bool),
     Number(usize),
-    /// As written: escapes occur only in the field names of arrays that are refused.
+    /// As written: escapes occur only in unusual field names.
     Text(&'a [u8]),
     /// A tuple or a list.
     Sequence(Vec<Literal<'a>>),

@@ -1,55 +1,103 @@
 //! File formats, one to a module, told apart by their first bytes and never by their names.
 
 mod foreign;
-mod idx;
+pub(crate) mod idx;
 mod literal;
+pub(crate) mod norb;
 pub(crate) mod npy;
+pub(crate) mod npz;
 pub(crate) mod safetensors;
+mod structured;
 
-use std::io::Read;
+use std::{io::Read, os::unix::fs::FileExt};
 
 use croton_graph::{
     DType, Result, TensorType, ensure,
+    job::{Format, Reading},
     limits::{MAX_RANK, MAX_TENSOR_BYTES},
     show_shape,
 };
 
-use crate::source::read_failure;
+use crate::{
+    source::{Source, read_failure},
+    table::is_text,
+};
 
-/// Enough to recognise any format.
-const HEAD_BYTES: u64 = 512;
-
-/// Where and how a file stores its elements, after any gzip.
-#[derive(Debug)]
+/// Where and how a file stores its elements, once unpacked.
+#[derive(Clone, Debug)]
 pub(crate) struct Layout {
     pub dtype: DType,
     pub shape: Vec<usize>,
-    /// The size of the header.
+    /// The bytes before the elements, and those of other arrays after them.
     pub offset: u64,
+    pub trailing: u64,
     /// Like `is_column_major`, set only where it makes a difference to the bytes.
     pub is_big_endian: bool,
     pub is_column_major: bool,
 }
 
-pub(crate) fn read_layout(stream: &mut dyn Read) -> Result<Layout> {
-    let mut head = Vec::new();
-    stream.take(HEAD_BYTES).read_to_end(&mut head).map_err(read_failure)?;
-    let mut whole = head.chain(stream);
-    let mut layout = if npy::recognises(&head) {
-        npy::read_header(&mut whole)?
-    } else if idx::recognises(&head) {
-        idx::read_header(&mut whole)?
-    } else {
-        return Err(foreign::refusal(&head));
+/// The file's format. Only raw bytes, and text that looks like nothing, are taken on trust.
+pub(crate) fn of(source: &Source, reading: &Reading) -> Result<Format> {
+    if reading.format == Some(Format::Bytes) {
+        return Ok(Format::Bytes);
+    }
+    let head = source.head()?;
+    let is_told_text = reading.format == Some(Format::Csv) || reading.text.encoding.is_some();
+    let found = match &head[..] {
+        head if npy::recognises(head) => Format::Npy,
+        head if idx::recognises(head) => Format::Idx,
+        head if norb::recognises(head) => Format::Norb,
+        head if npz::recognises(head) => Format::Npz,
+        head if safetensors::recognises(head) => Format::Safetensors,
+        // A table's first column may be named `PAR1`.
+        head if head.starts_with(b"PAR1") && !is_text(head) => Format::Parquet,
+        head if foreign::identify(head).is_none() && (is_told_text || is_text(head)) => Format::Csv,
+        head => return Err(foreign::refusal(head)),
     };
-    layout.check_limits()?;
-    layout.is_big_endian &= layout.dtype.size() > 1;
-    let long_axes = layout.shape.iter().filter(|&&length| length > 1).count();
-    layout.is_column_major &= long_axes > 1 && layout.bytes() > 0;
-    Ok(layout)
+    if let Some(given) = reading.format {
+        ensure!(given == found, Data, "`format` is {given}, but the file is {found}; leave it out");
+    }
+    ensure!(
+        !(source.is_packed() && matches!(found, Format::Npz | Format::Parquet)),
+        Data,
+        "a gzipped {found} file cannot be read in parts; run `gunzip` on it"
+    );
+    Ok(found)
+}
+
+/// Whether the method and flags that follow gzip's magic are gzip's too.
+pub(crate) fn is_gzip_header(source: &Source) -> bool {
+    let mut header = [0; 4];
+    source.file.read_exact_at(&mut header, 0).is_ok() && matches!(header, [_, _, 8, ..32])
 }
 
 impl Layout {
+    /// Little-endian, row-major, and last in its file.
+    fn plain(dtype: DType, shape: Vec<usize>, offset: u64) -> Self {
+        Self { dtype, shape, offset, trailing: 0, is_big_endian: false, is_column_major: false }
+    }
+
+    /// Elements with no header.
+    pub fn of_bytes(dtype: DType, bytes: u64) -> Result<Self> {
+        let size = dtype.size() as u64;
+        ensure!(
+            bytes.is_multiple_of(size),
+            Data,
+            "{bytes} bytes are not a whole number of {dtype} elements; set another `dtype`"
+        );
+        Ok(Self::plain(dtype, vec![(bytes / size) as usize], 0))
+    }
+
+    /// Checks what a header claims, before anything is allocated for it.
+    pub fn within(mut self, source: &Source) -> Result<Self> {
+        self.check_limits()?;
+        self.is_big_endian &= self.dtype.size() > 1;
+        let long_axes = self.shape.iter().filter(|&&length| length > 1).count();
+        self.is_column_major &= long_axes > 1 && self.bytes() > 0;
+        source.check_holds(&self)?;
+        Ok(self)
+    }
+
     pub fn ty(&self) -> TensorType {
         TensorType::fixed(self.dtype, &self.shape)
     }
@@ -61,7 +109,7 @@ impl Layout {
 
     /// Checks how many bytes follow the header.
     pub fn check_bytes(&self, found: u64) -> Result<()> {
-        let (ty, needed) = (self.ty(), self.bytes());
+        let (ty, needed) = (self.ty(), self.bytes() + self.trailing);
         ensure!(
             found >= needed,
             Data,

@@ -1,15 +1,16 @@
 //! NumPy's .npy format, versions 1 to 3.
 
-use std::io::Read;
-
 use croton_graph::{DType, Error, Kind, Result, ensure, error, limits::MAX_RANK};
 
 use super::{
     Layout,
     literal::{self, Literal},
-    read_bytes,
+    read_bytes, structured,
 };
-use crate::source::read_failure;
+use crate::{
+    content::{Form, TableForm},
+    source::{Source, read_failure},
+};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER_BYTES: u32 = 1 << 20;
@@ -43,8 +44,13 @@ pub(super) fn recognises(head: &[u8]) -> bool {
     head.starts_with(MAGIC) || (!head.is_empty() && MAGIC.starts_with(head))
 }
 
-pub(super) fn read_header(stream: &mut dyn Read) -> Result<Layout> {
-    let [.., major, minor] = read_bytes::<8>(stream)?;
+/// Reads the header.
+pub(crate) fn form(source: &Source) -> Result<Form> {
+    let stream = &mut *source.stream();
+    let [magic @ .., major, minor] = read_bytes::<8>(stream)?;
+    if magic != MAGIC {
+        return Err(damaged("it does not start as one"));
+    }
     let (prefix, length) = match (major, minor) {
         (1, 0) => (10, u16::from_le_bytes(read_bytes(stream)?).into()),
         (2 | 3, 0) => (12, u32::from_le_bytes(read_bytes(stream)?)),
@@ -68,32 +74,38 @@ pub(super) fn read_header(stream: &mut dyn Read) -> Result<Layout> {
         let found = fields.iter().rfind(|(key, _)| *key == Literal::Text(name.as_bytes()));
         found.map(|(_, value)| value).ok_or_else(|| damaged(&format!("it has no `{name}`")))
     };
-    let (dtype, is_big_endian) = element_type(field("descr")?)?;
     let &Literal::Bool(is_column_major) = field("fortran_order")? else {
         return Err(damaged("`fortran_order` is neither True nor False"));
     };
     let shape = lengths(field("shape")?).ok_or_else(|| damaged("`shape` is not a shape"))?;
-    Ok(Layout { dtype, shape, offset: prefix + u64::from(length), is_big_endian, is_column_major })
+    let offset = prefix + u64::from(length);
+    match field("descr")? {
+        Literal::Text(descr) => {
+            let (dtype, is_big_endian) = element_type(descr)?;
+            let layout = Layout::plain(dtype, shape, offset);
+            Layout { is_big_endian, is_column_major, ..layout }.within(source).map(Form::Array)
+        }
+        Literal::Sequence(descr) => {
+            let (fields, record_bytes) = structured::fields(descr)?;
+            let &[rows] = &shape[..] else {
+                return Err(error!(Data, "a structured array must have one axis; `ravel` it"));
+            };
+            let layout = Layout::plain(DType::UInt8, vec![rows, record_bytes], offset);
+            Ok(Form::Table(TableForm::Records(layout.within(source)?, fields)))
+        }
+        _ => Err(damaged("`descr` is not a dtype")),
+    }
 }
 
-fn lengths(shape: &Literal) -> Option<Vec<usize>> {
+pub(super) fn lengths(shape: &Literal) -> Option<Vec<usize>> {
     let Literal::Sequence(items) = shape else { return None };
     let length = |item: &Literal| if let Literal::Number(n) = item { Some(*n) } else { None };
     items.iter().map(length).collect()
 }
 
 /// The dtype, and whether it is big-endian.
-fn element_type(descr: &Literal) -> Result<(DType, bool)> {
-    let descr = match descr {
-        Literal::Text(text) => String::from_utf8_lossy(&text[..text.len().min(32)]),
-        Literal::Sequence(_) => {
-            return Err(error!(
-                Data,
-                "this is a structured array, with named fields; save each field to its own file"
-            ));
-        }
-        _ => return Err(damaged("`descr` is not a dtype")),
-    };
+pub(super) fn element_type(descr: &[u8]) -> Result<(DType, bool)> {
+    let descr = String::from_utf8_lossy(&descr[..descr.len().min(32)]);
     let code = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(&descr);
     let has_code = |&dtype: &DType| type_code(dtype).is_some_and(|known| known == code);
     if let Some(dtype) = DType::ALL.into_iter().find(has_code) {
@@ -126,6 +138,6 @@ fn type_code(dtype: DType) -> Option<String> {
     (dtype != DType::BFloat16).then(|| format!("{letter}{}", dtype.size()))
 }
 
-fn damaged(cause: &str) -> Error {
+pub(super) fn damaged(cause: &str) -> Error {
     error!(Data, "the .npy header is damaged: {cause}; download or write the file again")
 }

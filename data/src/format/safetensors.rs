@@ -6,29 +6,42 @@ use std::{
     io::{Read, Write},
 };
 
-use croton_graph::{Array, DType, Error, Result, ensure, error};
+use croton_graph::{Array, DType, Error, Result, ensure, error, limits::MAX_TENSOR_BYTES};
 use serde_json::{Map, Value};
 
-use super::{HEAD_BYTES, Layout, foreign, read_bytes};
-use crate::source::read_failure;
+use super::{Layout, foreign, read_bytes};
+use crate::source::{Source, read_failure};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-/// Reads every tensor. Memory grows with the bytes that arrive, never with what the header claims.
-pub(crate) fn read_safetensors(stream: &mut dyn Read) -> Result<BTreeMap<String, Array>> {
-    let mut head = Vec::new();
-    stream.take(HEAD_BYTES).read_to_end(&mut head).map_err(read_failure)?;
-    if !matches!(head[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..]) {
-        return Err(foreign::not_safetensors(&head));
-    }
-    let stream = &mut head.chain(stream);
+pub(super) fn recognises(head: &[u8]) -> bool {
+    matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+}
+
+/// Reads the header, and gives the tensors in the order of their bytes.
+pub(crate) fn read_contents(stream: &mut dyn Read) -> Result<Vec<(String, Layout)>> {
     let length = u64::from_le_bytes(read_bytes(stream)?);
     if length > MAX_HEADER_BYTES {
         return Err(damaged(format_args!("it claims {length} bytes")));
     }
-    let mut tensors = BTreeMap::new();
-    for (name, layout) in contents(&read_exactly(stream, length)?)? {
+    let mut contents = contents(&read_exactly(stream, length)?)?;
+    let end = contents.last().map_or(0, |(_, last)| last.offset + last.bytes());
+    for (_, layout) in &mut contents {
+        layout.trailing = end - layout.offset - layout.bytes();
+        layout.offset += 8 + length;
+    }
+    Ok(contents)
+}
+
+/// Reads every tensor. Memory grows with the bytes that arrive, never with what the header claims.
+pub(crate) fn read_safetensors(source: &Source) -> Result<BTreeMap<String, Array>> {
+    let head = source.head()?;
+    if !recognises(&head) {
+        return Err(foreign::not_safetensors(&head));
+    }
+    let (stream, mut tensors) = (&mut *source.stream(), BTreeMap::new());
+    for (name, layout) in read_contents(stream)? {
         let bytes = read_exactly(stream, layout.bytes())?;
         tensors.insert(name, Array::from_bytes(layout.dtype, layout.shape, bytes.into())?);
     }
@@ -64,6 +77,7 @@ fn contents(header: &[u8]) -> Result<Vec<(String, Layout)>> {
             return Err(damaged(format_args!("there is a gap or an overlap before `{name}`")));
         }
         end += layout.bytes();
+        ensure!(end <= MAX_TENSOR_BYTES, Data, "{}", damaged("it is over the limit of 256 TiB"));
     }
     Ok(contents)
 }
@@ -80,8 +94,7 @@ fn layout_of(entry: &Value) -> Result<Layout> {
     };
     let dtype = DType::ALL.into_iter().find(|&dtype| type_name(dtype) == Some(name));
     let dtype = dtype.ok_or_else(|| error!(Data, "Croton has no dtype {name}; convert it"))?;
-    let layout =
-        Layout { dtype, shape, offset: start as u64, is_big_endian: false, is_column_major: false };
+    let layout = Layout::plain(dtype, shape, start as u64);
     layout.check_limits()?;
     let (ty, needed) = (layout.ty(), layout.bytes());
     if end.checked_sub(start) != Some(needed as usize) {

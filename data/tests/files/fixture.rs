@@ -22,7 +22,7 @@ impl Folder {
     }
 
     pub fn files(&self) -> Files {
-        Files::new(self.0.path())
+        Files::new(self.0.path()).with_cache(self.cache())
     }
 
     pub fn cache(&self) -> Cache {
@@ -31,7 +31,7 @@ impl Folder {
 
     pub fn put(&self, name: &str, bytes: &[u8]) -> Result<Column> {
         fs::write(self.path(name), bytes).unwrap();
-        self.files().describe(name)
+        self.files().describe(&name.into())
     }
 
     pub fn open(&self, column: &Column) -> Result<Reader> {

@@ -2,8 +2,8 @@
 
 use croton_data::Reader;
 use croton_graph::{
-    Array, Bool, Complex64, DType, ErrorKind,
-    job::{Column, ColumnSource, Resolver},
+    Array, Bool, Complex64, ErrorKind,
+    job::{Column, Resolver},
 };
 
 use crate::fixture::*;
@@ -110,9 +110,8 @@ fn any_byte_but_zero_is_true() {
 #[test]
 fn rows_come_in_the_order_asked_from_files_and_inline_arrays() {
     let (folder, elements) = (Folder::new(), (0..10).collect::<Vec<u8>>());
-    let source = ColumnSource::Inline(Array::new([5, 2], elements.clone()));
     for column in [
-        Column { dtype: DType::UInt8, shape: vec![5, 2], source },
+        Column::from(Array::new([5, 2], elements.clone())),
         folder.put("plain", &idx(8, &[5, 2], &elements)).unwrap(),
         folder.put("packed", &gzip(&idx(8, &[5, 2], &elements))).unwrap(),
     ] {

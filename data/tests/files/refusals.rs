@@ -9,13 +9,14 @@ use crate::fixture::*;
 #[test]
 fn foreign_files_are_named_for_what_they_are() {
     let folder = Folder::new();
-    let structured = "{'descr': [('it\\'s', '<i4', (2,))], 'fortran_order': False, 'shape': (0,)}";
+    let structured =
+        "{'descr': [('it\\'s', [('a', '<i4')])], 'fortran_order': False, 'shape': (0,)}";
     for (bytes, phrase) in [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\n".into(), "git lfs pull"),
         (b"MATLAB 5.0 MAT-file, Platform: GLNXA64".into(), "MATLAB"),
         (b"\n<!DOCTYPE html>\n<title>404</title>".into(), "HTML"),
-        (b"PK\x03\x04\x14\0".into(), "zip"),
-        (b"a,b\n1,2\n".into(), "text"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1".into(), "Excel"),
+        (b"[{\"a\": 1}]".into(), "JSON"),
         (vec![], "empty"),
         (vec![1, 2, 3, 4], "no format"),
         (npy("|O", false, &[1], b"\x80\x04N."), "pickles are never loaded"),
@@ -57,7 +58,7 @@ fn trailing_data_and_a_wrong_checksum_are_refused() {
     let mut packed = gzip(&idx(8, &[5000], &noise(0, 5000)));
     let checksum = packed.len() - 8;
     packed[checksum] ^= 1;
-    assert_refused(folder.read(&packed), &["data.bin", "gzip stream is damaged"]);
+    assert_refused(folder.read(&packed), &["data.bin", "compressed stream is damaged"]);
 }
 
 #[test]
@@ -66,20 +67,23 @@ fn a_missing_file_suggests_its_neighbour() {
     folder.put("train-labels.gz", &idx(8, &[0], &[])).unwrap();
     let tried = folder.path("train-labels").display().to_string();
     let files = folder.files();
-    assert_refused(files.describe("train-labels"), &[&tried, "`train-labels.gz`", "--data-dir"]);
-    assert!(!files.describe("other.npy").unwrap_err().message.contains("did you mean"));
-    assert_refused(files.describe("sub/x.npy"), &["such a folder"]);
+    assert_refused(
+        files.describe(&"train-labels".into()),
+        &[&tried, "`train-labels.gz`", "--data-dir"],
+    );
+    assert!(!files.describe(&"other.npy".into()).unwrap_err().message.contains("did you mean"));
+    assert_refused(files.describe(&"sub/x.npy".into()), &["such a folder"]);
     symlink("gone.npy", folder.path("link")).unwrap();
-    assert_refused(files.describe("link"), &["broken link to gone.npy"]);
+    assert_refused(files.describe(&"link".into()), &["broken link to gone.npy"]);
 }
 
 #[test]
 fn folders_and_pipes_are_refused() {
     let folder = Folder::new();
     fs::create_dir(folder.path("sub")).unwrap();
-    assert_refused(folder.files().describe("sub"), &["sub", "a folder"]);
+    assert_refused(folder.files().describe(&"sub".into()), &["sub", "a folder"]);
     assert!(std::process::Command::new("mkfifo").arg(folder.path("p")).status().unwrap().success());
-    assert_refused(folder.files().describe("p"), &["a pipe"]);
+    assert_refused(folder.files().describe(&"p".into()), &["a pipe"]);
 }
 
 #[test]

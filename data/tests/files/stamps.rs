@@ -13,7 +13,7 @@ use crate::fixture::*;
 fn stamp(column: &Column) -> &str {
     match &column.source {
         ColumnSource::File { stamp, .. } => &stamp.0,
-        ColumnSource::Inline(_) => panic!("not a file"),
+        _ => panic!("not a file"),
     }
 }
 
@@ -51,7 +51,7 @@ fn a_large_file_is_stamped_by_its_time_and_samples() {
     let describe = |last_byte, second| {
         file.write_all_at(&[last_byte], u64::from(rows) + 7).unwrap();
         file.set_modified(at_second(second)).unwrap();
-        folder.files().describe("x").unwrap()
+        folder.files().describe(&"x".into()).unwrap()
     };
     let column = describe(0, 1000);
     let mut samples = idx(8, &[rows], &[]);

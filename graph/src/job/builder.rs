@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{
     Accumulator, After, Dataset, Goal, Job, JobSpec, Keep, Phase, PhaseSpec, Role, Variable, When,
-    Written, default_shards,
-    names::{check_name, check_written_file},
+    default_shards,
+    names::{check_name, check_written},
     phase::{declared, next_value},
+    share_labels,
     spec::{Checked, Under, require, total_steps_symbol},
 };
 use crate::{
@@ -76,8 +77,9 @@ fn turn(when: When, index: usize) -> (u8, usize) {
 }
 
 impl JobSpec<'_> {
-    pub fn build(self) -> Checked<Job> {
+    pub fn build(mut self) -> Checked<Job> {
         self.check_settings()?;
+        share_labels(&mut self.datasets).under("data")?;
         let mut variables = Variables::default();
         for variable in self.phases.iter().flat_map(|phase| phase.model.variables()) {
             variables.add(&variable.name, &variable.initial, false)?;
@@ -127,9 +129,7 @@ impl JobSpec<'_> {
                     check_name("an accumulator", name).under(name).under("accumulate")?;
                     require!(own.insert(name), "accumulate", "`{name}` is accumulated twice");
                 }
-                (write.iter())
-                    .try_for_each(|(file, _)| check_written_file(file, &mut files).under(file))
-                    .under("write")
+                check_written(write, &mut files).under("write")
             };
             check().under(index).under("phase")?;
         }
@@ -145,7 +145,9 @@ impl JobSpec<'_> {
         let spec = &self.phases[index];
         let dataset = find_dataset(&self.datasets, &spec.data).under("data")?;
         let outputs = spec.outputs(set_by_hand)?;
-        let graph = graph_of(&outputs.all())?;
+        let source_row = self.datasets[dataset].source_row()?;
+        let in_source = |input: &Input| source_row.clone().filter(|_| *input == Input::Row);
+        let graph = Graph::new(&Rewriter::new(&in_source).rebuild(&outputs.all())?)?;
         let row_bytes = check_columns(&graph, &self.datasets[dataset]).under("data")?;
 
         let mut roles = Vec::new();
@@ -192,7 +194,11 @@ impl JobSpec<'_> {
             graph,
             roles,
             accumulators: accumulators.collect(),
-            writes: spec.write.iter().map(|(file, _)| Written { file: file.clone() }).collect(),
+            writes: spec
+                .write
+                .iter()
+                .map(|(to, rows)| to.of(rows, &self.datasets[dataset]))
+                .collect(),
             after: self.after(index, variables).under("after")?,
         })
     }

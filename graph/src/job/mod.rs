@@ -3,6 +3,7 @@
 mod accumulation;
 mod builder;
 mod counting;
+mod data;
 mod file;
 mod names;
 mod optimizer;
@@ -11,15 +12,14 @@ mod schedule;
 mod spec;
 mod validate;
 
-use std::{collections::BTreeMap, path::PathBuf};
-
 pub use accumulation::{Accumulation, Measure};
+pub use data::*;
 pub use file::{Compiled, JobFile, compile};
 pub use optimizer::{Method, Optimizer};
 use serde::{Deserialize, Serialize};
 pub use spec::{Goal, JobSpec, Minimize, PhaseSpec, Refusal, total_steps};
 
-use crate::{Array, DType, Graph, Result, TensorType, accumulator::Statistic, error, philox};
+use crate::{Graph, TensorType, accumulator::Statistic, philox};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -49,48 +49,6 @@ pub struct Variable {
 pub struct Keep {
     /// One float64. `min` is written as the negated value.
     pub score: Graph,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Dataset {
-    pub name: String,
-    pub rows: usize,
-    pub columns: BTreeMap<String, Column>,
-}
-
-/// An array whose first axis is the dataset's rows.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Column {
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    pub source: ColumnSource,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ColumnSource {
-    /// A file, as it was when the job was compiled.
-    File { path: PathBuf, stamp: Stamp },
-    /// Values that travel with the job.
-    Inline(Array),
-}
-
-/// Equal for two looks at a file only if its contents did not change in between.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp(pub String);
-
-/// How a job file's paths become arrays. This crate opens no file itself.
-pub trait Resolver {
-    /// Finds the array that `path`, as written in the job, names, without reading its elements.
-    fn describe(&self, path: &str) -> Result<Column>;
-
-    /// Reads all of an array.
-    fn load(&self, column: &Column) -> Result<Array>;
-
-    /// Reads all the tensors of a safetensors file, by name.
-    fn load_named(&self, path: &str) -> Result<(BTreeMap<String, Array>, Stamp)> {
-        Err(error!(Unsupported, "{path} cannot be read here as a file of named tensors"))
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,12 +100,6 @@ pub enum Role {
 pub struct Accumulator {
     pub name: String,
     pub statistic: Statistic,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Written {
-    /// A relative path that stays inside the job's folder.
-    pub file: String,
 }
 
 /// Updates made once, at the end of a pass.

@@ -1,6 +1,10 @@
 //! The names that a job may give to its phases, accumulators and files.
 
-use crate::{Result, ensure};
+use super::{
+    WriteFormat, Written,
+    spec::{Checked, Under},
+};
+use crate::{Expr, Kind, Result, ensure};
 
 pub(super) fn check_name(what: &str, name: &str) -> Result<()> {
     let allowed = |c: char| c.is_alphanumeric() || matches!(c, '_' | '-');
@@ -18,8 +22,39 @@ const RESULT_FILES: [&str; 4] =
 /// The longest name that common file systems take, less room for a temporary suffix.
 const LONGEST_PART: usize = 200;
 
-/// Checks a path of `write` against those already `taken`, and adds it to them.
-pub(super) fn check_written_file(file: &str, taken: &mut Vec<String>) -> Result<()> {
+/// Checks what one phase writes against the files already `taken`, and adds its own to them.
+pub(super) fn check_written(write: &[(Written, Expr)], taken: &mut Vec<String>) -> Checked<()> {
+    for (index, (target, rows)) in write.iter().enumerate() {
+        let earlier = write[..index].iter().map(|(other, _)| other);
+        let mut columns =
+            earlier.filter(|other| other.file == target.file && other.heading.is_some()).peekable();
+        let mut check = || {
+            if target.heading.is_none() || columns.peek().is_none() {
+                check_written_file(&target.file, taken)?;
+            }
+            let (name, ty) = (target.name(), rows.ty());
+            ensure!(columns.all(|other| other.name() != name), Value, "`{name}` is written twice");
+            if !target.is_table() {
+                let remedy = "give it one expression, or write a `.csv` or `.parquet` table";
+                ensure!(target.heading.is_none(), Value, "a `.npy` file has no columns; {remedy}");
+                return Result::<_>::Ok(());
+            }
+            ensure!(
+                ty.rank() <= 2 && ty.dtype.kind() != Kind::Complex,
+                Shape,
+                "a table's column holds a real number, or a list of them, in each row, but \
+                 `{name}` is {ty}; `flatten` it, or write a `.npy` file"
+            );
+            let is_empty = ty.shape.get(1).is_some_and(|len| len.as_constant() == Some(0));
+            ensure!(!is_empty, Shape, "`{name}` is {ty}, so it has nothing to put in a table");
+            Ok(())
+        };
+        check().under(&target.file)?;
+    }
+    Ok(())
+}
+
+fn check_written_file(file: &str, taken: &mut Vec<String>) -> Result<()> {
     let stays_inside = !file.starts_with('/') && !file.split('/').any(|part| part == "..");
     ensure!(stays_inside, Value, "{file:?} is outside the job's folder; `write` stays inside it");
     let is_plain = |part: &str| {
@@ -43,7 +78,11 @@ pub(super) fn check_written_file(file: &str, taken: &mut Vec<String>) -> Result<
     ensure!(!is_result, Value, "{file:?} collides with one of the job's own result files");
     let is_taken = taken.iter().any(|other| collides(other));
     ensure!(!is_taken, Value, "{file:?} collides with another file that the job writes");
-    ensure!(file.ends_with(".npy"), Unsupported, "`write` makes `.npy` files, but got {file:?}");
+    ensure!(
+        WriteFormat::of(file).is_some(),
+        Unsupported,
+        "`write` makes `.npy`, `.csv` and `.parquet` files, but got {file:?}"
+    );
     taken.push(path);
     Ok(())
 }

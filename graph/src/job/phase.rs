@@ -99,8 +99,8 @@ impl PhaseSpec<'_> {
                 .summaries
                 .push(accumulation.parts.iter().map(&mut settle).collect::<Result<_>>()?);
         }
-        for (file, rows) in &self.write {
-            check_rows(rows).under(file).under("write")?;
+        for (target, rows) in &self.write {
+            check_rows(rows).under(&target.file).under("write")?;
             outputs.writes.push(settle(rows)?);
         }
         if training {

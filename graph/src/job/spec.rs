@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Accumulation, Dataset, Optimizer, When};
+use super::{Accumulation, Dataset, Optimizer, When, Written};
 use crate::{
     Error, Expr, Len, Result, Symbol,
     functions::{Model, Term},
@@ -43,7 +43,7 @@ pub struct PhaseSpec<'a> {
     pub minimize: Option<Minimize>,
     pub update: Vec<(String, Term)>,
     pub accumulate: Vec<(String, Accumulation)>,
-    pub write: Vec<(String, Expr)>,
+    pub write: Vec<(Written, Expr)>,
     pub after: Vec<(String, Term)>,
 }
 

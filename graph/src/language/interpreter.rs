@@ -6,6 +6,8 @@ use super::{At, Diagnostic, Located, Sources, Span, Statement, Syntax, syntax::F
 use crate::{
     Array, Expr, Len, Result, error,
     functions::{self, Model, Starts, Term},
+    job::Words,
+    ops::Input,
     registry::{self, Argument, Context, FromArgument, List, Registry, suggestion},
 };
 
@@ -35,12 +37,15 @@ struct Binding {
 pub(crate) struct Interpreter<'a> {
     host: Host<'a>,
     pub model: Model,
+    /// What the codes of each text column stand for.
+    pub words: HashMap<String, Words>,
     names: HashMap<String, Binding>,
 }
 
 impl<'a> Interpreter<'a> {
     pub fn new(host: Host<'a>) -> Self {
-        Self { host, model: Model::starting_from(host.starts.clone()), names: HashMap::new() }
+        let model = Model::starting_from(host.starts.clone());
+        Self { host, model, words: HashMap::new(), names: HashMap::new() }
     }
 
     /// Gives a value to a name, which may have dots in it.
@@ -171,6 +176,11 @@ impl<'a> Interpreter<'a> {
                 let remedy = "write `array([…])` to multiply its numbers, or `full` to repeat one";
                 return Err(error!(Value, "a list cannot be repeated; {remedy}").at(span));
             }
+            (
+                "equal" | "not_equal",
+                [Argument::Term(Term::Tensor(column)), Argument::Text(text)]
+                | [Argument::Text(text), Argument::Term(Term::Tensor(column))],
+            ) => values = vec![column.into(), self.code_of(text, column).at(span)?.into()],
             _ if op != "matmul" && operands.iter().any(Syntax::adds_axis) => {
                 equalize_ranks(&mut values).at(span)?;
             }
@@ -179,6 +189,20 @@ impl<'a> Interpreter<'a> {
         let call = Call { op: op.into(), op_span: span, positional: values, keywords: Vec::new() };
         self.apply(call, span, None)
             .map_err(|failure| Diagnostic { label: self.origins(operands), ..failure })
+    }
+
+    fn code_of(&self, text: &str, column: &Expr) -> Result<Term> {
+        let words = match column.op().as_input() {
+            Some(Input::Column(name)) => self.words.get(&**name),
+            _ => None,
+        };
+        let words = words
+            .ok_or_else(|| error!(DType, "only a text column can be compared with {text:?}"))?;
+        let code = words.binary_search_by(|word| word.as_str().cmp(text)).map_err(|_| {
+            let remedy = suggestion(text, words.iter().map(String::as_str));
+            error!(Value, "this column never holds {text:?}{remedy}")
+        })?;
+        Ok(Term::Int(code as i64))
     }
 
     /// Says where the named operands of a failed operator got their values.

@@ -11,7 +11,7 @@ use std::{collections::HashMap, fmt::Write, sync::Arc};
 pub use argument::{Argument, List};
 pub use convert::{FromArgument, OneOrMore};
 pub use signature::{Bound, Parameter, Signature};
-pub(crate) use suggest::{one_of, suggestion};
+pub use suggest::{one_of, suggestion};
 
 use crate::{
     Array, Origin, Result, error,

@@ -32,13 +32,13 @@ fn nearest<'a>(wrong: &str, known: &[&'a str]) -> Option<&'a str> {
 }
 
 /// "; did you mean `x`?", or nothing if no name is close.
-pub(crate) fn suggestion<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+pub fn suggestion<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known = Vec::from_iter(known);
     nearest(wrong, &known).map(|name| format!("; did you mean `{name}`?")).unwrap_or_default()
 }
 
 /// Like [`suggestion`], for a short list, which is shown whole if no name is close.
-pub(crate) fn one_of<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+pub fn one_of<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known = Vec::from_iter(known);
     match nearest(wrong, &known) {
         None if !known.is_empty() => format!("; the choices are `{}`", known.join("`, `")),

@@ -169,7 +169,7 @@ fn mistakes_in_the_keys_come_with_a_remedy() {
         phase.0.write."a.npy"=w => needs the batch's rows on the first axis
         phase.0.write."a.npy"=x @ x.T => rows of one length
         phase.0.write."a.npy"=x && phase.0.steps=1 => cannot go with `steps`
-        phase.0.write."a.csv"=x => makes `.npy` files
+        phase.0.write."a.txt"=x => makes `.npy`, `.csv` and `.parquet` files
         phase.0.write."../a.npy"=x => outside the job's folder
         phase.0.write."/a.npy"=x => outside the job's folder
         phase.0.write.".a.npy"=x => no leading dot

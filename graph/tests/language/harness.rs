@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use croton_graph::{
     Array, Graph, Len, Result, error,
-    job::{self, Column, ColumnSource, Compiled, Job, JobFile, Resolver, Role, Stamp, When},
+    job::{
+        self, Column, ColumnSource, Compiled, DataSource, Job, JobFile, Resolver, Role, Stamp, When,
+    },
     ops::{Input, Movement, Op},
     reference::{self, Alone},
     registry::Registry,
@@ -13,11 +15,10 @@ use croton_graph::{
 pub struct Memory(pub Vec<(&'static str, Array)>);
 
 impl Resolver for Memory {
-    fn describe(&self, path: &str) -> Result<Column> {
+    fn describe(&self, DataSource { file: path, .. }: &DataSource) -> Result<Column> {
         let found = self.0.iter().find(|(name, _)| *name == path);
         let (_, array) = found.ok_or_else(|| error!(Data, "there is no file {path:?}"))?;
-        let source = ColumnSource::Inline(array.clone());
-        Ok(Column { dtype: array.dtype(), shape: array.shape().into(), source })
+        Ok(array.clone().into())
     }
 
     fn load(&self, column: &Column) -> Result<Array> {

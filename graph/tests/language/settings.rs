@@ -2,7 +2,7 @@
 
 use croton_graph::{
     Array, DType, Result,
-    job::{self, Column, ColumnSource, JobFile, Resolver, Stamp},
+    job::{self, Column, ColumnSource, DataSource, JobFile, Resolver, Stamp},
     registry::Registry,
 };
 
@@ -18,10 +18,14 @@ struct Folder {
 }
 
 impl Resolver for Folder {
-    fn describe(&self, path: &str) -> Result<Column> {
+    fn describe(&self, DataSource { file: path, .. }: &DataSource) -> Result<Column> {
         let stamp = Stamp(if path == "w" { self.stamp } else { "unchanged" }.into());
-        let source = ColumnSource::File { path: [self.path, path].iter().collect(), stamp };
-        Ok(Column { dtype: DType::Float32, shape: vec![5000, path.parse().unwrap_or(1)], source })
+        let source = ColumnSource::File {
+            path: [self.path, path].iter().collect(),
+            stamp,
+            reading: Box::default(),
+        };
+        Ok(Column::new(DType::Float32, vec![5000, path.parse().unwrap_or(1)], source))
     }
 
     fn load(&self, _: &Column) -> Result<Array> {

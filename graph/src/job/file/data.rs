@@ -5,29 +5,35 @@ use std::{cell::RefCell, collections::BTreeMap};
 use super::document::{Item, Value};
 use crate::{
     Array, Result, error,
-    job::{Column, Dataset, Resolver},
+    job::{Column, ColumnKey, Columns, DataSource, Dataset, Reading, Resolver, TextOptions},
     language::{At, Located},
     limits::MAX_PHASES,
 };
 
-/// Looks at each path once, so that all its uses see the same file.
-pub(super) struct Files<'a> {
-    resolver: &'a dyn Resolver,
-    described: RefCell<BTreeMap<String, Column>>,
-    loaded: RefCell<BTreeMap<String, Array>>,
-}
+const KEYS: &[&str] = &[
+    "file",
+    "format",
+    "key",
+    "columns",
+    "exclude",
+    "dtype",
+    "fill",
+    "pad",
+    "window",
+    "stride",
+    "encoding",
+    "delimiter",
+    "decimal",
+    "header",
+    "skip",
+    "footer",
+];
 
-fn remembered<T: Clone>(
-    cache: &RefCell<BTreeMap<String, T>>,
-    path: &str,
-    fetch: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    if let Some(known) = cache.borrow().get(path) {
-        return Ok(known.clone());
-    }
-    let fetched = fetch()?;
-    cache.borrow_mut().insert(path.into(), fetched.clone());
-    Ok(fetched)
+/// Looks at each source once, so that all its uses see the same file.
+pub(super) struct Files<'a> {
+    pub resolver: &'a dyn Resolver,
+    described: RefCell<Vec<(DataSource, Column)>>,
+    loaded: RefCell<BTreeMap<String, Array>>,
 }
 
 impl<'a> Files<'a> {
@@ -35,50 +41,123 @@ impl<'a> Files<'a> {
         Self { resolver, described: RefCell::default(), loaded: RefCell::default() }
     }
 
-    fn describe(&self, path: &str) -> Result<Column> {
-        remembered(&self.described, path, || self.resolver.describe(path))
+    fn describe(&self, source: DataSource) -> Result<Column> {
+        if let Some((_, known)) = self.described.borrow().iter().find(|(own, _)| *own == source) {
+            return Ok(known.clone());
+        }
+        let column = self.resolver.describe(&source)?;
+        self.record(source, &column);
+        Ok(column)
+    }
+
+    /// Makes a column part of the job's identity.
+    pub fn record(&self, source: DataSource, column: &Column) {
+        self.described.borrow_mut().push((source, column.clone()));
     }
 
     pub fn load(&self, path: &str) -> Result<Array> {
-        remembered(&self.loaded, path, || self.resolver.load(&self.describe(path)?))
+        if let Some(known) = self.loaded.borrow().get(path) {
+            return Ok(known.clone());
+        }
+        let array = self.resolver.load(&self.describe(path.into())?)?;
+        self.loaded.borrow_mut().insert(path.into(), array.clone());
+        Ok(array)
     }
 
-    pub fn into_described(self) -> BTreeMap<String, Column> {
-        self.described.into_inner()
+    /// In order of their paths, as the job spells them.
+    pub fn into_described(self) -> Vec<(String, Column)> {
+        let described = self.described.into_inner().into_iter();
+        let mut columns: Vec<_> = described.map(|(source, column)| (source.file, column)).collect();
+        columns.sort_by(|a, b| a.0.cmp(&b.0));
+        columns
     }
 }
 
-pub(super) fn datasets(document: &Item, files: &Files<'_>) -> Located<Vec<Dataset>> {
-    let mut datasets = Vec::new();
+pub(super) fn check_room(datasets: &[Dataset], table: &Item) -> Located<()> {
+    let name = &table.key;
+    let error = if datasets.len() >= MAX_PHASES {
+        error!(Limit, "a job may have {MAX_PHASES} datasets")
+    } else if datasets.iter().any(|other| other.name == *name) {
+        error!(Value, "there is already a dataset `{name}`; give this one another name")
+    } else {
+        return Ok(());
+    };
+    Err(error.at(table.key_span))
+}
+
+pub(super) fn read(document: &Item, files: &Files<'_>, into: &mut Vec<Dataset>) -> Located<()> {
     for (name, table) in document.optional("data", Item::table)?.into_iter().flatten() {
-        if datasets.len() == MAX_PHASES {
-            return Err(error!(Limit, "a job may have {MAX_PHASES} datasets").at(table.key_span));
-        }
+        check_room(into, table)?;
         let Value::Table(entries) = &table.value else {
             return Err(table.must_be("a table of columns, as in `[data.train]`"));
         };
-        let columns = entries.iter().map(|(name, item)| Ok((name.clone(), column(item, files)?)));
-        let columns = columns.collect::<Located<BTreeMap<_, _>>>()?;
-        let Some(first) = columns.values().next() else {
+        if entries.is_empty() {
             let remedy = "add one, as in `x = \"images.npy\"`";
             return Err(
                 error!(Data, "the dataset `{name}` has no columns; {remedy}").at(table.span)
             );
-        };
-        let rows = first.shape.first().copied().unwrap_or(0);
-        datasets.push(Dataset { name: name.clone(), rows, columns });
+        }
+        let columns = entries.iter().map(|(name, item)| Ok((name.clone(), column(item, files)?)));
+        into.push(Dataset::new(name, columns.collect::<Located<_>>()?));
     }
-    Ok(datasets)
+    Ok(())
 }
 
 fn column(item: &Item, files: &Files<'_>) -> Located<Column> {
-    let path = match item.value {
-        Value::Table(_) => {
-            item.allow_only("a column", &["file"])?;
-            item.required("a column", "file")?
-        }
-        Value::Text(_) => item,
+    if item.key.starts_with('.') {
+        return Err(error!(Value, "a column's name cannot start with a dot").at(item.key_span));
+    }
+    let source = match item.value {
+        Value::Table(_) => source(item)?,
+        Value::Text(_) => item.string()?.into(),
         _ => return Err(item.must_be("a path")),
     };
-    files.describe(path.string()?).at(path.span)
+    files.describe(source).at(item.span)
+}
+
+fn source(table: &Item) -> Located<DataSource> {
+    table.allow_only("a column", KEYS)?;
+    let string = |key| table.optional(key, |item| item.string().map(String::from));
+    let character =
+        |key| table.optional(key, |item| TextOptions::character(item.string()?).at(item.span));
+    let mut reading = Reading {
+        format: table.optional("format", |item| item.string()?.parse().at(item.span))?,
+        key: string("key")?,
+        columns: table.optional("columns", |item| match item.value {
+            Value::List(_) => column_keys(item).map(Columns::List),
+            _ => column_key(item).map(Columns::One),
+        })?,
+        exclude: table.optional("exclude", column_keys)?.unwrap_or_default(),
+        fill: table.optional("fill", Item::number)?,
+        pad: table.optional("pad", Item::natural)?,
+        text: TextOptions {
+            encoding: string("encoding")?,
+            delimiter: character("delimiter")?,
+            decimal: character("decimal")?,
+            header: table.optional("header", Item::bool)?,
+            skip: table.optional("skip", Item::natural)?,
+            footer: table.optional("footer", Item::natural)?,
+        },
+        ..Reading::default()
+    };
+    table.optional("dtype", |item| reading.set_dtype(item.string()?).at(item.span))?;
+    Ok(DataSource {
+        file: table.required("a column", "file")?.string()?.into(),
+        reading,
+        window: table.optional("window", Item::natural)?,
+        stride: table.optional("stride", Item::natural)?,
+    })
+}
+
+fn column_keys(item: &Item) -> Located<Vec<ColumnKey>> {
+    item.list().unwrap_or(std::slice::from_ref(item)).iter().map(column_key).collect()
+}
+
+fn column_key(item: &Item) -> Located<ColumnKey> {
+    let key = match &item.value {
+        Value::Text(name) => Some(ColumnKey::Name(name.value.clone())),
+        &Value::Integer(position) => position.try_into().ok().map(ColumnKey::Position),
+        _ => None,
+    };
+    key.ok_or_else(|| item.must_be("a column's name or position"))
 }

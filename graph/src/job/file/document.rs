@@ -124,6 +124,10 @@ impl Item {
         value.ok_or_else(|| self.must_be("a whole number that is not negative"))
     }
 
+    pub fn numpy_seed(&self) -> Located<u32> {
+        self.natural().map_err(|_| self.must_be("a seed from 0 to 4294967295"))
+    }
+
     pub fn number(&self) -> Located<f64> {
         match self.value {
             Value::Integer(value) => Ok(value as f64),

@@ -3,8 +3,6 @@
 //! Stored runs are found by this hash, so it must never change: it covers what the user wrote and
 //! the files that were read, and nothing that a release of Croton decides.
 
-use std::collections::BTreeMap;
-
 use super::document::{Item, Value};
 use crate::job::{Column, ColumnSource, Stamp};
 
@@ -44,16 +42,17 @@ impl Hasher {
 /// `files` are by their paths as the job spells them. `init` is the stamp of that key's file.
 pub(super) fn identity(
     document: &Item,
-    files: &BTreeMap<String, Column>,
+    files: &[(String, Column)],
     init: Option<&Stamp>,
 ) -> String {
     let mut hasher = Hasher(blake3::Hasher::new_derive_key("croton job identity 1"));
     hasher.item(document);
     for (path, column) in files {
         hasher.field(b'p', path.as_bytes());
-        match &column.source {
-            ColumnSource::File { stamp, .. } => hasher.field(b'm', stamp.0.as_bytes()),
-            ColumnSource::Inline(array) => {
+        for leaf in column.leaves() {
+            if let ColumnSource::File { stamp, .. } = &leaf.source {
+                hasher.field(b'm', stamp.0.as_bytes());
+            } else if let ColumnSource::Inline(array) = &leaf.source {
                 hasher.field(b'd', array.dtype().name().as_bytes());
                 array.shape().iter().for_each(|&length| hasher.count(b'n', length));
                 hasher.field(b'v', array.bytes());

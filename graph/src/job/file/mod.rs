@@ -4,9 +4,11 @@ mod data;
 mod document;
 mod identity;
 mod init;
+mod norb;
 mod overrides;
 mod phases;
 mod scopes;
+mod splits;
 mod strings;
 
 use data::Files;
@@ -18,6 +20,7 @@ use scopes::Scopes;
 use super::{
     Goal, Job, JobSpec, PhaseSpec, Refusal, Resolver,
     builder::{check_rows, find_dataset},
+    share_labels,
     spec::Under,
 };
 use crate::{
@@ -39,6 +42,8 @@ const KEYS: &[&str] = &[
     "init",
     "graph",
     "data",
+    "split",
+    "norb",
     "phase",
     "stop",
     "keep",
@@ -119,12 +124,15 @@ fn read(
         return Err(error.at(document.span_of(&["phase".into()])));
     }
 
-    let datasets = data::datasets(document, files)?;
+    let mut datasets = norb::read(document, files)?;
+    data::read(document, files, &mut datasets)?;
     datasets
         .iter()
         .try_for_each(|set| check_rows(set).under(&set.name))
         .under("data")
         .map_err(locate)?;
+    share_labels(&mut datasets).under("data").map_err(locate)?;
+    splits::read(document, host, files.resolver, &mut datasets)?;
     let used = tables.iter().map(|table| {
         let data = table.required("a phase", "data")?;
         find_dataset(&datasets, data.string()?).at(data.span)

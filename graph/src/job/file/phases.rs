@@ -8,7 +8,9 @@ use crate::{
     accumulator::Statistic,
     error,
     functions::{Axes, Model, Term},
-    job::{Accumulation, Measure, Method, Minimize, Optimizer, PhaseSpec, When},
+    job::{
+        Accumulation, Measure, Method, Minimize, Optimizer, PhaseSpec, When, WriteFormat, Written,
+    },
     language::{At, Call, Interpreter, Located, Syntax, parse_expression},
     registry::{FromArgument, Signature, one_of},
 };
@@ -99,9 +101,38 @@ impl Reader<'_, '_> {
             minimize: self.minimize(table)?,
             update: self.expressions(table, "update")?,
             accumulate,
-            write: self.expressions(table, "write")?,
+            write: self.writes(table)?,
             after: Vec::new(),
         })
+    }
+
+    fn writes(&mut self, table: &Item) -> Located<Vec<(Written, Expr)>> {
+        let mut writes = Vec::new();
+        let mut pending: Vec<_> = (table.optional("write", Item::table)?.into_iter().flatten())
+            .map(|(file, item)| (file.clone(), item))
+            .collect();
+        let mut targets = Vec::new();
+        while let Some((file, item)) = pending.pop() {
+            match &item.value {
+                // TOML reads a bare `p.csv = …` as a table in a table.
+                Value::Table(inner) if WriteFormat::of(&file).is_none() => {
+                    pending.extend(inner.iter().map(|(key, item)| (format!("{file}.{key}"), item)));
+                }
+                Value::Table(columns) if columns.is_empty() => {
+                    return Err(item.must_be("given columns, as in `{ id = \"row\" }`"));
+                }
+                Value::Table(columns) => targets.extend(columns.iter().map(|(name, item)| {
+                    let site = format!("{file}/{name}");
+                    (site, Written::column(&file, name, item.key_span.start), item)
+                })),
+                _ => targets.push((file.clone(), unnamed_target(file, item), item)),
+            }
+        }
+        targets.sort_by(|a, b| a.0.cmp(&b.0));
+        for (site, target, item) in targets {
+            writes.push((target, self.expression(&format!("write/{site}"), item)?));
+        }
+        Ok(writes)
     }
 
     fn minimize(&mut self, table: &Item) -> Located<Option<Minimize>> {
@@ -197,6 +228,16 @@ impl Reader<'_, '_> {
         let origin = Arc::new(Origin { op, place: self.interpreter.place(syntax.span) });
         accumulation.parts.iter().for_each(|part| part.label(&origin));
         Ok(accumulation)
+    }
+}
+
+/// A table's only column takes the name of the value that it is given, if that has one.
+fn unnamed_target(file: String, item: &Item) -> Written {
+    let is_name = |text: &&str| text.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let whole = Written::file(file);
+    match item.string().ok().map(str::trim).filter(is_name) {
+        Some(name) if whole.is_table() => Written::column(whole.file, name, 0),
+        _ => whole,
     }
 }
 

@@ -50,7 +50,8 @@ impl<'a> Scopes<'a> {
             return Err(error!(Limit, "a job may use {MAX_SCHEMAS} {what}").at(Span::default()));
         }
 
-        let interpreters = schemas.into_iter().map(|columns| prelude(host, columns, epochs));
+        let interpreters =
+            schemas.into_iter().map(|columns| prelude(host, columns, datasets, epochs));
         let mut interpreters = interpreters.collect::<Result<Vec<_>>>().at(Span::default())?;
         for statement in program {
             let outcomes: Vec<_> =
@@ -80,7 +81,12 @@ impl<'a> Scopes<'a> {
     }
 }
 
-fn prelude<'a>(host: Host<'a>, columns: Columns<'_>, epochs: u64) -> Result<Interpreter<'a>> {
+pub(super) fn prelude<'a>(
+    host: Host<'a>,
+    columns: Columns<'_>,
+    datasets: &[Dataset],
+    epochs: u64,
+) -> Result<Interpreter<'a>> {
     let mut interpreter = Interpreter::new(host);
     let counter = |input| Expr::input(input, TensorType::new(DType::Int64, [])).map(Term::Weak);
     for (name, value) in [
@@ -98,6 +104,9 @@ fn prelude<'a>(host: Host<'a>, columns: Columns<'_>, epochs: u64) -> Result<Inte
     }
     for (name, ty) in columns {
         interpreter.define(name, Expr::input(Input::Column(name.into()), ty)?);
+    }
+    for (name, column) in datasets.iter().flat_map(|dataset| &dataset.columns) {
+        interpreter.words.extend(column.words().map(|words| (name.clone(), words.clone())));
     }
     Ok(interpreter)
 }

@@ -1,0 +1,210 @@
+//! Splits text into rows of cells.
+//!
+//! The `csv` crate accepts anything: after a quote that is never closed it would swallow the rest
+//! of the file into one cell, without a word and without a bound. It also knows neither runs of
+//! spaces, nor a space before a quote, nor the line numbers of files whose lines end in CR.
+
+use std::{io::BufRead, ops::Range};
+
+use croton_graph::{Result, ensure, error};
+
+use crate::source::read_failure;
+
+const MAX_ROW_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Delimiter {
+    Byte(u8),
+    /// Any run of spaces and tabs.
+    Whitespace,
+    /// Each row is one cell.
+    None,
+}
+
+impl Delimiter {
+    fn find(self, text: &[u8]) -> Option<usize> {
+        // Cells are too short for `memchr` to pay.
+        match self {
+            Self::Byte(delimiter) => text.iter().position(|&byte| byte == delimiter),
+            Self::Whitespace => text.iter().position(|byte| matches!(byte, b' ' | b'\t')),
+            Self::None => None,
+        }
+    }
+
+    /// The spaces at the start of `text` that are not the delimiter itself.
+    fn padding(self, text: &[u8]) -> usize {
+        let pads = |&&byte: &&u8| matches!(byte, b' ' | b'\t') && self != Self::Byte(byte);
+        text.iter().take_while(pads).count()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Record {
+    /// Where it starts, from 1.
+    pub line: usize,
+    pub has_quotes: bool,
+    /// Whether it starts with a `#` that is not in quotes.
+    pub is_hashed: bool,
+    text: Vec<u8>,
+    cells: Vec<Range<usize>>,
+}
+
+impl Record {
+    pub fn len(&self) -> usize {
+        self.cells.len()
+    }
+
+    /// Without its quotes and padding.
+    pub fn cell(&self, index: usize) -> &[u8] {
+        self.text[self.cells[index].clone()].trim_ascii()
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = &[u8]> + Clone {
+        (0..self.len()).map(|index| self.cell(index))
+    }
+
+    /// Its length, less the empty cells at its end.
+    pub fn filled_len(&self) -> usize {
+        (0..self.len()).rfind(|&index| !self.cell(index).is_empty()).map_or(0, |last| last + 1)
+    }
+
+    /// A lone `""` is how pandas writes a missing value in a table of one column.
+    pub fn is_blank(&self) -> bool {
+        self.filled_len() == 0 && !(self.has_quotes && self.len() == 1)
+    }
+
+    /// Whether it is a row of a table this wide, perhaps with delimiters left over.
+    pub fn fits(&self, width: usize) -> bool {
+        self.len() == width || (self.len() > width && self.filled_len() <= width)
+    }
+}
+
+pub(super) struct Records<R> {
+    input: R,
+    delimiter: Delimiter,
+    lines_read: usize,
+    /// Whether the last line ended in CR, so that an LF would belong to it.
+    is_after_cr: bool,
+    /// The line being unquoted.
+    line: Vec<u8>,
+}
+
+impl<R: BufRead> Records<R> {
+    pub fn new(input: R, delimiter: Delimiter, skipped_lines: usize) -> Result<Self> {
+        let mut records =
+            Self { input, delimiter, lines_read: 0, is_after_cr: false, line: Vec::new() };
+        while records.lines_read < skipped_lines && records.next_line()? {}
+        Ok(records)
+    }
+
+    fn next_line(&mut self) -> Result<bool> {
+        self.line.clear();
+        loop {
+            let unread = self.input.fill_buf().map_err(read_failure)?;
+            if unread.is_empty() {
+                self.lines_read += usize::from(!self.line.is_empty());
+                return Ok(!self.line.is_empty());
+            }
+            let start = usize::from(std::mem::take(&mut self.is_after_cr) && unread[0] == b'\n');
+            let end = memchr::memchr2(b'\n', b'\r', &unread[start..]).map(|end| start + end);
+            self.line.extend_from_slice(&unread[start..end.unwrap_or(unread.len())]);
+            self.is_after_cr = end.is_some_and(|end| unread[end] == b'\r');
+            let used = end.map_or(unread.len(), |end| end + 1);
+            self.input.consume(used);
+            if end.is_some() {
+                self.lines_read += 1;
+                return Ok(true);
+            }
+            ensure!(
+                self.line.len() <= MAX_ROW_BYTES,
+                Data,
+                "line {} is over {MAX_ROW_BYTES} bytes long; if this is no table, set `format = \
+                 \"bytes\"`",
+                self.lines_read + 1
+            );
+        }
+    }
+
+    /// Reads the next row, blank or not, and gives whether there was one.
+    pub fn read(&mut self, record: &mut Record) -> Result<bool> {
+        if !self.next_line()? {
+            return Ok(false);
+        }
+        record.line = self.lines_read;
+        record.is_hashed = self.line.trim_ascii_start().starts_with(b"#");
+        record.has_quotes = memchr::memchr(b'"', &self.line).is_some();
+        record.cells.clear();
+        if record.has_quotes {
+            self.unquote(record)?;
+        } else {
+            std::mem::swap(&mut record.text, &mut self.line);
+            let mut start = 0;
+            while let Some(length) = self.delimiter.find(&record.text[start..]) {
+                record.cells.push(start..start + length);
+                start += length + 1;
+            }
+            record.cells.push(start..record.text.len());
+            if self.delimiter == Delimiter::Whitespace {
+                record.cells.retain(|cell| !cell.is_empty());
+            }
+        }
+        Ok(true)
+    }
+
+    fn unquote(&mut self, record: &mut Record) -> Result<()> {
+        record.text.clear();
+        let mut at = 0;
+        loop {
+            at += self.delimiter.padding(&self.line[at..]);
+            if at == self.line.len() && self.delimiter == Delimiter::Whitespace {
+                return Ok(());
+            }
+            let (start, opened_on) = (record.text.len(), self.lines_read);
+            if self.line.get(at) == Some(&b'"') {
+                at = self.quoted(at + 1, &mut record.text)?;
+            }
+            let rest = &self.line[at..];
+            let end = self.delimiter.find(rest);
+            let tail = &rest[..end.unwrap_or(rest.len())];
+            // On one line, `"Weird" Al` is plain enough. Across lines, rows have been swallowed.
+            if self.lines_read > opened_on && !tail.trim_ascii().is_empty() {
+                return Err(unclosed(opened_on));
+            }
+            record.text.extend_from_slice(tail);
+            record.cells.push(start..record.text.len());
+            let Some(end) = end else { return Ok(()) };
+            at += end + 1;
+        }
+    }
+
+    /// Copies a cell from just after its opening quote, and gives the place after its closing one.
+    fn quoted(&mut self, mut at: usize, into: &mut Vec<u8>) -> Result<usize> {
+        let opened_on = self.lines_read;
+        loop {
+            let rest = &self.line[at..];
+            let Some(quote) = memchr::memchr(b'"', rest) else {
+                into.extend_from_slice(rest);
+                into.push(b'\n');
+                if into.len() > MAX_ROW_BYTES || !self.next_line()? {
+                    return Err(unclosed(opened_on));
+                }
+                at = 0;
+                continue;
+            };
+            into.extend_from_slice(&rest[..quote]);
+            if rest.get(quote + 1) != Some(&b'"') {
+                return Ok(at + quote + 1);
+            }
+            into.push(b'"');
+            at += quote + 2;
+        }
+    }
+}
+
+fn unclosed(line: usize) -> croton_graph::Error {
+    error!(
+        Data,
+        "line {line} opens a quote that is never closed; close it, or write a quote within a cell \
+         as `\"\"`. If the file is truncated, download or write it again"
+    )
+}

@@ -1,0 +1,69 @@
+//! Datasets as plain data: what a user asks for, and the columns that a [`Resolver`] finds.
+
+mod column;
+mod labels;
+mod norb;
+mod source;
+mod split;
+mod written;
+
+use std::collections::BTreeMap;
+
+pub use column::{Column, ColumnSource, Stamp};
+pub use labels::{Labels, Words, share_labels};
+pub use norb::{NorbSet, SmallNorb};
+use serde::{Deserialize, Serialize};
+pub use source::{ColumnKey, Columns, DataSource, Format, Reading, TextOptions};
+pub use split::{Filter, Selection, Split};
+pub use written::{Heading, WriteFormat, Written};
+
+use crate::{Array, DType, Expr, Len, Result, TensorType, error, ops::Input};
+
+/// The column in which a split keeps each row's index in its source. No graph can spell it.
+pub const SOURCE_ROW: &str = ".row";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dataset {
+    pub name: String,
+    pub rows: usize,
+    pub columns: BTreeMap<String, Column>,
+}
+
+impl Dataset {
+    /// Takes its length from the first column. Building a job checks the others.
+    pub fn new(name: impl Into<String>, columns: BTreeMap<String, Column>) -> Self {
+        let rows = columns.values().next().and_then(|first| first.shape.first()).copied();
+        Self { name: name.into(), rows: rows.unwrap_or(0), columns }
+    }
+
+    /// What stands for `row` in a split, whose rows are not where they were.
+    pub(super) fn source_row(&self) -> Result<Option<Expr>> {
+        let ty = TensorType::new(DType::Int64, [Len::batch()]);
+        let is_split = self.columns.contains_key(SOURCE_ROW);
+        is_split.then(|| Expr::input(Input::Column(SOURCE_ROW.into()), ty)).transpose()
+    }
+}
+
+/// How a job's paths become arrays. This crate opens no file itself.
+pub trait Resolver {
+    /// Finds the array that a source names, and keeps none of its elements in memory.
+    fn describe(&self, source: &DataSource) -> Result<Column>;
+
+    /// Reads all of an array.
+    fn load(&self, column: &Column) -> Result<Array>;
+
+    /// Reads all the tensors of a safetensors file, by name.
+    fn load_named(&self, path: &str) -> Result<(BTreeMap<String, Array>, Stamp)> {
+        Err(error!(Unsupported, "{path} cannot be read here as a file of named tensors"))
+    }
+
+    /// How many rows pass a selection's filter.
+    fn count(&self, _: &Selection) -> Result<usize> {
+        Err(error!(Unsupported, "rows cannot be filtered here"))
+    }
+
+    /// One of smallNORB's sets, with the columns `x`, `y` and `info`.
+    fn small_norb(&self, _: &SmallNorb, _: NorbSet) -> Result<Dataset> {
+        Err(error!(Unsupported, "smallNORB cannot be read here"))
+    }
+}

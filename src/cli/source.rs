@@ -1,0 +1,91 @@
+//! The options that say how to read a data file, as the keys of a job's column do.
+
+use croton_graph::{
+    Result,
+    job::{ColumnKey, Columns, DataSource, Format, Reading, TextOptions},
+};
+
+#[derive(clap::Args)]
+pub struct SourceOptions {
+    /// The data file, or a pattern in quotes for several
+    pub file: String,
+    /// Which array of a .npz or safetensors file
+    #[arg(long)]
+    key: Option<String>,
+    /// `bytes` reads a file with no header; any other format is detected
+    #[arg(long)]
+    format: Option<Format>,
+    /// Convert to this dtype; `text` takes a table's cells as text
+    #[arg(long)]
+    dtype: Option<String>,
+    /// Only these columns, by name
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = TABLES)]
+    columns: Vec<String>,
+    /// All columns but these
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = TABLES)]
+    exclude: Vec<String>,
+    /// The number that stands for a missing one
+    #[arg(long, value_name = "NUMBER", allow_hyphen_values = true, help_heading = TABLES)]
+    fill: Option<f64>,
+    /// Pad shorter lists to this length
+    #[arg(long, value_name = "N", help_heading = TABLES)]
+    pad: Option<usize>,
+    /// Such as utf-8, utf-16, latin1 or gbk
+    #[arg(long, help_heading = TEXT)]
+    encoding: Option<String>,
+    /// One character, `tab` or `whitespace`
+    #[arg(long, value_parser = TextOptions::character, help_heading = TEXT)]
+    delimiter: Option<char>,
+    /// The decimal mark: `.` or `,`
+    #[arg(long, value_name = "MARK", help_heading = TEXT)]
+    decimal: Option<char>,
+    /// Whether the first row names the columns
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", help_heading = TEXT)]
+    header: Option<bool>,
+    /// Lines to leave out at the top
+    #[arg(long, value_name = "N", help_heading = TEXT)]
+    skip: Option<usize>,
+    /// Rows to leave out at the bottom
+    #[arg(long, value_name = "N", help_heading = TEXT)]
+    footer: Option<usize>,
+}
+
+const TABLES: &str = "Tables";
+const TEXT: &str = "Tables saved as text (detected unless given)";
+
+impl SourceOptions {
+    pub fn source(&self) -> Result<DataSource> {
+        let keys = |names: &[String]| names.iter().cloned().map(ColumnKey::Name).collect();
+        let Self { format, fill, pad, delimiter, decimal, header, skip, footer, .. } = *self;
+        let encoding = self.encoding.clone();
+        let mut reading = Reading {
+            format,
+            key: self.key.clone(),
+            columns: (!self.columns.is_empty()).then(|| Columns::List(keys(&self.columns))),
+            exclude: keys(&self.exclude),
+            fill,
+            pad,
+            text: TextOptions { encoding, delimiter, decimal, header, skip, footer },
+            ..Reading::default()
+        };
+        self.dtype.iter().try_for_each(|name| reading.set_dtype(name))?;
+        Ok(DataSource { reading, ..self.file.as_str().into() })
+    }
+}
+
+/// Shown as columns, with a space between them.
+pub fn print_aligned(rows: &[Vec<String>]) {
+    let mut widths = Vec::new();
+    for row in rows {
+        widths.resize(widths.len().max(row.len()), 0);
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+    for row in rows {
+        let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
+        // A file's names must not reach the terminal as its control codes.
+        let line = cells.collect::<String>().replace(char::is_control, "\u{fffd}");
+        super::print(line.trim_end());
+    }
+}
