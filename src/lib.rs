@@ -8,5 +8,5 @@ mod results;
 
 /// Runs the `croton` command with this process's arguments.
 pub fn main() -> std::process::ExitCode {
-    cli::main()
+    cli::main(&croton_graph::registry::Registry::standard().into())
 }

@@ -1,11 +1,11 @@
 //! The actor that connects the core to links, the clock and the store. It never waits on a send.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, Mutex, PoisonError},
 };
 
-use croton_graph::{Result, error};
+use croton_graph::{Error, Result, error, registry::Registry};
 use croton_proto::{Command, Link, Notice, Outbox, Request, Submission, WorkerId, grpc::Arrival};
 use tokio::{
     sync::mpsc,
@@ -14,10 +14,10 @@ use tokio::{
 };
 
 use crate::{
-    core::{Core, Effect, Ending, Event, Settings},
+    core::{ClientId, Core, Effect, Ending, Event, Settings},
     results,
     state::State,
-    store::{Loaded, Store},
+    store::{LedgerFile, Loaded, Store},
 };
 
 const MAILBOX: usize = 256;
@@ -43,7 +43,8 @@ impl SharedStore {
 
 enum Message {
     Event(Event),
-    Request(Request, Outbox<Notice>),
+    Request(ClientId, Request),
+    ClientLeft(ClientId),
     Loaded(Result<(Loaded, u64, Box<State>)>),
 }
 
@@ -62,30 +63,47 @@ struct Driver {
     tasks: JoinSet<()>,
     workers: BTreeMap<WorkerId, (Outbox<Command>, AbortHandle)>,
     next_worker: WorkerId,
+    clients: BTreeMap<ClientId, Outbox<Notice>>,
+    next_client: ClientId,
+    /// The clients that keep the workers running.
+    watchers: BTreeSet<ClientId>,
     current: Option<Current>,
+    ledger_file: Option<Arc<Mutex<LedgerFile>>>,
+    /// For the custom ops in what the coordinator computes itself.
+    registry: Arc<Registry>,
+    fatal: Option<Error>,
 }
 
 /// Coordinates whoever arrives. Once `shutdown` resolves, it commits the running job and returns.
 /// It fails if one of its tasks does.
 pub async fn drive(
     settings: Settings,
-    store: Box<dyn Store>,
+    mut store: Box<dyn Store>,
+    registry: Arc<Registry>,
     mut arrivals: mpsc::Receiver<Arrival>,
     shutdown: impl Future<Output = ()>,
 ) -> Result<()> {
     let (mailbox, mut messages) = mpsc::channel(MAILBOX);
+    let (ledger, ledger_file) = store.ledger()?;
     let mut driver = Driver {
-        core: Core::new(settings, store.term()),
+        core: Core::new(settings, store.term(), ledger),
         started: Instant::now(),
         store: SharedStore(Arc::new(Mutex::new(store))),
         mailbox,
         tasks: JoinSet::new(),
         workers: BTreeMap::new(),
         next_worker: 0,
+        clients: BTreeMap::new(),
+        next_client: 0,
+        watchers: BTreeSet::new(),
         current: None,
+        ledger_file: ledger_file.map(|file| Arc::new(Mutex::new(file))),
+        registry,
+        fatal: None,
     };
     let (mut shutdown, mut ending) = (std::pin::pin!(shutdown), false);
     while !ending || driver.current.is_some() {
+        driver.fatal.take().map_or(Ok(()), Err)?;
         // Pulses that are already here count before any deadline does.
         tokio::select! {
             biased;
@@ -115,16 +133,18 @@ impl Driver {
     fn listen<Out: Send + 'static, In: Send + 'static>(
         &mut self,
         mut link: Link<Out, In>,
-        wrap: impl Fn(In, &Outbox<Out>) -> Message + Send + 'static,
-        last: Option<Event>,
+        wrap: impl Fn(In) -> Message + Send + 'static,
+        last: Option<Message>,
     ) -> AbortHandle {
         let mailbox = self.mailbox.clone();
         self.tasks.spawn(async move {
+            // The whole link lives here, since dropping its unused half would close it.
+            let link = &mut link;
             while let Some(incoming) = link.inbox.recv().await {
-                _ = mailbox.send(wrap(incoming, &link.outbox)).await;
+                _ = mailbox.send(wrap(incoming)).await;
             }
-            if let Some(event) = last {
-                _ = mailbox.send(Message::Event(event)).await;
+            if let Some(last) = last {
+                _ = mailbox.send(last).await;
             }
         })
     }
@@ -139,19 +159,19 @@ impl Driver {
             Arrival::Worker(link) => {
                 let (worker, outbox) = (self.next_worker, link.outbox.clone());
                 self.next_worker += 1;
-                let wrap = move |report, _: &_| Message::Event(Event::Report(worker, report));
-                let task = self.listen(link, wrap, Some(Event::LinkBroken(worker)));
+                let wrap = move |report| Message::Event(Event::Report(worker, report));
+                let task = self.listen(link, wrap, Some(Message::Event(Event::LinkBroken(worker))));
                 self.workers.insert(worker, (outbox, task));
             }
             Arrival::Pulses(link) => {
-                _ = self.listen(link, |pulse, _| Message::Event(Event::Pulse(pulse)), None)
+                _ = self.listen(link, |pulse| Message::Event(Event::Pulse(pulse)), None)
             }
             Arrival::Client(link) => {
-                _ = self.listen(
-                    link,
-                    |request, client| Message::Request(request, client.clone()),
-                    None,
-                )
+                let client = self.next_client;
+                self.next_client += 1;
+                self.clients.insert(client, link.outbox.clone());
+                let wrap = move |request| Message::Request(client, request);
+                self.listen(link, wrap, Some(Message::ClientLeft(client)));
             }
         }
     }
@@ -159,10 +179,18 @@ impl Driver {
     fn receive(&mut self, message: Message) {
         match message {
             Message::Event(event) => self.handle(event),
-            Message::Request(Request::Submit(submission), client) => {
-                self.submit(submission, client)
+            Message::Request(client, Request::Submit(submission)) => {
+                if let Some(client) = self.clients.get(&client) {
+                    self.submit(submission, client.clone());
+                }
             }
-            Message::Request(Request::Stop, _) => self.stop(),
+            Message::Request(_, Request::Stop) => self.stop(),
+            Message::Request(client, Request::Ask(ask)) => self.handle(Event::Ask(client, ask)),
+            Message::Request(client, Request::Watch) => _ = self.watchers.insert(client),
+            Message::ClientLeft(client) => {
+                self.clients.remove(&client);
+                self.watchers.remove(&client);
+            }
             Message::Loaded(Ok((loaded, commits, state))) => {
                 for damage in loaded.damage {
                     self.notify(&Notice::Message(format!(
@@ -185,7 +213,7 @@ impl Driver {
         self.handle(Event::Stop);
     }
 
-    fn submit(&mut self, submission: Submission, client: Outbox<Notice>) {
+    fn submit(&mut self, mut submission: Submission, client: Outbox<Notice>) {
         match &mut self.current {
             Some(current) if current.submission.id == submission.id => current.clients.push(client),
             Some(_) => {
@@ -195,6 +223,7 @@ impl Driver {
                 )))
             }
             None => {
+                Arc::make_mut(&mut submission.job).link(&self.registry);
                 let Submission { id, job, .. } = submission.clone();
                 self.current =
                     Some(Current { submission, clients: vec![client], stop_asked: false });
@@ -219,7 +248,7 @@ impl Driver {
             _ => None,
         };
         let _entered = tracing::debug_span!("coordinator", job, worker).entered();
-        let mut undeliverable = Vec::new();
+        let mut next = Vec::new();
         for effect in self.core.handle(self.started.elapsed(), event) {
             match effect {
                 Effect::Send(worker, command) => {
@@ -228,7 +257,7 @@ impl Driver {
                         .get(&worker)
                         .is_some_and(|(outbox, _)| outbox.post(command).is_err())
                     {
-                        undeliverable.push(worker);
+                        next.push(Event::LinkBroken(worker));
                     }
                 }
                 Effect::Disconnect(worker) => {
@@ -249,15 +278,35 @@ impl Driver {
                 }
                 Effect::Notify(notice) => self.notify(&notice),
                 Effect::End(ending) => self.end(ending),
+                Effect::Record(changes) => match self.ledger_file.clone() {
+                    None => next.push(Event::Recorded(Ok(()))),
+                    Some(file) => {
+                        let mailbox = self.mailbox.clone();
+                        self.tasks.spawn_blocking(move || {
+                            let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
+                            let event = Event::Recorded(file.record(&changes));
+                            _ = mailbox.blocking_send(Message::Event(event));
+                        });
+                    }
+                },
+                // A client that misses its reply asks again.
+                Effect::Reply(client, reply) => {
+                    _ = self.clients.get(&client).map(|client| client.post(Notice::Reply(reply)))
+                }
+                Effect::Quit(error) => self.fatal = Some(error),
             }
         }
-        undeliverable.into_iter().for_each(|worker| self.handle(Event::LinkBroken(worker)));
+        next.into_iter().for_each(|event| self.handle(event));
     }
 
     /// A client that is too slow misses the notice; what matters comes again in the results.
     fn notify(&mut self, notice: &Notice) {
         if let Notice::Message(message) = notice {
             tracing::info!("{message}");
+        }
+        if let Notice::Silent(_) = notice {
+            let watchers = self.watchers.iter().filter_map(|client| self.clients.get(client));
+            watchers.for_each(|watcher| _ = watcher.post(notice.clone()));
         }
         if let Some(current) = &mut self.current {
             current.clients.retain(|client| {

@@ -7,6 +7,7 @@
 
 pub mod core;
 mod driver;
+pub mod ledger;
 mod results;
 pub mod state;
 pub mod store;

@@ -45,6 +45,13 @@ async fn outcome(store: &SharedStore, id: String, job: &Job, state: State) -> Re
         .iter()
         .zip(state.variables)
         .filter(|(variable, _)| !variable.is_optimizer_state);
+    let (mut accumulators, mut summaries) = (Vec::new(), Vec::new());
+    for (name, value) in state.accumulators {
+        match name.split_once('/') {
+            Some((name, _)) => summaries.push(Named { name: name.into(), value }),
+            None => accumulators.push(Named { name, value }),
+        }
+    }
     Ok(Outcome {
         steps: state.step,
         seconds: state.tally.phases.iter().map(|phase| phase.seconds).sum(),
@@ -52,11 +59,8 @@ async fn outcome(store: &SharedStore, id: String, job: &Job, state: State) -> Re
         variables: model
             .map(|(variable, last)| Named { name: variable.name.clone(), value: last.value })
             .collect(),
-        accumulators: state
-            .accumulators
-            .into_iter()
-            .map(|(name, value)| Named { name, value })
-            .collect(),
+        accumulators,
+        summaries,
         passes: store.with(move |store| store.passes(&id, state.passes)).await?,
         phases: state.tally.phases,
         workers: state.tally.workers.into_values().collect(),

@@ -81,7 +81,8 @@ pub struct State {
     /// variable's last change, which no replay can alter.
     pub version: u64,
     pub variables: Vec<Versioned>,
-    /// Each phase's last finished values, as `PHASE.NAME`.
+    /// Each phase's last finished values, as `PHASE.NAME`, and the parts of the summaries that the
+    /// job keeps, as `PHASE.NAME/0` and so on.
     pub accumulators: BTreeMap<String, Array>,
     pub written: Vec<Chunk>,
     pub best: Option<Best>,
@@ -177,7 +178,11 @@ impl State {
             if value.count() <= Pass::LISTED_ELEMENTS {
                 listed.push(Named { name: accumulator.name.clone(), value: value.clone() });
             }
-            self.accumulators.insert(format!("{}.{}", phase.name, accumulator.name), value);
+            let name = format!("{}.{}", phase.name, accumulator.name);
+            let kept = summary.iter().enumerate().filter(|_| accumulator.keeps_summary);
+            self.accumulators
+                .extend(kept.map(|(nth, part)| (format!("{name}/{nth}"), part.clone())));
+            self.accumulators.insert(name, value);
         }
         Ok(listed)
     }

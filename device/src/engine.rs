@@ -147,8 +147,11 @@ impl<D: Device> Engine<D> {
                     let operands =
                         reads.iter().map(|view| download(device, buffers[view.buffer], view));
                     let operands = operands.collect::<Result<Vec<_>>>()?;
-                    let results =
-                        reference::evaluate_node(node, &Vec::from_iter(&operands), exchange)?;
+                    let operands = Vec::from_iter(&operands);
+                    let results = match node.op.as_native() {
+                        Some(op) => op.run_native(&operands).map_err(|error| node.blame(error))?,
+                        None => reference::evaluate_node(node, &operands, exchange)?,
+                    };
                     for (view, array) in writes.iter().zip(&results) {
                         upload(device, buffers[view.buffer], view.span().start, array)?;
                     }

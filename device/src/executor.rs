@@ -108,9 +108,19 @@ impl Executor {
 
     /// Prepares a graph whose lengths are bound.
     pub fn compile(&mut self, graph: &Graph, in_place: &[InPlace]) -> Result<Program> {
-        let targets = plan::targets(graph, in_place)?;
-        let mut load = || self.engine.load(graph, in_place, self.linker == Linker::Fast);
-        Ok(Program(match self.linker {
+        self.compile_with(graph, in_place, None)
+    }
+
+    /// With another linker than the executor's own, if one is given.
+    pub fn compile_with(
+        &mut self,
+        graph: &Graph,
+        in_place: &[InPlace],
+        linker: Option<Linker>,
+    ) -> Result<Program> {
+        let (targets, linker) = (plan::targets(graph, in_place)?, linker.unwrap_or(self.linker));
+        let mut load = || self.engine.load(graph, in_place, linker == Linker::Fast);
+        Ok(Program(match linker {
             Linker::Auto | Linker::Fast => Linked::Fast(load()?),
             Linker::Reference => Linked::Reference { graph: graph.clone(), targets },
             Linker::Check => Linked::Check { fast: load()?, graph: graph.clone(), targets },

@@ -44,7 +44,7 @@ pub enum Action<K = Kernel> {
         channel: Channel,
         from: usize,
     },
-    /// Runs the reference rule on the host.
+    /// Runs on the host: the reference rule, or a custom op's fast form.
     Portable(Box<Node>),
     /// Hands the next output to the caller.
     Return,
@@ -75,7 +75,7 @@ impl Plan {
 
     pub fn portable_nodes(&self) -> impl Iterator<Item = &Node> {
         self.steps.iter().filter_map(|step| match &step.action {
-            Action::Portable(node) => Some(&**node),
+            Action::Portable(node) if node.op.as_native().is_none() => Some(&**node),
             _ => None,
         })
     }

@@ -20,6 +20,8 @@ pub enum ErrorKind {
     Limit,
     /// The device or linker cannot do this.
     Unsupported,
+    /// Another user of a variable came first, or has it now.
+    Conflict,
     /// The work was called off, or a peer was lost. Running it again may succeed.
     Interrupted,
 }

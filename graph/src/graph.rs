@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Error, Expr, Len, Origin, Result, Symbol, TensorType, ensure,
     limits::MAX_NODES,
-    ops::{Input, Op, Precision, Source},
+    ops::{Custom, Input, Op, Precision, Source},
+    registry::Registry,
 };
 
 /// An output of a node.
@@ -153,6 +154,22 @@ impl Graph {
         let mut graph = self.clone();
         graph.nodes.iter_mut().for_each(|node| node.op = node.op.with_precision(precision));
         graph
+    }
+
+    pub fn custom_ops(&self) -> impl Iterator<Item = &Custom> {
+        self.nodes.iter().filter_map(|node| match &node.op {
+            Op::Custom(op) => Some(op),
+            _ => None,
+        })
+    }
+
+    /// Gives custom ops their code. One that the registry lacks fails when it runs.
+    pub fn link(&mut self, registry: &Registry) {
+        for node in &mut self.nodes {
+            if let Op::Custom(op) = &mut node.op {
+                registry.link(op);
+            }
+        }
     }
 
     /// Drops the nodes that neither reach an output nor send anything.

@@ -8,6 +8,7 @@
 pub mod accumulator;
 mod array;
 pub mod autodiff;
+pub mod call;
 mod dtype;
 mod element;
 mod error;

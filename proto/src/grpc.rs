@@ -207,7 +207,7 @@ fn call<S: Stream<Item = Frame> + Send + 'static>(
 }
 
 /// Opens a link. The error is `Interrupted` where trying again may help.
-async fn dial<Out: Message, In: Message>(
+pub(crate) async fn dial<Out: Message, In: Message>(
     address: &str,
     token: &Token,
     method: &'static str,
@@ -242,18 +242,6 @@ async fn dial<Out: Message, In: Message>(
     }
 }
 
-pub async fn dial_as_worker(address: &str, token: &Token) -> Result<Link<Report, Command>> {
-    dial(address, token, "/croton.internal.Coordinator/Work").await
-}
-
-pub async fn dial_for_pulses(address: &str, token: &Token) -> Result<Link<Pulse, Nothing>> {
-    dial(address, token, "/croton.internal.Coordinator/Beat").await
-}
-
-pub async fn dial_as_client(address: &str, token: &Token) -> Result<Link<Request, Notice>> {
-    dial(address, token, "/croton.internal.Coordinator/Run").await
-}
-
 pub async fn dial_peer(address: &str, token: &Token) -> Result<Link<Partial, Nothing>> {
     dial(address, token, "/croton.internal.Peer/Exchange").await
 }
@@ -263,6 +251,10 @@ mod tests {
     use croton_graph::ErrorKind;
 
     use super::*;
+
+    async fn dial_as_client(address: &str, token: &Token) -> Result<Link<Request, Notice>> {
+        dial(address, token, "/croton.internal.Coordinator/Run").await
+    }
 
     #[tokio::test]
     async fn links_need_the_token_and_end_when_dropped() {

@@ -2,11 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+pub mod calls;
 mod cluster_file;
 mod frames;
 pub mod grpc;
 mod link;
 mod messages;
+pub mod route;
 mod wire;
 
 pub use cluster_file::{ClusterFile, Token};

@@ -5,6 +5,8 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 use croton_graph::{Array, Error, accumulator::Subtree, job::Job, ops::Channel};
 
+use crate::calls::{Ask, Errand, Reply, Returned};
+
 /// A worker's number, for as long as its link to one coordinator lasts.
 pub type WorkerId = u64;
 
@@ -69,6 +71,7 @@ pub enum Report {
     Ended(SpanEnded),
     Result(SpanResult),
     Failed(SpanFailed),
+    Returned(Returned),
     /// Asks to be dismissed once its spans are in.
     Drain,
 }
@@ -79,6 +82,8 @@ pub struct Hello {
     /// Where other workers reach this one.
     pub address: String,
     pub device: String,
+    /// Its custom ops.
+    pub ops: Vec<String>,
 }
 
 /// A sign of life, sent whatever the device is doing.
@@ -156,6 +161,7 @@ pub enum Command {
     Load(Submission),
     Run(Span),
     Values(Values),
+    Call(Errand),
     /// Calls off everything before this fence.
     Abort(Fence),
     Dismiss,
@@ -229,6 +235,9 @@ pub enum Request {
     Submit(Submission),
     /// Commits what has been done, and does no more.
     Stop,
+    Ask(Ask),
+    /// Asks to be told of workers that fall silent.
+    Watch,
 }
 
 /// From the coordinator to a client. `Stopped`, `Failed` and `Done` are each the last.
@@ -245,6 +254,7 @@ pub enum Notice {
     /// A finished job's written rows, in order, ahead of `Done`.
     Rows(Rows),
     Done(Outcome),
+    Reply(Reply),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -293,6 +303,8 @@ pub struct Outcome {
     pub variables: Vec<Named>,
     /// Each phase's last values, as `PHASE.NAME`.
     pub accumulators: Vec<Named>,
+    /// The parts of the summaries that the job keeps, in order, each as `PHASE.NAME`.
+    pub summaries: Vec<Named>,
     pub passes: Vec<Pass>,
     pub phases: Vec<PhaseTotal>,
     pub workers: Vec<WorkerTotal>,

@@ -10,7 +10,13 @@ use croton_graph::{
     ops::Channel,
 };
 
-use crate::{messages::*, pb};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    calls::{Ask, Errand, Reply, Returned},
+    messages::*,
+    pb,
+};
 
 /// The bulk data that travels ahead of a message.
 pub type Attachments = Vec<Payload>;
@@ -118,7 +124,7 @@ structs! {
     Submission { id, job, workers }
     Named { name, value }
     Subtree { batches, summaries }
-    Hello { name, address, device }
+    Hello { name, address, device, ops }
     Pulse { worker, fence, step, activity, waiting }
     Need { fence, span, wanted }
     Wanted { variable, version, elements }
@@ -136,7 +142,7 @@ structs! {
     PhaseTotal { name, rows, seconds }
     WorkerTotal { name, device, rows, variable_bytes }
     Rows { phase, epoch, written }
-    Outcome { steps, seconds, recoveries, variables, accumulators, passes, phases, workers }
+    Outcome { steps, seconds, recoveries, variables, accumulators, summaries, passes, phases, workers }
 }
 
 /// Converts enums: first the variants with a value, then those without.
@@ -162,10 +168,10 @@ macro_rules! enums {
 }
 
 enums! {
-    Report in report { Hello, Need, Ended, Result, Failed; Drain }
-    Command in command { Welcome, Load, Run, Values, Abort; Dismiss }
-    Request in request { Submit; Stop }
-    Notice in notice { Progress, Pass, Message, Silent, Stopped, Failed, Rows, Done; }
+    Report in report { Hello, Need, Ended, Result, Failed, Returned; Drain }
+    Command in command { Welcome, Load, Run, Values, Call, Abort; Dismiss }
+    Request in request { Submit, Ask; Stop, Watch }
+    Notice in notice { Progress, Pass, Message, Silent, Stopped, Failed, Rows, Done, Reply; }
 }
 
 macro_rules! messages {
@@ -265,21 +271,38 @@ impl Wire<pb::Failure> for Error {
     }
 }
 
-impl Wire<pb::Attachment> for Arc<Job> {
+/// A value that travels as CBOR.
+trait Cbor: Serialize + DeserializeOwned {
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Cbor for Ask {}
+impl Cbor for Reply {}
+impl Cbor for Errand {}
+impl Cbor for Returned {}
+
+impl Cbor for Arc<Job> {
+    fn check(&self) -> Result<()> {
+        self.validate()
+    }
+}
+
+impl<T: Cbor> Wire<pb::Attachment> for T {
     fn encode(self, attachments: &mut Attachments) -> pb::Attachment {
         let mut cbor = Vec::new();
-        // Only a path that is not Unicode can fail. The receiver then refuses the cut-off job.
+        // Only a path that is not Unicode can fail. The receiver then refuses the cut-off message.
         if let Err(cause) = ciborium::into_writer(&self, &mut cbor) {
-            tracing::error!("the job cannot be sent: {cause}");
+            tracing::error!("a message cannot be sent: {cause}");
         }
         Payload(vec![cbor.into()]).encode(attachments)
     }
 
     fn decode(encoded: pb::Attachment, attachments: &mut Attachments) -> Result<Self> {
         let cbor = Payload::decode(encoded, attachments)?.into_contiguous();
-        let job: Job = ciborium::from_reader(&*cbor)
-            .map_err(|cause| error!(Value, "the job is malformed: {cause}"))?;
-        job.validate()?;
-        Ok(Arc::new(job))
+        let value: T = ciborium::from_reader(&*cbor)
+            .map_err(|cause| error!(Value, "a message is malformed: {cause}"))?;
+        value.check().map(|()| value)
     }
 }

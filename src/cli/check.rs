@@ -4,6 +4,7 @@ use croton_coordinator::core::Settings;
 use croton_graph::{
     Len, TensorType,
     job::{Compiled, Phase},
+    registry::Registry,
 };
 use serde_json::{Map, Value, json};
 
@@ -22,9 +23,9 @@ pub struct Args {
     layout: LayoutOptions,
 }
 
-pub fn run(args: &Args, as_json: bool) -> Ended {
+pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let layout = args.layout.with(Settings::default());
-    let (compiled, _) = args.job.compile().map_err(Failure::Refused)?;
+    let (compiled, _) = args.job.compile(registry).map_err(Failure::Refused)?;
     let footprint =
         Footprint::of(&compiled.job, layout.workers, layout.linker).map_err(Failure::Refused)?;
     if as_json {

@@ -15,10 +15,11 @@ use std::{
     fmt::Display,
     io::{Write, stderr, stdout},
     process::ExitCode,
+    sync::Arc,
 };
 
 use clap::{Parser, Subcommand};
-use croton_graph::{Error, error};
+use croton_graph::{Error, error, registry::Registry};
 use serde_json::json;
 use tokio::runtime::Builder;
 use tracing::level_filters::LevelFilter;
@@ -125,7 +126,7 @@ fn start_logging(quiet: bool) {
     _ = tracing_subscriber::registry().with(format).with(own_crates).try_init();
 }
 
-pub fn main() -> ExitCode {
+pub fn main(registry: &Arc<Registry>) -> ExitCode {
     let Cli { command, json, supervised } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) => {
@@ -140,17 +141,17 @@ pub fn main() -> ExitCode {
         processes::exit_with_the_parent();
     }
     let ended = match command {
-        Command::Run(args) => run::run(&args, json),
-        Command::Check(args) => check::run(&args, json),
-        Command::Verify(args) => verify::run(&args, json),
+        Command::Run(args) => run::run(&args, registry, json),
+        Command::Check(args) => check::run(&args, registry, json),
+        Command::Verify(args) => verify::run(&args, registry, json),
         Command::Inspect(args) => inspect::run(&args, json),
         Command::Stats(args) => stats::run(&args, json),
         // Links get a thread of their own, and so stay alive while the core computes an `after`.
         Command::Coordinator(args) => block_on_with(
             Builder::new_multi_thread().worker_threads(1),
-            processes::coordinate(args, supervised),
+            processes::coordinate(args, registry.clone(), supervised),
         ),
-        Command::Worker(args) => block_on(processes::work(args, supervised)),
+        Command::Worker(args) => block_on(processes::work(args, registry.clone(), supervised)),
     };
     let (code, status, message) = match ended {
         Ok(()) => return ExitCode::SUCCESS,

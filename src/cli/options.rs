@@ -40,7 +40,7 @@ pub struct JobOptions {
 }
 
 impl JobOptions {
-    pub fn compile(&self) -> Result<(Compiled, Inputs)> {
+    pub fn compile(&self, registry: &Registry) -> Result<(Compiled, Inputs)> {
         let name = self.job.display().to_string();
         let mut bytes = Vec::new();
         let read = File::open(&self.job)
@@ -62,7 +62,7 @@ impl JobOptions {
         let inputs = Inputs::new(&self.job, self.data_dir.as_deref().unwrap_or(beside));
         let compiled = job::compile(
             &JobFile { name: &name, text: &text, overrides: &self.overrides },
-            &Registry::standard(),
+            registry,
             &inputs,
         )?;
         results::check_storable(&compiled.job)?;

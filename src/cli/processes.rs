@@ -1,10 +1,10 @@
 //! `croton coordinator` and `croton worker`.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use croton_coordinator::store::{DiskStore, MemoryStore, Store};
-use croton_graph::{ErrorKind, Result, error};
-use croton_proto::{ClusterFile, Token, grpc::Listener};
+use croton_graph::{ErrorKind, Result, error, registry::Registry};
+use croton_proto::{ClusterFile, Token, grpc::Listener, route::Route};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -92,7 +92,7 @@ async fn open(args: &CoordinatorArgs) -> Result<(Box<dyn Store>, Listener, Clust
     Ok((store, listener, cluster))
 }
 
-pub async fn coordinate(args: CoordinatorArgs, supervised: bool) -> Ended {
+pub async fn coordinate(args: CoordinatorArgs, registry: Arc<Registry>, supervised: bool) -> Ended {
     let asked_to_end = asked_to_end().map_err(Failure::Refused)?;
     let (store, listener, cluster) = open(&args).await.map_err(Failure::Refused)?;
     if supervised {
@@ -100,7 +100,8 @@ pub async fn coordinate(args: CoordinatorArgs, supervised: bool) -> Ended {
     }
     let (arrivals, arrived) = mpsc::channel(64);
     let serving = tokio::spawn(listener.serve_coordinator(cluster.token, arrivals));
-    let driving = croton_coordinator::drive(args.timing.settings(), store, arrived, asked_to_end);
+    let driving =
+        croton_coordinator::drive(args.timing.settings(), store, registry, arrived, asked_to_end);
     tokio::select! {
         biased;
         Ok(error) = serving => Err(Failure::Failed(error)),
@@ -108,12 +109,13 @@ pub async fn coordinate(args: CoordinatorArgs, supervised: bool) -> Ended {
     }
 }
 
-pub async fn work(args: WorkerArgs, supervised: bool) -> Ended {
+pub async fn work(args: WorkerArgs, registry: Arc<Registry>, supervised: bool) -> Ended {
     let drain = asked_to_end().map_err(Failure::Refused)?;
     let name = args.name.unwrap_or_else(|| format!("worker-pid-{}", std::process::id()));
     let on_joining = if supervised { || print(READY) } else { || () };
     let options = croton_worker::Options {
-        cluster_file: args.cluster,
+        coordinator: Route::File(args.cluster),
+        registry,
         name,
         on_joining,
         device: args.device.config(1),

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use croton_graph::registry::Registry;
 use croton_proto::{Named, Submission};
 
 use super::{
@@ -31,9 +32,9 @@ pub struct Args {
     timing: TimingOptions,
 }
 
-pub fn run(args: &Args, as_json: bool) -> Ended {
+pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let layout = args.layout.with(args.timing.settings());
-    let (compiled, inputs) = args.job.compile().map_err(Failure::Refused)?;
+    let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
     let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy();
     let out = args
@@ -74,7 +75,7 @@ pub fn run_to_the_end(
     match block_on(async {
         supervise(submission, layout, out, observer).await.map_err(Failure::Failed)
     })? {
-        Finish::Done(results) => Ok(results),
+        Finish::Done(results) => Ok(*results),
         Finish::Interrupted(at) => {
             let at = at.map_or(String::new(), |progress| {
                 format!(", and committed at step {}", progress.step)

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use croton_coordinator::core::Settings;
 use croton_device::Linker;
-use croton_graph::{error, job::Job};
+use croton_graph::{error, job::Job, registry::Registry};
 use croton_proto::{Notice, Progress};
 use serde_json::json;
 
@@ -67,8 +67,8 @@ impl Observer for Killer {
     }
 }
 
-pub fn run(args: &Args, as_json: bool) -> Ended {
-    let (compiled, _) = args.job.compile().map_err(Failure::Refused)?;
+pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
+    let (compiled, _) = args.job.compile(registry).map_err(Failure::Refused)?;
     let Settings { heartbeat_timeout, mut commit_interval } = Settings::default();
     let cores = options::cores();
     let mut runs = Vec::new();

@@ -44,6 +44,7 @@ pub(super) enum News {
 pub(super) struct Children {
     layout: Layout,
     state: PathBuf,
+    program: Option<PathBuf>,
     /// Dropping one kills its child.
     leashes: BTreeMap<Role, oneshot::Sender<()>>,
     watchers: JoinSet<()>,
@@ -52,9 +53,10 @@ pub(super) struct Children {
 }
 
 impl Children {
-    pub(super) fn new(layout: Layout, state: PathBuf) -> Self {
+    pub(super) fn new(layout: Layout, state: PathBuf, program: Option<PathBuf>) -> Self {
         let (report, news) = mpsc::channel(2 * (layout.workers + 1));
-        Self { layout, state, leashes: BTreeMap::new(), watchers: JoinSet::new(), report, news }
+        let (leashes, watchers) = (BTreeMap::new(), JoinSet::new());
+        Self { layout, state, program, leashes, watchers, report, news }
     }
 
     pub(super) fn cluster_file(&self) -> PathBuf {
@@ -64,11 +66,9 @@ impl Children {
     fn command(&self, role: Role) -> std::io::Result<Command> {
         // The link to this very program still works after its file is replaced by a new build.
         let own = std::env::current_exe()?;
-        let mut command = Command::new(if cfg!(target_os = "linux") && !own.exists() {
-            "/proc/self/exe".into()
-        } else {
-            own
-        });
+        let is_replaced = cfg!(target_os = "linux") && !own.exists();
+        let own = if is_replaced { "/proc/self/exe".into() } else { own };
+        let mut command = Command::new(self.program.as_ref().unwrap_or(&own));
         command.arg0("croton");
         let Layout { threads, linker, heartbeat_timeout, commit_interval, .. } = &self.layout;
         match role {

@@ -1,6 +1,7 @@
 //! Running a job on this machine, in processes of its own.
 
 mod children;
+mod keeper;
 mod out_folder;
 mod supervisor;
 
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 pub use children::Role;
 use croton_device::Linker;
+pub use keeper::{Happening, Keeper};
 pub use out_folder::OutFolder;
 pub use supervisor::{Finish, Observer, supervise};
 

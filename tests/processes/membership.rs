@@ -16,7 +16,7 @@ use croton_graph::{
     job::{self, JobFile},
     registry::Registry,
 };
-use croton_proto::{ClusterFile, Link, Notice, Outcome, Request, Submission, grpc};
+use croton_proto::{ClusterFile, Link, Notice, Outcome, Request, Submission, route::Route};
 use tokio::runtime::Runtime;
 
 use crate::harness::{Case, PATIENCE, Running, Signal, eventually, signal, undisturbed};
@@ -45,7 +45,8 @@ impl Cluster {
         )
         .unwrap();
         let runtime = Runtime::new().unwrap();
-        let link = runtime.block_on(grpc::dial_as_client(&file.address, &file.token)).unwrap();
+        let link =
+            runtime.block_on(Route::File(case.path("state/cluster.json")).as_client()).unwrap();
         link.outbox
             .post(Request::Submit(Submission {
                 id: compiled.identity,

@@ -14,15 +14,18 @@ use croton_graph::{
     ensure, error,
     job::{Job, Phase, Role},
     plan::{Plan, Seat},
+    registry::Registry,
     with_element,
 };
 use croton_proto::{
     Need, Outbox, Report, Slice, Span, SpanEnded, SpanFailed, SpanResult, Submission,
+    calls::{Errand, Returned},
 };
 use tokio::sync::mpsc;
 
 use crate::{
     desk::Desk,
+    errands::Errands,
     peers::Peers,
     step::{Batch, Columns, Step},
     variables::Variables,
@@ -32,12 +35,14 @@ pub enum Task {
     Load(Submission),
     /// Reports go to the coordinator that gave the span, and to no successor.
     Run(Span, Outbox<Report>),
+    Call(Errand, Outbox<Report>),
 }
 
 pub struct Engine {
     pub executor: Executor,
     pub desk: Arc<Desk>,
     pub peers: Peers,
+    pub registry: Arc<Registry>,
 }
 
 /// What outlasts a span, and a recovery too.
@@ -52,7 +57,8 @@ struct Loaded {
 }
 
 impl Loaded {
-    fn new(Submission { id, job, .. }: Submission) -> Self {
+    fn new(Submission { id, mut job, .. }: Submission, registry: &Registry) -> Self {
+        Arc::make_mut(&mut job).link(registry);
         let (variables, columns) = (Variables::new(&job), Columns::default());
         Self { id, job, plans: HashMap::new(), steps: HashMap::new(), columns, variables }
     }
@@ -61,11 +67,19 @@ impl Loaded {
 impl Engine {
     pub fn serve(mut self, mut tasks: mpsc::Receiver<Task>) {
         self.desk.seat_engine();
-        let mut loaded: Option<Loaded> = None;
+        let (mut loaded, mut errands) = (None::<Loaded>, Errands::default());
         while let Some(task) = tasks.blocking_recv() {
             match task {
                 Task::Load(job) if loaded.as_ref().is_some_and(|loaded| loaded.id == job.id) => {}
-                Task::Load(job) => loaded = Some(Loaded::new(job)),
+                Task::Load(job) => loaded = Some(Loaded::new(job, &self.registry)),
+                Task::Call(errand, reports) => {
+                    let id = errand.id;
+                    let _entered = tracing::debug_span!("call", id).entered();
+                    self.desk.set_computing(true);
+                    let outputs = errands.run(&mut self.executor, &self.registry, errand);
+                    self.desk.set_computing(false);
+                    _ = reports.post(Report::Returned(Returned { id, outputs }));
+                }
                 Task::Run(span, reports) => {
                     let job = loaded.as_ref().map(|loaded| loaded.id.as_str());
                     let _entered =

@@ -7,8 +7,10 @@
 
 mod desk;
 mod engine;
+mod errands;
 mod membership;
 mod peers;
+pub mod routine;
 mod step;
 mod variables;
 mod window;

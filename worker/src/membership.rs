@@ -1,16 +1,16 @@
 //! The actor that joins a cluster, stays in it, and finds it again when the coordinator restarts.
 
 use std::{
+    future::pending,
     net::Ipv4Addr,
-    path::PathBuf,
     pin::{Pin, pin},
     sync::Arc,
     time::Duration,
 };
 
 use croton_device::Executor;
-use croton_graph::{Error, ErrorKind, Result, error};
-use croton_proto::{ClusterFile, Command, Hello, Link, Report, Welcome, grpc};
+use croton_graph::{Error, ErrorKind, Result, error, registry::Registry};
+use croton_proto::{Command, Hello, Link, Report, Token, Welcome, grpc, route::Route};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -24,13 +24,14 @@ use crate::{
     peers::{self, Peers},
 };
 
-/// The coordinator has at most two spans out to a worker; the rest is room for ones called off.
+/// The coordinator has only a few spans and calls out to a worker; the rest is room for ones called off.
 const QUEUED_TASKS: usize = 64;
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
 
 pub struct Options {
-    pub cluster_file: PathBuf,
+    pub coordinator: Route,
+    pub registry: Arc<Registry>,
     pub name: String,
     pub device: croton_device::Config,
     /// Called each time a coordinator takes the worker in.
@@ -39,9 +40,13 @@ pub struct Options {
 
 /// Works for the cluster until `drain` resolves and the coordinator has this worker's results.
 pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()> {
-    let token = ClusterFile::read(&options.cluster_file)?.token;
-    let listener = grpc::Listener::bind((Ipv4Addr::LOCALHOST, 0).into()).await?;
-    let address = listener.address()?;
+    // A worker in its coordinator's process is the only one, and opens no socket.
+    let (listener, token) = match options.coordinator.token()? {
+        Some(token) => (Some(grpc::Listener::bind((Ipv4Addr::LOCALHOST, 0).into()).await?), token),
+        None => (None, Token::generate()?),
+    };
+    let address = listener.as_ref().map(grpc::Listener::address).transpose()?.unwrap_or_default();
+    let (ops, registry) = (options.registry.custom_ops(), options.registry);
     let desk = Arc::new(Desk::default());
     let (arrivals, arrived) = mpsc::channel(64);
 
@@ -58,7 +63,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
         match Executor::new(&config) {
             Ok(executor) => {
                 _ = describe.send(Ok(executor.describe()));
-                Engine { executor, desk: engine_desk, peers }.serve(queue);
+                Engine { executor, desk: engine_desk, peers, registry }.serve(queue);
             }
             Err(error) => _ = describe.send(Err(error)),
         }
@@ -68,16 +73,22 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
     let device = described.await.map_err(|_| engine_failed())??.name;
 
     let member = Member {
-        cluster_file: options.cluster_file,
+        coordinator: options.coordinator,
         on_joining: options.on_joining,
-        hello: Hello { name: options.name, address, device },
+        hello: Hello { name: options.name, address, device, ops },
         desk,
         tasks,
     };
     let drain = pin!(drain);
+    let serving = async {
+        match listener {
+            Some(listener) => listener.serve_peers(token, arrivals).await,
+            None => pending().await,
+        }
+    };
     tokio::select! {
         result = member.stay(drain).instrument(span) => result,
-        error = listener.serve_peers(token, arrivals) => Err(error),
+        error = serving => Err(error),
         () = peers::accept(arrived, member.desk.clone()) => Err(error!(Interrupted, "the listener stopped")),
         _ = engine_ended => Err(engine_failed()),
     }
@@ -87,8 +98,15 @@ fn engine_failed() -> Error {
     error!(Interrupted, "the device's thread failed")
 }
 
+impl Drop for Member {
+    /// Frees the device's thread, where the process outlives the worker.
+    fn drop(&mut self) {
+        self.desk.interrupt(self.desk.fence(), error!(Interrupted, "the worker was ended"));
+    }
+}
+
 struct Member {
-    cluster_file: PathBuf,
+    coordinator: Route,
     hello: Hello,
     on_joining: fn(),
     desk: Arc<Desk>,
@@ -104,11 +122,11 @@ enum Parting {
 impl Member {
     async fn stay(&self, mut drain: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
         loop {
-            let (cluster, link) = tokio::select! {
+            let link = tokio::select! {
                 joined = self.join() => joined?,
                 () = &mut drain => return Ok(()),
             };
-            let parting = self.serve(&cluster, link, drain.as_mut()).await;
+            let parting = self.serve(link, drain.as_mut()).await;
             self.desk.interrupt(self.desk.fence(), error!(Interrupted, "the coordinator was lost"));
             match parting {
                 Parting::Lost => tracing::info!("lost the coordinator; looking for it"),
@@ -117,13 +135,11 @@ impl Member {
         }
     }
 
-    async fn join(&self) -> Result<(ClusterFile, Link<Report, Command>)> {
+    async fn join(&self) -> Result<Link<Report, Command>> {
         let mut retry = FIRST_RETRY;
         loop {
-            // A restarted coordinator has another port, so the file is read each time.
-            let cluster = ClusterFile::read(&self.cluster_file)?;
-            match grpc::dial_as_worker(&cluster.address, &cluster.token).await {
-                Ok(link) => return Ok((cluster, link)),
+            match self.coordinator.as_worker().await {
+                Ok(link) => return Ok(link),
                 Err(error) if error.kind != ErrorKind::Interrupted => return Err(error),
                 Err(error) if retry < LONGEST_RETRY && retry * 2 >= LONGEST_RETRY => {
                     tracing::info!("waiting for the coordinator: {error}");
@@ -137,7 +153,6 @@ impl Member {
 
     async fn serve(
         &self,
-        cluster: &ClusterFile,
         mut link: Link<Report, Command>,
         mut drain: Pin<&mut impl Future<Output = ()>>,
     ) -> Parting {
@@ -156,10 +171,10 @@ impl Member {
             };
             let task = match command {
                 Some(Command::Welcome(welcome)) => {
-                    tracing::info!("joined the coordinator at {}", cluster.address);
+                    tracing::info!("joined the coordinator");
                     (self.on_joining)();
                     self.desk.advance(welcome.fence);
-                    pulses.spawn(send_pulses(cluster.clone(), welcome, self.desk.clone()));
+                    pulses.spawn(send_pulses(self.coordinator.clone(), welcome, self.desk.clone()));
                     None
                 }
                 Some(Command::Load(job)) => Some(Task::Load(job)),
@@ -167,6 +182,7 @@ impl Member {
                     self.desk.advance(span.fence);
                     Some(Task::Run(span, link.outbox.clone()))
                 }
+                Some(Command::Call(errand)) => Some(Task::Call(errand, link.outbox.clone())),
                 Some(Command::Values(values)) => {
                     self.desk.deliver_values(values);
                     None
@@ -186,8 +202,8 @@ impl Member {
 }
 
 /// Ends only if its link does.
-async fn send_pulses(cluster: ClusterFile, welcome: Welcome, desk: Arc<Desk>) -> Option<()> {
-    let mut link = grpc::dial_for_pulses(&cluster.address, &cluster.token).await.ok()?;
+async fn send_pulses(coordinator: Route, welcome: Welcome, desk: Arc<Desk>) -> Option<()> {
+    let mut link = coordinator.for_pulses().await.ok()?;
     let mut beat = interval(Duration::from_secs_f64(welcome.pulse_seconds.max(0.001)));
     beat.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {

@@ -14,7 +14,7 @@ use crate::{
     store::{Commit, CommitError},
 };
 
-const FULL_DISK_RETRY: Duration = Duration::from_secs(1);
+pub(super) const FULL_DISK_RETRY: Duration = Duration::from_secs(1);
 
 enum Writing {
     Nothing,

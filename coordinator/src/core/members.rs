@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use croton_graph::{Error, error};
 use croton_proto::{Hello, Pulse, Report, WorkerId};
 
 use super::Time;
@@ -47,6 +48,13 @@ impl Members {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Member> {
         self.all.values()
+    }
+
+    /// Names a custom op of `ops` that the worker does not have.
+    pub(super) fn lack(&self, worker: WorkerId, ops: &BTreeSet<String>) -> Option<Error> {
+        let Hello { name, ops: own, .. } = &self.get(worker)?.hello;
+        let op = ops.iter().find(|op| !own.contains(op))?;
+        Some(error!(Unsupported, "{name} lacks the op {op}; start it from a binary that has it"))
     }
 
     pub(super) fn feel(&mut self, now: Time, pulse: Pulse) {

@@ -3,6 +3,7 @@
 //! It has no clock, socket, file or hash-ordered map. An event and the time go in, effects and a
 //! deadline come out, and so a simulator can replay any history exactly.
 
+mod calls;
 mod commits;
 mod members;
 mod pace;
@@ -15,17 +16,24 @@ mod spans;
 use std::{sync::Arc, time::Duration};
 
 use croton_graph::{Error, job::Job};
-use croton_proto::{Command, Fence, Notice, Pulse, Report, Submission, Welcome, WorkerId};
+use croton_proto::{
+    Command, Fence, Notice, Pulse, Report, Submission, Welcome, WorkerId,
+    calls::{Ask, Reply},
+};
 
 pub use self::recovery::RECOVERY_BUDGET;
-use self::{members::Members, run::Run};
+use self::{calls::Calls, members::Members, run::Run};
 use crate::{
+    ledger::{Changes, Ledger},
     state::State,
     store::{Commit, CommitError},
 };
 
 /// Time since any fixed moment.
 pub type Time = Duration;
+
+/// A client's link, for as long as it lasts.
+pub type ClientId = u64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -62,6 +70,9 @@ pub enum Event {
     Stop,
     /// The answer to the last [`Effect::Commit`].
     Committed(Result<(), CommitError>),
+    Ask(ClientId, Ask),
+    /// The answer to the last [`Effect::Record`].
+    Recorded(Result<(), CommitError>),
     Deadline,
 }
 
@@ -75,6 +86,11 @@ pub enum Effect {
     Notify(Notice),
     /// The job is over, for now or for good, and another may start.
     End(Ending),
+    /// Makes changes to the ledger durable. Never issued while another is unanswered.
+    Record(Arc<Changes>),
+    Reply(ClientId, Reply),
+    /// This coordinator cannot go on, though another may.
+    Quit(Error),
 }
 
 #[derive(Debug)]
@@ -117,21 +133,21 @@ pub struct Core {
     fence: Fence,
     members: Members,
     run: Option<Run>,
+    calls: Calls,
     next_check: Time,
 }
 
 impl Core {
-    pub fn new(settings: Settings, term: u64) -> Self {
+    pub fn new(settings: Settings, term: u64, ledger: Ledger) -> Self {
         let fence = Fence { term, generation: 0 };
-        Self { settings, fence, members: Members::default(), run: None, next_check: Time::ZERO }
+        let (members, calls) = (Members::default(), Calls::new(ledger));
+        Self { settings, fence, members, run: None, calls, next_check: Time::ZERO }
     }
 
     /// When to deliver [`Event::Deadline`].
     pub fn deadline(&self) -> Time {
-        self.run
-            .as_ref()
-            .and_then(Run::deadline)
-            .map_or(self.next_check, |run| run.min(self.next_check))
+        let others = [self.run.as_ref().and_then(Run::deadline), self.calls.deadline()];
+        others.into_iter().flatten().fold(self.next_check, Time::min)
     }
 
     /// The running job's state, with the spans that are in but not yet durable.
@@ -151,7 +167,7 @@ impl Core {
     pub fn handle(&mut self, now: Time, event: Event) -> Vec<Effect> {
         self.notice_own_absence(now);
         let mut effects = Vec::new();
-        let Self { settings, fence, members, run, next_check } = self;
+        let Self { settings, fence, members, run, calls, next_check } = self;
         let cx = &mut Context { now, settings, fence, members, effects: &mut effects };
         match event {
             Event::Pulse(pulse) => {
@@ -170,11 +186,13 @@ impl Core {
                 }
             }
             Event::Report(worker, report) => {
-                if let (true, Some(run)) = (cx.members.hear(now, worker, &report), run.as_mut()) {
-                    run.receive(cx, worker, report);
+                match (cx.members.hear(now, worker, &report), report, run.as_mut()) {
+                    (true, Report::Returned(returned), _) => calls.returned(worker, returned),
+                    (true, report, Some(run)) => run.receive(cx, worker, report),
+                    _ => {}
                 }
             }
-            Event::LinkBroken(worker) => remove(cx, run, worker, "was lost"),
+            Event::LinkBroken(worker) => remove(cx, run, calls, worker, "was lost"),
             Event::Start { submission, state, commits } => {
                 run.get_or_insert_with(|| Run::new(cx, submission, *state, commits));
             }
@@ -182,10 +200,12 @@ impl Core {
             Event::Committed(result) => {
                 run.iter_mut().for_each(|run| run.committed(cx, result.clone()))
             }
+            Event::Ask(link, ask) => calls.ask(link, ask),
+            Event::Recorded(answer) => calls.recorded(cx, answer),
             Event::Deadline if now >= *next_check => {
                 *next_check = now + cx.settings.pulse_interval();
                 for (worker, name) in cx.members.silent(now, cx.settings.heartbeat_timeout) {
-                    remove(cx, run, worker, "stopped answering");
+                    remove(cx, run, calls, worker, "stopped answering");
                     cx.notify(Notice::Silent(name));
                 }
                 run.iter_mut().for_each(|run| run.watch(cx));
@@ -196,19 +216,27 @@ impl Core {
             *run = None;
             cx.effects.push(Effect::End(ending));
         }
+        calls.advance(cx, &|worker| run.as_ref().is_some_and(|run| run.needs(worker)));
         for worker in cx.members.draining() {
-            if run.as_ref().is_none_or(|run| !run.needs(worker)) {
+            if !calls.needs(worker) && run.as_ref().is_none_or(|run| !run.needs(worker)) {
                 cx.send(worker, Command::Dismiss);
-                remove(cx, run, worker, "left");
+                remove(cx, run, calls, worker, "left");
             }
         }
         effects
     }
 }
 
-fn remove(cx: &mut Context<'_>, run: &mut Option<Run>, worker: WorkerId, what_happened: &str) {
+fn remove(
+    cx: &mut Context<'_>,
+    run: &mut Option<Run>,
+    calls: &mut Calls,
+    worker: WorkerId,
+    what_happened: &str,
+) {
     cx.effects.push(Effect::Disconnect(worker));
-    if let (Some(member), Some(run)) = (cx.members.remove(worker), run) {
-        run.lose(cx, worker, &format!("{} {what_happened}", member.hello.name));
-    }
+    let Some(member) = cx.members.remove(worker) else { return };
+    let cause = format!("{} {what_happened}", member.hello.name);
+    calls.lose(worker, &cause);
+    run.iter_mut().for_each(|run| run.lose(cx, worker, &cause));
 }

@@ -1,5 +1,7 @@
 //! One running job: what each event does to it, and when it is over.
 
+use std::collections::BTreeSet;
+
 use croton_graph::{Error, ErrorKind, Result, error};
 use croton_proto::{
     Command, Fence, Need, Notice, Progress, Report, Slice, Submission, Values, Wanted, WorkerId,
@@ -20,6 +22,7 @@ use crate::{
 
 pub(super) struct Run {
     submission: Submission,
+    custom_ops: BTreeSet<String>,
     state: State,
     commits: Commits,
     pace: Pace,
@@ -41,6 +44,7 @@ impl Run {
         let mut run = Self {
             commits: Commits::new(submission.id.clone(), cx.fence.term, commits, cx.now),
             pace: Pace::new(&submission.job, cx.settings.commit_interval),
+            custom_ops: submission.job.custom_ops(),
             submission,
             state,
             placement: Placement::default(),
@@ -129,7 +133,7 @@ impl Run {
                 self.recover(cx, &failed.error.message);
             }
             Report::Failed(failed) => self.fail(cx, failed.error),
-            Report::Hello(_) | Report::Drain => {}
+            Report::Hello(_) | Report::Returned(_) | Report::Drain => {}
         }
     }
 
@@ -182,6 +186,14 @@ impl Run {
 
     /// Does whatever has become possible, and says if the job is over.
     pub(super) fn advance(&mut self, cx: &mut Context<'_>) -> Option<Ending> {
+        let mut available = cx.members.available(cx.now, cx.settings.heartbeat_timeout);
+        // Once the job has started, a newcomer without its ops is only left out.
+        let lack = available.iter().find_map(|&worker| cx.members.lack(worker, &self.custom_ops));
+        if let Some(error) = lack.filter(|_| self.counted_until.is_none()) {
+            self.fail(cx, error);
+        }
+        available.retain(|&worker| cx.members.lack(worker, &self.custom_ops).is_none());
+
         let cut_short = self.stopping || self.failure.is_some();
         if cut_short && self.commits.is_refused() {
             let error =
@@ -194,7 +206,6 @@ impl Run {
         let wanted = nothing_to_come || self.commits.is_due(cx.now, span_time);
         self.commits.advance(cx, &self.state, wanted);
 
-        let available = cx.members.available(cx.now, cx.settings.heartbeat_timeout);
         let released = self.recovery.release(cx.now, available.len() >= self.submission.workers);
         if let Some(at) = next.filter(|_| released && !self.commits.is_behind(cx.now, span_time)) {
             self.counted_until.get_or_insert(cx.now);
@@ -223,7 +234,7 @@ fn span_of(report: &Report) -> Option<(Fence, u64)> {
         Report::Ended(ended) => Some((ended.fence, ended.span)),
         Report::Result(result) => Some((result.fence, result.span)),
         Report::Failed(failed) => Some((failed.fence, failed.span)),
-        Report::Hello(_) | Report::Drain => None,
+        Report::Hello(_) | Report::Returned(_) | Report::Drain => None,
     }
 }
 

@@ -16,12 +16,15 @@ use croton_graph::{Array, Error, Result, ensure, error, job::Job};
 use croton_proto::Pass;
 
 use super::{
-    Commit, CommitError, Loaded, Store,
+    Commit, CommitError, LedgerFile, Loaded, Store,
     log::Log,
     record::StateRecord,
     tensor_file::{self, TensorFile},
 };
-use crate::state::{Chunk, CommitId, State};
+use crate::{
+    ledger::{Changes, Ledger},
+    state::{Chunk, CommitId, State},
+};
 
 const LOG: &str = "log.sqlite";
 const JOBS: &str = "jobs";
@@ -77,6 +80,22 @@ fn unusable(folder: &Path, cause: &io::Error) -> Error {
         _ => "",
     };
     error!(Data, "cannot use the state folder {}: {cause}{remedy}", folder.display())
+}
+
+fn refusal(folder: &Path, cause: &io::Error) -> CommitError {
+    match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            CommitError::DiskFull(folder.display().to_string())
+        }
+        _ => CommitError::Other(unusable(folder, cause)),
+    }
+}
+
+impl LedgerFile {
+    /// Makes the changes durable, all of them or none.
+    pub fn record(&mut self, changes: &Changes) -> Result<(), CommitError> {
+        self.write(changes).map_err(|cause| refusal(self.folder(), &cause))
+    }
 }
 
 pub struct DiskStore {
@@ -187,6 +206,16 @@ impl Store for DiskStore {
         self.log.term()
     }
 
+    fn ledger(&mut self) -> Result<(Ledger, Option<LedgerFile>)> {
+        let open = || {
+            let mut file = LedgerFile::new(&self.folder, &self.folder.join(LOG), self.term())?;
+            let mut ledger = Ledger::default();
+            ledger.restore(file.read()?);
+            Ok((ledger, Some(file)))
+        };
+        open().map_err(|cause| unusable(&self.folder, &cause))
+    }
+
     fn load(&mut self, id: &str, job: &Job) -> Result<Loaded> {
         let plain = !id.is_empty()
             && id.len() <= 128
@@ -221,12 +250,7 @@ impl Store for DiskStore {
     }
 
     fn commit(&mut self, job: &Job, commit: &Commit) -> Result<(), CommitError> {
-        self.write(job, commit).map_err(|cause| match cause.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                CommitError::DiskFull(self.folder.display().to_string())
-            }
-            _ => CommitError::Other(unusable(&self.folder, &cause)),
-        })?;
+        self.write(job, commit).map_err(|cause| refusal(&self.folder, &cause))?;
         self.tidy(&commit.job);
         Ok(())
     }

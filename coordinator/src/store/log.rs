@@ -26,7 +26,7 @@ const SCHEMA: &str = "
         record BLOB NOT NULL, blake3 BLOB NOT NULL, PRIMARY KEY (job, number)
     ) STRICT;";
 
-fn io_error(cause: rusqlite::Error) -> io::Error {
+pub(super) fn io_error(cause: rusqlite::Error) -> io::Error {
     let kind = match cause.sqlite_error_code() {
         Some(ErrorCode::DiskFull) => io::ErrorKind::StorageFull,
         Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => io::ErrorKind::InvalidData,
@@ -35,24 +35,31 @@ fn io_error(cause: rusqlite::Error) -> io::Error {
     io::Error::new(kind, cause)
 }
 
-fn checked<T: serde::de::DeserializeOwned>(record: &[u8], checksum: &[u8]) -> io::Result<T> {
+pub(super) fn checked<T: serde::de::DeserializeOwned>(
+    record: &[u8],
+    checksum: &[u8],
+) -> io::Result<T> {
     if blake3::hash(record).as_bytes() != checksum {
         return Err(io::Error::new(io::ErrorKind::InvalidData, "its record fails its checksum"));
     }
     decode(record)
 }
 
-/// The number of the job's last commit. Fails unless `term` is still the folder's, since a network
-/// file system can lose the lock without a word.
-fn last_commit(log: &Connection, term: u64, job: &str) -> io::Result<u64> {
-    let standing = "SELECT term, (SELECT coalesce(max(number), 0) FROM commits WHERE job = ?)
-        FROM coordinator";
-    let (current, last): (i64, i64) =
-        log.query_row(standing, [job], |row| Ok((row.get(0)?, row.get(1)?))).map_err(io_error)?;
-    if current as u64 != term {
+/// Fails unless `term` is still the folder's, since a network file system can lose the lock without
+/// a word.
+pub(super) fn check_term(log: &Connection, term: u64) -> io::Result<()> {
+    let current = log.query_row("SELECT term FROM coordinator", [], |row| row.get::<_, i64>(0));
+    if current.map_err(io_error)? as u64 != term {
         return Err(io::Error::other("another coordinator has taken it over"));
     }
-    Ok(last as u64)
+    Ok(())
+}
+
+/// The number of the job's last commit, if `term` is still the folder's.
+fn last_commit(log: &Connection, term: u64, job: &str) -> io::Result<u64> {
+    check_term(log, term)?;
+    let last = "SELECT coalesce(max(number), 0) FROM commits WHERE job = ?";
+    Ok(log.query_row(last, [job], |row| row.get::<_, i64>(0)).map_err(io_error)? as u64)
 }
 
 fn check_follows(log: &Connection, term: u64, commit: &Commit) -> io::Result<()> {

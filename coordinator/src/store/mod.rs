@@ -1,6 +1,7 @@
 //! Where commits are kept: in a state folder, or in memory.
 
 mod disk;
+mod ledger_file;
 mod log;
 mod memory;
 mod record;
@@ -9,9 +10,13 @@ mod tensor_file;
 use croton_graph::{Array, Error, Result, job::Job};
 use croton_proto::Pass;
 pub use disk::DiskStore;
+pub use ledger_file::LedgerFile;
 pub use memory::MemoryStore;
 
-use crate::state::{Chunk, CommitId, State};
+use crate::{
+    ledger::Ledger,
+    state::{Chunk, CommitId, State},
+};
 
 /// Variables, accumulators, metrics, written rows and the position in the data, as one.
 #[derive(Debug)]
@@ -49,6 +54,11 @@ pub struct Loaded {
 pub trait Store: Send {
     /// Greater than that of every earlier opening of this store.
     fn term(&self) -> u64;
+
+    /// The ledger as it was left, and where its changes go, unless they need go nowhere.
+    fn ledger(&mut self) -> Result<(Ledger, Option<LedgerFile>)> {
+        Ok((Ledger::default(), None))
+    }
 
     fn load(&mut self, id: &str, job: &Job) -> Result<Loaded>;
 

@@ -65,7 +65,7 @@ impl Monitor {
     pub fn new(settings: Settings, term: u64) -> Self {
         let (members, draining, next_span) = Default::default();
         Self {
-            core: Core::new(settings, term),
+            core: Core::new(settings, term, Default::default()),
             settings,
             term,
             members,
@@ -140,6 +140,7 @@ impl Monitor {
     /// Says whether the event is a report about a span that its sender does not owe.
     fn note_event(&mut self, now: Time, event: &Event) -> bool {
         match event {
+            Event::Ask(..) | Event::Recorded(_) => panic!("nobody asks"),
             Event::Report(worker, report) => return self.note_report(*worker, report),
             Event::Start { state, commits, .. } => {
                 self.job = Some(Watched {
@@ -183,6 +184,7 @@ impl Monitor {
                 self.draining.extend(self.members.contains_key(&worker).then_some(worker));
                 return false;
             }
+            Report::Returned(_) => panic!("model workers run no calls"),
             Report::Need(need) => (need.fence, need.span),
             Report::Ended(ended) => (ended.fence, ended.span),
             Report::Result(result) => (result.fence, result.span),
@@ -207,7 +209,7 @@ impl Monitor {
                 oracle.check_commit(commit);
                 self.check_commit(now, commit);
             }
-            Effect::Notify(_) => {}
+            Effect::Notify(_) | Effect::Record(_) | Effect::Reply(..) | Effect::Quit(_) => {}
             Effect::End(ending) => self.check_ending(ending, oracle),
         }
     }
@@ -230,7 +232,7 @@ impl Monitor {
                 assert!(self.draining.contains(&worker), "a worker was dismissed unasked");
                 assert!(spans.is_empty(), "a worker was dismissed with a span out");
             }
-            Command::Welcome(_) | Command::Load(_) | Command::Values(_) => {}
+            Command::Welcome(_) | Command::Load(_) | Command::Values(_) | Command::Call(_) => {}
         }
     }
 

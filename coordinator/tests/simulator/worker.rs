@@ -111,7 +111,10 @@ impl Worker {
         self.link = network.dial(self.process);
         let Some(link) = self.link else { return self.dial_soon(network) };
         let (name, address) = (format!("worker {}", self.process), self.process.to_string());
-        network.report(link, Report::Hello(Hello { name, address, device: "model".into() }));
+        network.report(
+            link,
+            Report::Hello(Hello { name, address, device: "model".into(), ops: Vec::new() }),
+        );
     }
 
     fn beat(&mut self, network: &mut Network, link: LinkId) {
@@ -137,6 +140,7 @@ impl Worker {
             }
             Command::Values(values) => self.engine.receive_values(network, values),
             Command::Abort(fence) => self.engine.advance(fence),
+            Command::Call(_) => panic!("nobody asked"),
             Command::Dismiss => self.exit(network),
         }
     }

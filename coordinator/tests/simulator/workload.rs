@@ -149,7 +149,11 @@ fn phase(
     outputs.extend((0..files).map(|file| (Role::Write(file), row.clone())));
     let (roles, outputs): (Vec<_>, Vec<_>) = outputs.into_iter().unzip();
 
-    let sum = |name: &str| Accumulator { name: name.into(), statistic: Statistic::Sum };
+    let sum = |name: &str| Accumulator {
+        name: name.into(),
+        statistic: Statistic::Sum,
+        keeps_summary: false,
+    };
     let phase = Phase {
         when: random.pick(&[When::Start, When::Epoch, When::Epoch, When::Epoch, When::End]),
         dataset: index,

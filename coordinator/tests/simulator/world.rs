@@ -243,6 +243,7 @@ impl World {
                 Effect::Notify(Notice::Silent(_)) => _ = self.sights.insert(Sight::SilentWorker),
                 Effect::Notify(_) => {}
                 Effect::End(ending) => self.end(&job, ending),
+                Effect::Record(_) | Effect::Reply(..) | Effect::Quit(_) => panic!("nobody asked"),
             }
         }
     }

@@ -17,7 +17,9 @@ pub(super) fn common_shape(op: &str, shapes: &[&[Len]]) -> Result<Vec<Len>> {
     let mut common = vec![Len::new(1); rank];
     for shape in shapes {
         for (common, len) in common.iter_mut().rev().zip(shape.iter().rev()) {
-            if common.is_one() {
+            // A known length says more than one that is left open.
+            let settles = !len.is_one() && len.as_constant().is_some() && len.may_equal(common);
+            if common.is_one() || settles {
                 *common = len.clone();
             }
             let fits = len.is_one() || len.may_equal(common);

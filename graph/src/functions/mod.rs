@@ -17,8 +17,10 @@ mod loss;
 mod model;
 mod random;
 mod reduction;
-pub(crate) mod rewrite;
+pub mod rewrite;
 mod shape;
+mod state;
+mod statistics;
 mod term;
 mod unary;
 
@@ -36,6 +38,7 @@ pub use model::*;
 pub use random::*;
 pub use reduction::*;
 pub use shape::*;
+pub use state::{RunningUpdate, StateUpdate};
 pub use term::{Term, float_dtype, promote};
 pub use unary::*;
 
@@ -45,6 +48,7 @@ pub(crate) fn register_all(registry: &mut Registry) {
     arithmetic::register(registry.section("Arithmetic, comparison and logic"));
     unary::register(registry.section("Functions of one element"));
     reduction::register(registry.section("Reductions"));
+    statistics::register(registry.section("Statistics"));
     shape::register(registry.section("Shapes"));
     indexing::register(registry.section("Indexing"));
     linalg::register(registry.section("Products"));

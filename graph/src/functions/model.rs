@@ -6,12 +6,12 @@ use std::{
 };
 
 use super::{
-    Term,
+    RunningUpdate, StateUpdate, Term,
     rewrite::{Rewriter, inputs_of, needs_batch},
 };
 use crate::{
-    Array, DType, Expr, Operand, Result, TensorType, autodiff, ensure, error,
-    limits::MAX_BUILD_WORK, ops::Input, philox, registry::define_ops,
+    Array, DType, Expr, Len, Operand, Result, TensorType, autodiff, ensure, error,
+    limits::MAX_BUILD_WORK, ops::Input, philox, registry::define_ops, show_shape,
 };
 
 /// A shared variable.
@@ -24,15 +24,8 @@ pub struct Declared {
     pub initial: Expr,
     /// False for a running statistic, which no optimizer may touch.
     pub is_trainable: bool,
-}
-
-/// `variable = decay * variable + addend`, in each step of a training phase that computes `cause`.
-#[derive(Clone, Debug)]
-pub struct RunningUpdate {
-    pub variable: Expr,
-    pub cause: Expr,
-    pub decay: f64,
-    pub addend: Expr,
+    /// Whether it belongs to one use of a stateful op.
+    pub is_state: bool,
 }
 
 /// Starting values by name, which replace those that variables are declared with.
@@ -49,7 +42,11 @@ pub struct Model {
     starts: Starts,
     variables: Vec<Declared>,
     positions: HashMap<String, usize>,
-    running_updates: Vec<RunningUpdate>,
+    pub(super) running_updates: Vec<RunningUpdate>,
+    pub(super) state_updates: Vec<StateUpdate>,
+    /// The variable that stands for each name that an op asks for, where the two differ.
+    aliases: HashMap<String, String>,
+    stateful_uses: usize,
     site: String,
     draws: HashMap<String, u64>,
     work: usize,
@@ -70,8 +67,10 @@ impl Model {
         self.positions.get(name).map(|&position| &self.variables[position])
     }
 
-    pub fn running_updates(&self) -> &[RunningUpdate] {
-        &self.running_updates
+    /// Has the next op use these variables under the names that it would ask for if it were the
+    /// model's first.
+    pub fn alias(&mut self, aliases: HashMap<String, String>) {
+        (self.aliases, self.stateful_uses) = (aliases, 0);
     }
 
     /// Names the place that the next random keys belong to, so that a draw added in one place
@@ -144,7 +143,9 @@ impl Model {
             "`{name}` would be {ty}, but a variable cannot depend on the batch's length; give \
              the input an axis of features, as `x[:, None]` does"
         );
-        let Some(Declared { value, .. }) = self.variable(name) else {
+        let Some(Declared { value, .. }) =
+            self.variable(self.aliases.get(name).map_or(name, |own| own))
+        else {
             return self.declare(name, initial, is_trainable);
         };
         ensure!(
@@ -157,6 +158,30 @@ impl Model {
         Ok(value.clone())
     }
 
+    /// The variables of one use of a stateful op.
+    pub fn state(&mut self, op: &str, starts: Vec<Expr>) -> Result<Vec<Expr>> {
+        let user = self.stateful_uses;
+        self.stateful_uses += usize::from(!starts.is_empty());
+        let variables = starts.into_iter().enumerate().map(|(part, initial)| {
+            let (asked, ty) = (format!("{op}-{user}.{part}"), initial.ty());
+            let is_fixed = !ty.shape.iter().any(Len::depends_on_batch);
+            ensure!(is_fixed, Shape, "{op} cannot keep a {ty} state; reduce over the rows first");
+            let name = self.aliases.get(&asked).cloned().unwrap_or(asked);
+            let Some(Declared { value, .. }) = self.variable(&name) else {
+                let initial = self.start_of(&name, initial)?;
+                let value = self.adopt(&name, initial, false)?;
+                self.variables.last_mut().into_iter().for_each(|new| new.is_state = true);
+                return Ok(value);
+            };
+            let (old, new) = (show_shape(value.shape()), show_shape(&ty.shape));
+            let fits = value.rank() == ty.rank()
+                && value.shape().iter().zip(&ty.shape).all(|(a, b)| a.may_equal(b));
+            ensure!(fits, Shape, "{op} needs the shape of its first call, {old}, but got {new}");
+            Ok(value.clone())
+        });
+        variables.collect()
+    }
+
     fn declare(&mut self, name: &str, initial: Expr, is_trainable: bool) -> Result<Expr> {
         let is_word = |part: &str| {
             !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || matches!(c, '_' | '-'))
@@ -166,10 +191,18 @@ impl Model {
             Value,
             "{name:?} cannot name a variable: use letters, digits, `_` and `-`, with dots between"
         );
-        let initial = match self.starts.get(name).filter(|start| can_start(start, initial.ty())) {
-            Some(start) => Expr::constant(start.cast(initial.dtype()))?,
-            None => initial,
-        };
+        self.adopt(name, self.start_of(name, initial)?, is_trainable)
+    }
+
+    fn start_of(&self, name: &str, own: Expr) -> Result<Expr> {
+        match self.starts.get(name).filter(|start| can_start(start, own.ty())) {
+            Some(start) => Expr::constant(start.cast(own.dtype())),
+            None => Ok(own),
+        }
+    }
+
+    /// Declares a variable whose name and starting value are already settled.
+    pub fn adopt(&mut self, name: &str, initial: Expr, is_trainable: bool) -> Result<Expr> {
         let value = Expr::input(Input::Variable(name.into()), initial.ty().clone())?;
         self.positions.insert(name.into(), self.variables.len());
         self.variables.push(Declared {
@@ -177,12 +210,9 @@ impl Model {
             value: value.clone(),
             initial,
             is_trainable,
+            is_state: false,
         });
         Ok(value)
-    }
-
-    pub fn add_running_update(&mut self, update: RunningUpdate) {
-        self.running_updates.push(update);
     }
 }
 

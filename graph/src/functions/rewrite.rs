@@ -13,7 +13,7 @@ use crate::{
 
 /// Rebuilds expressions so that each input appears once, and a choice that a constant decides
 /// keeps only the side that it takes. What several of them share stays shared.
-pub(crate) struct Rewriter<'a> {
+pub struct Rewriter<'a> {
     replace: &'a dyn Fn(&Input) -> Option<Expr>,
     inputs: BTreeMap<Input, Expr>,
     built: HashMap<u64, Vec<Expr>>,
@@ -22,7 +22,7 @@ pub(crate) struct Rewriter<'a> {
 }
 
 impl<'a> Rewriter<'a> {
-    pub(crate) fn new(replace: &'a dyn Fn(&Input) -> Option<Expr>) -> Self {
+    pub fn new(replace: &'a dyn Fn(&Input) -> Option<Expr>) -> Self {
         Self { replace, inputs: BTreeMap::new(), built: HashMap::new(), decided: HashMap::new() }
     }
 
@@ -43,11 +43,11 @@ impl<'a> Rewriter<'a> {
         pending
     }
 
-    pub(crate) fn rebuild_one(&mut self, root: &Expr) -> Result<Expr> {
+    pub fn rebuild_one(&mut self, root: &Expr) -> Result<Expr> {
         Ok(self.rebuild(std::slice::from_ref(root))?.remove(0))
     }
 
-    pub(crate) fn rebuild(&mut self, roots: &[Expr]) -> Result<Vec<Expr>> {
+    pub fn rebuild(&mut self, roots: &[Expr]) -> Result<Vec<Expr>> {
         for node in self.pending(roots).values() {
             let inputs: Vec<_> = node.inputs.iter().filter_map(|input| self.image(input)).collect();
             let holds = inputs.first().and_then(|first| self.decided.get(&first.id())).copied();
@@ -91,7 +91,7 @@ fn decide(expr: &Expr, first_input: Option<bool>) -> Option<bool> {
 }
 
 /// The inputs that `roots` depend on.
-pub(crate) fn inputs_of(roots: &[Expr]) -> BTreeMap<Input, Expr> {
+pub fn inputs_of(roots: &[Expr]) -> BTreeMap<Input, Expr> {
     let inputs = Expr::history(roots).into_iter().filter_map(|node| {
         node.op.as_input().map(|input| (input.clone(), Expr::outputs_of(node).remove(0)))
     });

@@ -181,8 +181,11 @@ impl JobSpec<'_> {
         let rows = self.datasets[dataset].rows;
         let by_size = (DEFAULT_BATCH_BYTES / row_bytes.max(1)).clamp(1, DEFAULT_BATCH_ROWS);
         let batch = spec.batch.unwrap_or(by_size).min(rows);
-        let accumulators = (spec.accumulate.iter())
-            .map(|(name, own)| Accumulator { name: name.clone(), statistic: own.statistic });
+        let accumulators = (spec.accumulate.iter()).map(|(name, own)| Accumulator {
+            name: name.clone(),
+            statistic: own.statistic,
+            keeps_summary: false,
+        });
         Ok(Phase {
             name: spec.name.clone(),
             when: spec.when,
@@ -229,7 +232,7 @@ impl JobSpec<'_> {
         let remedy = "accumulate it in a phase, and read that as `PHASE.NAME`";
         for (input, _) in Graph::new(&value)?.inputs() {
             match input {
-                Input::Variable(_) | Input::Step | Input::Epoch => {}
+                Input::Variable(_) | Input::Step | Input::Epoch | Input::Stream => {}
                 Input::Accumulator(name) => {
                     let has_run = self.phases.iter().enumerate().any(|(index, phase)| {
                         let is_named = |own: &String| **name == format!("{}.{own}", phase.name);
@@ -339,12 +342,7 @@ fn settle_graphs(job: &mut Job, precision: Precision) -> Result<()> {
     });
     let total = Len::new(steps.fold(0, u64::saturating_add).try_into().unwrap_or(i64::MAX));
     let symbol = total_steps_symbol();
-    let in_phases = job.phases.iter_mut().flat_map(|Phase { graph, after, .. }| {
-        [graph].into_iter().chain(after.as_mut().map(|after| &mut after.graph))
-    });
-    let initializers = job.variables.iter_mut().map(|variable| &mut variable.initializer);
-    let others = job.stop.iter_mut().chain(job.keep.as_mut().map(|keep| &mut keep.score));
-    for graph in in_phases.chain(initializers).chain(others) {
+    for graph in job.graphs_mut() {
         *graph = graph.bind(&|wanted| (*wanted == symbol).then(|| total.clone()))?;
         if !precision.is_full() {
             *graph = graph.with_precision(precision);

@@ -3,8 +3,10 @@
 mod accumulation;
 mod builder;
 mod counting;
+mod custom;
 mod data;
 mod file;
+mod measure;
 mod names;
 mod optimizer;
 mod phase;
@@ -100,6 +102,9 @@ pub enum Role {
 pub struct Accumulator {
     pub name: String,
     pub statistic: Statistic,
+    /// Whether the job's client gets the last pass's summary too, to merge with others.
+    #[serde(default)]
+    pub keeps_summary: bool,
 }
 
 /// Updates made once, at the end of a pass.

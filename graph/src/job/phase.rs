@@ -1,6 +1,6 @@
 //! What one batch of a phase computes.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Minimize, PhaseSpec,
@@ -103,8 +103,9 @@ impl PhaseSpec<'_> {
             check_rows(rows).under(&target.file).under("write")?;
             outputs.writes.push(settle(rows)?);
         }
-        if training {
-            self.add_running_updates(&mut rewriter, &mut outputs)?;
+        // An `update` of a running statistic takes precedence.
+        for (name, next) in self.model.implied_updates(&mut rewriter, &outputs.all(), training)? {
+            outputs.updates.entry(name).or_insert(next);
         }
         Ok(outputs)
     }
@@ -154,31 +155,6 @@ impl PhaseSpec<'_> {
             "this has no gradient with respect to any variable that the phase may train"
         );
         Ok(trained)
-    }
-
-    /// A layer that runs twice moves its statistics twice. An `update` of one takes precedence.
-    fn add_running_updates(
-        &self,
-        rewriter: &mut Rewriter<'_>,
-        outputs: &mut Outputs,
-    ) -> Result<()> {
-        let roots = outputs.all();
-        let computed: HashSet<_> = Expr::history(&roots).iter().map(|node| node.id).collect();
-        let mut running = BTreeMap::<String, Expr>::new();
-        for update in self.model.running_updates() {
-            let applies =
-                rewriter.image(&update.cause).is_some_and(|c| computed.contains(&c.id().0));
-            if let (true, Some(Input::Variable(name))) = (applies, update.variable.op().as_input())
-            {
-                let old = running.get(&**name).unwrap_or(&update.variable);
-                let kept = if update.decay == 1.0 { old.clone() } else { old.mul(update.decay)? };
-                running.insert(name.to_string(), kept.add(rewriter.rebuild_one(&update.addend)?)?);
-            }
-        }
-        for (name, next) in running {
-            outputs.updates.entry(name).or_insert(next);
-        }
-        Ok(())
     }
 }
 

@@ -158,8 +158,7 @@ impl<'a> Interpreter<'a> {
         let definition = self.host.registry.get(&call.op).at(call.op_span)?;
         let place = self.place(span);
         let mut context = Context { model: &mut self.model, load: self.host.load, target };
-        let result = definition.call(&mut context, call.positional, call.keywords, place);
-        result.map(Argument::Term).at(span)
+        definition.call(&mut context, call.positional, call.keywords, place).at(span)
     }
 
     fn operator(&mut self, op: &str, operands: &[Syntax], span: Span) -> Located<Argument> {

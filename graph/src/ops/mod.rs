@@ -3,6 +3,7 @@
 
 mod composite;
 mod convolution;
+mod custom;
 mod elementwise;
 mod index;
 mod matmul;
@@ -18,6 +19,9 @@ use std::sync::Arc;
 
 pub use composite::Composite;
 pub use convolution::{Convolution, ConvolutionForm};
+pub use custom::{
+    Attribute, Attributes, Custom, CustomDefinition, Linked, Unfilled, custom_op_id, guarded,
+};
 pub use elementwise::{BinaryOp, CompareOp, Elementwise, UnaryOp};
 pub use index::{Index, IndexLayout, Indexing};
 pub use matmul::Matmul;
@@ -127,6 +131,7 @@ families!(
     Pooling,
     Index,
     Composite,
+    Custom,
     Placed
 );
 
@@ -138,6 +143,14 @@ impl Op {
     pub fn as_input(&self) -> Option<&Input> {
         match self {
             Self::Source(Source::Input(input, _)) => Some(input),
+            _ => None,
+        }
+    }
+
+    /// The op, if it is a custom one with a fast form on the host.
+    pub fn as_native(&self) -> Option<&Custom> {
+        match self {
+            Self::Custom(op) if op.has_native() => Some(op),
             _ => None,
         }
     }
@@ -174,6 +187,7 @@ impl Op {
         match self {
             Self::Source(op) => op.restricted(part).into(),
             Self::Movement(op) => op.restricted(part).into(),
+            Self::Custom(op) => op.restricted(part).into(),
             // The others take their output's shape from their inputs.
             other => other.clone(),
         }

@@ -87,6 +87,16 @@ impl Deref for List {
     }
 }
 
+impl Argument {
+    /// What an op gave: the items of a list, or else the one value.
+    pub fn outputs(&self) -> &[Self] {
+        match self {
+            Self::List(list) => list,
+            only => std::slice::from_ref(only),
+        }
+    }
+}
+
 impl<T: Into<Term>> From<T> for Argument {
     fn from(term: T) -> Self {
         Self::Term(term.into())

@@ -1,13 +1,16 @@
 //! From arguments to the Rust types that functions take.
 
-use super::Argument;
+use super::{Argument, Takes};
 use crate::{
     DType, Error, Expr, Len, Result, ensure, error,
     functions::{Axes, Padding, Term},
     limits::{MAX_LENGTH_FORMULA, MAX_RANK, MAX_SYMBOLIC_AXES},
+    ops::Attribute,
 };
 
 pub trait FromArgument: Sized {
+    const TAKES: Takes = Takes::Constant;
+
     fn from_argument(argument: &Argument) -> Result<Self>;
 }
 
@@ -21,7 +24,7 @@ pub(super) fn check_lengths(lengths: &[Len]) -> Result<()> {
     ensure!(
         symbolic().count() <= MAX_SYMBOLIC_AXES,
         Limit,
-        "at most {MAX_SYMBOLIC_AXES} axes of a tensor may follow from the batch's length"
+        "at most {MAX_SYMBOLIC_AXES} axes of a tensor may follow from the batch's length, or be left open"
     );
     ensure!(
         symbolic().all(|len| len.to_string().len() <= MAX_LENGTH_FORMULA),
@@ -59,7 +62,15 @@ impl FromArgument for DType {
     }
 }
 
+impl FromArgument for Attribute {
+    fn from_argument(argument: &Argument) -> Result<Self> {
+        Self::of(argument)
+    }
+}
+
 impl FromArgument for Term {
+    const TAKES: Takes = Takes::TensorOrNumber;
+
     fn from_argument(argument: &Argument) -> Result<Self> {
         match argument {
             Argument::Term(term) => Ok(term.clone()),
@@ -70,12 +81,16 @@ impl FromArgument for Term {
 }
 
 impl FromArgument for Expr {
+    const TAKES: Takes = Takes::Tensor;
+
     fn from_argument(argument: &Argument) -> Result<Self> {
         Term::from_argument(argument)?.expr()
     }
 }
 
 impl<T: FromArgument> FromArgument for Option<T> {
+    const TAKES: Takes = T::TAKES;
+
     fn from_argument(argument: &Argument) -> Result<Self> {
         match argument {
             Argument::None => Ok(None),
@@ -85,6 +100,8 @@ impl<T: FromArgument> FromArgument for Option<T> {
 }
 
 impl<T: FromArgument> FromArgument for Vec<T> {
+    const TAKES: Takes = T::TAKES;
+
     fn from_argument(argument: &Argument) -> Result<Self> {
         let Argument::List(list) = argument else { return Err(expected("a list", argument)) };
         list.iter().map(T::from_argument).collect()

@@ -3,6 +3,7 @@
 
 mod argument;
 mod convert;
+mod custom;
 mod signature;
 mod suggest;
 
@@ -10,12 +11,13 @@ use std::{collections::HashMap, fmt::Write, sync::Arc};
 
 pub use argument::{Argument, List};
 pub use convert::{FromArgument, OneOrMore};
-pub use signature::{Bound, Parameter, Signature};
+pub use signature::{Bound, Parameter, Signature, Takes};
 pub use suggest::{one_of, suggestion};
 
 use crate::{
     Array, Origin, Result, error,
     functions::{self, Model, Term},
+    ops::CustomDefinition,
 };
 
 /// What an op may use besides its arguments.
@@ -27,7 +29,7 @@ pub struct Context<'a> {
     pub target: Option<&'a str>,
 }
 
-type Build = dyn Fn(&mut Context<'_>, &mut Bound<'_>) -> Result<Term> + Send + Sync;
+type Build = dyn Fn(&mut Context<'_>, &mut Bound<'_>) -> Result<Argument> + Send + Sync;
 
 #[derive(Clone)]
 pub struct Definition {
@@ -35,6 +37,7 @@ pub struct Definition {
     pub help: String,
     /// Its heading in the op reference.
     pub section: String,
+    custom: Option<Arc<CustomDefinition>>,
     build: Arc<Build>,
 }
 
@@ -46,14 +49,19 @@ impl Definition {
         positional: Vec<Argument>,
         keywords: Vec<(String, Argument)>,
         place: String,
-    ) -> Result<Term> {
+    ) -> Result<Argument> {
         let result = (self.build)(context, &mut self.signature.bind(positional, keywords)?)?;
-        finish(result, &self.signature.name, place)
+        for output in result.outputs() {
+            if let Argument::Term(term) = output {
+                finish(term.clone(), &self.signature.name, place.clone())?;
+            }
+        }
+        Ok(result)
     }
 }
 
 /// Checks the lengths of what the user's `op` made, and labels its nodes.
-pub(crate) fn finish(result: Term, op: &str, place: String) -> Result<Term> {
+pub fn finish(result: Term, op: &str, place: String) -> Result<Term> {
     match &result {
         Term::Weak(expr) | Term::Tensor(expr) => {
             convert::check_lengths(expr.shape())?;
@@ -77,7 +85,6 @@ impl Registry {
     pub fn standard() -> Self {
         let mut registry = Self::default();
         functions::register_all(&mut registry);
-        registry.section("Custom ops");
         registry
     }
 
@@ -94,9 +101,20 @@ impl Registry {
         help: &str,
         build: impl Fn(&mut Context<'_>, &mut Bound<'_>) -> Result<Term> + Send + Sync + 'static,
     ) {
-        let (name, section) = (signature.name.clone(), self.section.clone());
-        let definition =
-            Definition { signature, help: help.trim().into(), section, build: Arc::new(build) };
+        let section = self.section.clone();
+        let build: Arc<Build> =
+            Arc::new(move |context, arguments| build(context, arguments).map(Argument::Term));
+        self.insert(Definition {
+            signature,
+            help: help.trim().into(),
+            section,
+            custom: None,
+            build,
+        });
+    }
+
+    fn insert(&mut self, definition: Definition) {
+        let name = definition.signature.name.clone();
         match self.positions.get(&name) {
             Some(&position) => self.definitions[position] = definition,
             None => {
@@ -150,7 +168,8 @@ macro_rules! define_ops {
                 $crate::registry::Signature::new(
                     stringify!($name),
                     &[$(concat!(stringify!($parameter) $(, "=", stringify!($default))?)),*],
-                ),
+                )
+                .taking(&[$(<$Type as $crate::registry::FromArgument>::TAKES),*]),
                 concat!($($help),+),
                 |$context, arguments| {
                     $(let $parameter: $Type = arguments.take()?;)*

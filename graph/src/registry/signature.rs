@@ -5,11 +5,21 @@ use std::fmt;
 use super::{Argument, FromArgument, one_of};
 use crate::{Result, ensure, error, functions::Term};
 
+/// What a parameter is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Takes {
+    /// A tensor, or a list of them.
+    Tensor,
+    TensorOrNumber,
+    Constant,
+}
+
 #[derive(Clone, Debug)]
 pub struct Parameter {
     pub name: String,
     /// As it is spelt in the job language.
     pub default: Option<String>,
+    pub takes: Takes,
 }
 
 #[derive(Clone, Debug)]
@@ -30,11 +40,17 @@ fn literal(text: &str) -> Argument {
 impl Signature {
     /// Each parameter is a name, or `name=default`.
     pub fn new(name: &str, parameters: &[&str]) -> Self {
-        let parameters = parameters.iter().map(|&text| match text.split_once('=') {
-            Some((name, default)) => Parameter { name: name.into(), default: Some(default.into()) },
-            None => Parameter { name: text.into(), default: None },
+        let parameters = parameters.iter().map(|&text| {
+            let (name, default) = text.split_once('=').unzip();
+            let (name, default) = (name.unwrap_or(text).into(), default.map(String::from));
+            Parameter { name, default, takes: Takes::Constant }
         });
         Self { name: name.into(), parameters: parameters.collect() }
+    }
+
+    pub fn taking(mut self, kinds: &[Takes]) -> Self {
+        self.parameters.iter_mut().zip(kinds).for_each(|(own, takes)| own.takes = *takes);
+        self
     }
 
     pub fn bind(
@@ -63,10 +79,11 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parameters = self.parameters.iter().map(|Parameter { name, default }| match default {
-            Some(default) => format!("{name}={default}"),
-            None => name.clone(),
-        });
+        let parameters =
+            self.parameters.iter().map(|Parameter { name, default, .. }| match default {
+                Some(default) => format!("{name}={default}"),
+                None => name.clone(),
+            });
         write!(f, "{}({})", self.name, parameters.collect::<Vec<_>>().join(", "))
     }
 }

@@ -30,14 +30,15 @@ const CASES: &str = "
     l1_loss(a, 0.1); huber_loss(a, 0.1); linear(a, 2, 'fc'); layer_norm(a, name='n')
     batch_norm(a.T, 'n'); batch_norm(a.reshape([1, 2, 1, 3]), 'n')
     conv2d(a[None, None], 2, 2, name='c'); convolution(a[None, None], a[None, None], padding=1)
-    max_pool2d(a[None, None], 2, 1); avg_pool2d(a[None, None], 2, ceil_mode=True)";
+    max_pool2d(a[None, None], 2, 1); avg_pool2d(a[None, None], 2, ceil_mode=True)
+    cov(a.T); cov(a[0], ddof=0); example_wise_mean(a * a)";
 
 /// Their results are not floats, are steps, or depend on no float argument.
 const WITHOUT_GRADIENT: &str = "
     floor_divide equal not_equal less less_equal greater greater_equal bitwise_and bitwise_or
     bitwise_xor logical_and logical_or logical_xor logical_not invert sign floor ceil round isnan
     isinf isfinite any all argmin argmax one_hot zeros ones zeros_like ones_like arange eye load
-    shared stop_gradient embedding";
+    shared stop_gradient embedding histogram confusion";
 
 fn cases() -> impl Iterator<Item = &'static str> {
     CASES.split([';', '\n']).map(str::trim).filter(|case| !case.is_empty())

@@ -2,6 +2,7 @@
 
 mod cases;
 mod composites;
+mod custom;
 mod draw;
 mod edges;
 mod gradient;
@@ -60,6 +61,7 @@ primitives! {
     gather: Op::Index(Index::Gather(_)) => Rules(cases::gather),
     scatter_add: Op::Index(Index::ScatterAdd { .. }) => Rules(cases::scatter_add),
     composite: Op::Composite(_) => Rules(cases::composite),
+    custom: Op::Custom(_) => Own(custom::rules_come_from_the_definition),
     per_shard: Op::Placed(Placed::PerShard(_)) => Own(placed::shards_combine_in_the_fixed_tree),
     exchange: Op::Placed(Placed::Send { .. } | Placed::Receive { .. }) => Own(placed::tensors_cross),
 }

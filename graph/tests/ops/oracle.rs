@@ -33,7 +33,7 @@ pub fn evaluate(op: &Op, inputs: &[Array]) -> Vec<Array> {
         Op::Pooling(op) => windows::pool(op, &x),
         Op::Index(op) => index(op, &x[0], &x[1]),
         Op::Composite(op) => return composite(op, inputs),
-        Op::Placed(_) => panic!("{op:?} has tests of its own"),
+        Op::Placed(_) | Op::Custom(_) => panic!("{op:?} has tests of its own"),
     };
     vec![output.to_array()]
 }

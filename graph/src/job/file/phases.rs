@@ -4,15 +4,11 @@ use std::sync::Arc;
 
 use super::document::{Item, Value};
 use crate::{
-    Expr, Len, Origin, Result,
-    accumulator::Statistic,
-    error,
-    functions::{Axes, Model, Term},
-    job::{
-        Accumulation, Measure, Method, Minimize, Optimizer, PhaseSpec, When, WriteFormat, Written,
-    },
+    Expr, Origin, error,
+    functions::{Model, Term},
+    job::{Accumulation, Method, Minimize, Optimizer, PhaseSpec, When, WriteFormat, Written},
     language::{At, Call, Interpreter, Located, Syntax, parse_expression},
-    registry::{FromArgument, Signature, one_of},
+    registry::FromArgument,
 };
 
 const KEYS: &[&str] = &[
@@ -197,34 +193,9 @@ impl Reader<'_, '_> {
     }
 
     fn accumulation(&mut self, syntax: &Syntax) -> Located<Accumulation> {
-        let call = self.interpreter.arguments_of(syntax)?;
-        let ddof = 0;
-        let measures = [
-            ("count", Measure::Count),
-            ("sum", Measure::Of(Statistic::Sum)),
-            ("mean", Measure::Of(Statistic::Mean)),
-            ("var", Measure::Of(Statistic::Var { ddof })),
-            ("std", Measure::Of(Statistic::Std { ddof })),
-            ("min", Measure::Of(Statistic::Min)),
-            ("max", Measure::Of(Statistic::Max)),
-        ];
-        let op = call.op.clone();
-        let accumulation = match op.as_str() {
-            "cov" => cov(call),
-            "histogram" => histogram(call),
-            "confusion" => confusion(call),
-            _ => match measures.iter().find(|(name, _)| *name == op) {
-                Some(&(_, measure)) => accumulate(measure, call),
-                None => {
-                    let names = measures.iter().map(|(name, _)| *name);
-                    let remedy = one_of(&op, names.chain(["cov", "histogram", "confusion"]));
-                    let rule = "the outermost call names the accumulator";
-                    let error = error!(Value, "{rule}, and `{op}` is none{remedy}");
-                    return Err(error.at(call.op_span));
-                }
-            },
-        };
-        let accumulation = accumulation.at(syntax.span)?;
+        let Call { op, op_span, positional, keywords } = self.interpreter.arguments_of(syntax)?;
+        Accumulation::check_name(&op).at(op_span)?;
+        let accumulation = Accumulation::of_call(&op, positional, keywords).at(syntax.span)?;
         let origin = Arc::new(Origin { op, place: self.interpreter.place(syntax.span) });
         accumulation.parts.iter().for_each(|part| part.label(&origin));
         Ok(accumulation)
@@ -239,48 +210,6 @@ fn unnamed_target(file: String, item: &Item) -> Written {
         Some(name) if whole.is_table() => Written::column(whole.file, name, 0),
         _ => whole,
     }
-}
-
-fn cov(call: Call) -> Result<Accumulation> {
-    let signature = Signature::new(&call.op, &["x", "ddof=1"]);
-    let mut arguments = signature.bind(call.positional, call.keywords)?;
-    Accumulation::cov(&arguments.take()?, arguments.take()?)
-}
-
-fn histogram(call: Call) -> Result<Accumulation> {
-    let signature = Signature::new(&call.op, &["x", "bins", "low", "high"]);
-    let mut arguments = signature.bind(call.positional, call.keywords)?;
-    let (x, bins) = (arguments.take()?, arguments.take()?);
-    Accumulation::histogram(&x, bins, [arguments.take()?, arguments.take()?])
-}
-
-fn confusion(call: Call) -> Result<Accumulation> {
-    let signature = Signature::new(&call.op, &["y", "guess", "classes"]);
-    let mut arguments = signature.bind(call.positional, call.keywords)?;
-    Accumulation::confusion(&arguments.take()?, &arguments.take()?, arguments.take()?)
-}
-
-fn accumulate(mut measure: Measure, call: Call) -> Result<Accumulation> {
-    let parameters: &[_] = match measure {
-        Measure::Count => &["x=None", "axis=None", "skip_nan=False"],
-        Measure::Of(Statistic::Var { .. } | Statistic::Std { .. }) => {
-            &["x", "axis=None", "ddof=0", "skip_nan=False"]
-        }
-        Measure::Of(_) => &["x", "axis=None", "skip_nan=False"],
-    };
-    let signature = Signature::new(&call.op, parameters);
-    let mut arguments = signature.bind(call.positional, call.keywords)?;
-    let x = match measure {
-        Measure::Count => {
-            arguments.take::<Option<Expr>>()?.map_or_else(|| Expr::iota(Len::batch()), Ok)?
-        }
-        Measure::Of(_) => arguments.take()?,
-    };
-    let axes: Axes = arguments.take()?;
-    if let Measure::Of(Statistic::Var { ddof } | Statistic::Std { ddof }) = &mut measure {
-        *ddof = arguments.take()?;
-    }
-    Accumulation::new(measure, &x, &axes, arguments.take()?)
 }
 
 /// The phase's own name, or else its dataset's.

@@ -1,0 +1,215 @@
+//! Clients' questions about the ledger, in one serial order.
+//!
+//! A call reads its variables when it is sent to a worker, and locks those that it will change until
+//! it lands. So calls that share nothing run side by side, and the order of sending is a serial one.
+
+mod errands;
+mod replies;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+};
+
+use croton_graph::{Result, error};
+use croton_proto::{
+    WorkerId,
+    calls::{Answer, Ask, Call, Definition, Question, Reply, Returned},
+};
+
+use self::{errands::Errands, replies::Replies};
+use super::{ClientId, Context, Time};
+use crate::{ledger::Ledger, store::CommitError};
+
+/// Functions that are kept. A client registers a forgotten one again.
+const FUNCTIONS: usize = 4096;
+
+/// Whom a reply is for.
+#[derive(Clone)]
+struct Asker {
+    link: ClientId,
+    client: String,
+    sequence: u64,
+}
+
+struct Registered {
+    /// Never used again within a term.
+    number: u64,
+    definition: Definition,
+}
+
+#[derive(Default)]
+pub(super) struct Calls {
+    ledger: Ledger,
+    /// By client, and the client's own number.
+    functions: BTreeMap<(String, u64), Arc<Registered>>,
+    registrations: u64,
+    waiting: VecDeque<(Asker, Question)>,
+    errands: Errands,
+    replies: Replies,
+}
+
+impl Calls {
+    pub(super) fn new(ledger: Ledger) -> Self {
+        Self { ledger, ..Self::default() }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.replies.deadline()
+    }
+
+    pub(super) fn needs(&self, worker: WorkerId) -> bool {
+        self.errands.needs(worker)
+    }
+
+    pub(super) fn lose(&mut self, worker: WorkerId, cause: &str) {
+        self.errands.lose(worker, cause);
+    }
+
+    pub(super) fn ask(&mut self, link: ClientId, Ask { client, sequence, mut question }: Ask) {
+        if let Some(last) = self.ledger.last_reply(&client).filter(|last| last.sequence >= sequence)
+        {
+            let stale = || Err(error!(Value, "question {sequence} was answered long ago"));
+            let answer = if last.sequence == sequence { last.answer.clone() } else { stale() };
+            return self.replies.add(link, Reply { sequence, answer });
+        }
+        let waiting = self.waiting.iter_mut().map(|(asker, _)| asker);
+        let mut askers = waiting.chain(self.errands.askers());
+        if let Some(earlier) = askers.find(|own| own.sequence == sequence && own.client == client) {
+            earlier.link = link;
+            return;
+        }
+        drop(askers);
+        if let Question::Call(Call { function, definition, .. }) = &mut question
+            && let Some(definition) = definition.take()
+        {
+            if let Err(error) = definition.function.validate() {
+                return self.replies.add(link, Reply { sequence, answer: Err(error) });
+            }
+            self.register((client.clone(), *function), definition);
+        }
+        self.waiting.push_back((Asker { link, client, sequence }, question));
+    }
+
+    fn register(&mut self, key: (String, u64), definition: Definition) {
+        if self.functions.len() >= FUNCTIONS {
+            let oldest_kept = self.registrations - FUNCTIONS as u64 / 2;
+            self.functions.retain(|_, function| function.number > oldest_kept);
+        }
+        self.registrations += 1;
+        self.functions.insert(key, Arc::new(Registered { number: self.registrations, definition }));
+    }
+
+    pub(super) fn returned(&mut self, worker: WorkerId, returned: Returned) {
+        if let Some((asker, results)) = self.errands.land(worker, returned, &mut self.ledger) {
+            self.reply(asker, results.answer.map(Answer::Results), results.changed);
+        }
+    }
+
+    pub(super) fn recorded(&mut self, cx: &mut Context<'_>, answer: Result<(), CommitError>) {
+        self.replies.recorded(cx, answer);
+    }
+
+    fn reply(&mut self, asker: Asker, answer: Result<Answer>, changed: bool) {
+        let reply = Reply { sequence: asker.sequence, answer };
+        if changed && reply.answer.is_ok() {
+            self.ledger.keep_reply(&asker.client, reply.clone());
+        }
+        self.replies.add(asker.link, reply);
+    }
+
+    /// The names that a question reads or changes.
+    fn names(&self, asker: &Asker, question: &Question) -> Vec<String> {
+        match question {
+            Question::Declare(all) => all.iter().map(|(name, _)| name.clone()).collect(),
+            Question::Get(names) | Question::Remove(names) => names.clone(),
+            Question::Set { name, .. } => vec![name.clone()],
+            Question::Feed(feed, _) => vec![feed.name.clone()],
+            Question::Call(call) => {
+                let registered = self.functions.get(&(asker.client.clone(), call.function));
+                let function = registered.map(|registered| &registered.definition.function);
+                let names =
+                    function.into_iter().flat_map(|own| own.expects.keys().chain(own.writes()));
+                names.cloned().collect()
+            }
+            Question::Leave => Vec::new(),
+        }
+    }
+
+    /// Takes up every question that no call, and no earlier question, stands in the way of.
+    pub(super) fn advance(&mut self, cx: &mut Context<'_>, busy: &dyn Fn(WorkerId) -> bool) {
+        for (asker, error) in self.errands.send(cx, busy) {
+            self.reply(asker, Err(error), false);
+        }
+        let mut locked: BTreeSet<_> = self.errands.locked().cloned().collect();
+        for (asker, question) in std::mem::take(&mut self.waiting) {
+            let names = self.names(&asker, &question);
+            if names.iter().any(|name| locked.contains(name)) {
+                locked.extend(names);
+                self.waiting.push_back((asker, question));
+                continue;
+            }
+            let changes = matches!(question, Question::Set { .. } | Question::Feed(..));
+            if let Some(answer) = self.answer(&asker, question, &mut locked).transpose() {
+                self.reply(asker, answer, changes);
+            }
+        }
+        let refused = self.errands.send(cx, busy);
+        let frees_locks = !refused.is_empty();
+        refused.into_iter().for_each(|(asker, error)| self.reply(asker, Err(error), false));
+        if frees_locks {
+            return self.advance(cx, busy);
+        }
+        self.replies.advance(cx, &mut self.ledger);
+    }
+
+    /// Gives nothing for a call that is now under way.
+    fn answer(
+        &mut self,
+        asker: &Asker,
+        question: Question,
+        locked: &mut BTreeSet<String>,
+    ) -> Result<Option<Answer>> {
+        let ledger = &mut self.ledger;
+        Ok(Some(match question {
+            Question::Declare(all) => {
+                ledger.declare(&all)?;
+                Answer::Types(ledger.types(all.iter().map(|(name, _)| name))?)
+            }
+            Question::Get(names) => {
+                let entries = names.iter().map(|name| ledger.get(name).cloned());
+                Answer::Entries(entries.collect::<Result<_>>()?)
+            }
+            Question::Set { name, value, version } => {
+                Answer::Version(ledger.set(&name, value, version)?)
+            }
+            Question::Feed(feed, summary) => Answer::Version(ledger.feed(&feed, &summary)?),
+            Question::Remove(names) => {
+                for name in names {
+                    ledger.remove(&name);
+                    self.errands.forget(&name);
+                }
+                Answer::Done
+            }
+            Question::Leave => {
+                ledger.forget_client(&asker.client);
+                self.functions.retain(|(client, _), _| *client != asker.client);
+                Answer::Done
+            }
+            Question::Call(Call { function, arguments, .. }) => {
+                let Some(registered) = self.functions.get(&(asker.client.clone(), function)) else {
+                    return Ok(Some(Answer::Unregistered));
+                };
+                let function = &registered.definition.function;
+                let types = ledger.types(function.expects.keys())?;
+                if types != function.expects {
+                    return Ok(Some(Answer::Types(types)));
+                }
+                function.check_arguments(&arguments)?;
+                self.errands.add(asker.clone(), registered.clone(), arguments, ledger)?;
+                locked.extend(function.writes().cloned());
+                return Ok(None);
+            }
+        }))
+    }
+}

@@ -1,0 +1,111 @@
+//! The messages about a session's own variables, accumulators and functions. They travel as CBOR.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use croton_graph::{
+    Array, Error, Result, TensorType,
+    call::{Feed, Function, Holder},
+};
+use serde::{Deserialize, Serialize};
+
+/// A client has one question out at a time, and may ask it again on any link until it is answered.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ask {
+    pub client: String,
+    /// Rises with each of the client's questions, so that one that is asked again applies once.
+    pub sequence: u64,
+    pub question: Question,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Question {
+    /// Creates those that are missing, and leaves the others' values alone. Gives `Types`.
+    Declare(Vec<(String, Entry)>),
+    /// Gives `Entries`, all as they were at one moment.
+    Get(Vec<String>),
+    /// Gives `Version`. With a version, it applies only if that is still the current one.
+    Set {
+        name: String,
+        value: Vec<Array>,
+        version: Option<u64>,
+    },
+    /// Adds a summary to an accumulator. Gives `Version`.
+    Feed(Feed, Vec<Array>),
+    Call(Call),
+    Remove(Vec<String>),
+    /// Forgets the client and its functions.
+    Leave,
+}
+
+/// What a name stands for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub holder: Holder,
+    /// Rises with each change.
+    pub version: u64,
+    pub value: Vec<Array>,
+}
+
+impl Entry {
+    /// A variable's type, once it has a value.
+    pub fn ty(&self) -> Option<TensorType> {
+        self.value.first().filter(|_| matches!(self.holder, Holder::Variable { .. })).map(Array::ty)
+    }
+}
+
+/// Gives `Results`, or else `Unregistered` or `Types`, after which the client should try again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// The client's own number for the function.
+    pub function: u64,
+    /// Sent once, and again if the coordinator has forgotten it.
+    pub definition: Option<Definition>,
+    pub arguments: Vec<Array>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Definition {
+    pub function: Arc<Function>,
+    /// The worker's own, unless this names one.
+    pub linker: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reply {
+    pub sequence: u64,
+    pub answer: Result<Answer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Done,
+    Entries(Vec<Entry>),
+    Types(BTreeMap<String, Option<TensorType>>),
+    Version(u64),
+    Results(Vec<Array>),
+    Unregistered,
+}
+
+/// A call, as a worker runs it. It counts only on the link that it came on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Errand {
+    pub id: u64,
+    /// Whether to drop all functions and values first.
+    pub starts_over: bool,
+    /// Variables that no longer exist.
+    pub forget: Vec<String>,
+    pub function: u64,
+    /// Unless the worker has it.
+    pub definition: Option<Definition>,
+    /// The variables that the worker does not hold at their current versions.
+    pub values: Vec<(String, Array)>,
+    pub arguments: Vec<Array>,
+}
+
+/// All of the function's outputs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Returned {
+    pub id: u64,
+    pub outputs: Result<Vec<Array>, Error>,
+}

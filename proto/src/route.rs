@@ -1,0 +1,60 @@
+//! The way to a coordinator, be it in another process or in this one.
+
+use std::path::PathBuf;
+
+use croton_graph::{Result, error};
+use tokio::sync::mpsc;
+
+use crate::{
+    ClusterFile, Command, Link, Nothing, Notice, Pulse, Report, Request, Token,
+    grpc::{self, Arrival},
+    wire::Message,
+};
+
+/// Opening a link fails as `Interrupted` where trying again may help.
+#[derive(Clone)]
+pub enum Route {
+    /// A cluster file. It is read each time, since a restarted coordinator has another port.
+    File(PathBuf),
+    Within(mpsc::Sender<Arrival>),
+}
+
+impl Route {
+    /// The cluster's secret, unless it has no listener.
+    pub fn token(&self) -> Result<Option<Token>> {
+        match self {
+            Self::File(path) => Ok(Some(ClusterFile::read(path)?.token)),
+            Self::Within(_) => Ok(None),
+        }
+    }
+
+    async fn open<Out: Message, In: Message>(
+        &self,
+        method: &'static str,
+        arrival: fn(Link<In, Out>) -> Arrival,
+    ) -> Result<Link<Out, In>> {
+        match self {
+            Self::File(path) => {
+                let ClusterFile { address, token } = ClusterFile::read(path)?;
+                grpc::dial(&address, &token, method).await
+            }
+            Self::Within(arrivals) => {
+                let (near, far) = Link::pair();
+                let sent = arrivals.send(arrival(far)).await;
+                sent.map(|()| near).map_err(|_| error!(Value, "the coordinator has ended"))
+            }
+        }
+    }
+
+    pub async fn as_worker(&self) -> Result<Link<Report, Command>> {
+        self.open("/croton.internal.Coordinator/Work", Arrival::Worker).await
+    }
+
+    pub async fn for_pulses(&self) -> Result<Link<Pulse, Nothing>> {
+        self.open("/croton.internal.Coordinator/Beat", Arrival::Pulses).await
+    }
+
+    pub async fn as_client(&self) -> Result<Link<Request, Notice>> {
+        self.open("/croton.internal.Coordinator/Run", Arrival::Client).await
+    }
+}

@@ -1,0 +1,198 @@
+//! Keeps a coordinator and its workers running on this machine, and a link to the coordinator.
+
+use std::{
+    collections::BTreeMap, future::pending, path::PathBuf, process::ExitStatus, time::Duration,
+};
+
+use croton_coordinator::core::RECOVERY_BUDGET;
+use croton_graph::{Error, ErrorKind, Result, ensure};
+use croton_proto::{Link, Notice, Request, route::Route};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    Layout, Role,
+    children::{Children, News},
+};
+
+/// How long a coordinator may take to open its state folder.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a worker may take to find a coordinator that listens. One that is frozen never does,
+/// and a new coordinator does not know to miss it.
+const JOIN_PATIENCE: Duration = Duration::from_secs(10);
+/// Links that the coordinator may close without a word before it is replaced.
+const SILENT_LINKS: u32 = 3;
+
+pub enum Happening {
+    /// There is a new link, perhaps to a new coordinator.
+    Connected,
+    /// A worker has joined.
+    Joined,
+    Notice(Notice),
+    /// It stays dead unless it is [restarted](Keeper::restart).
+    Ended(Role, ExitStatus),
+}
+
+pub struct Keeper {
+    children: Children,
+    workers: usize,
+    link: Option<Link<Request, Notice>>,
+    dialing: JoinSet<Result<Link<Request, Notice>>>,
+    /// The children that are starting or rejoining, and when to give up on each.
+    ready_by: BTreeMap<Role, Instant>,
+    silent_links: u32,
+    workers_started: bool,
+    /// Of the coordinator, and of workers.
+    deaths_without_progress: [u32; 2],
+}
+
+/// Waits for the future, or forever if there is none.
+async fn if_any<T>(future: Option<impl Future<Output = T>>) -> T {
+    match future {
+        Some(future) => future.await,
+        None => pending().await,
+    }
+}
+
+impl Keeper {
+    /// The children run `program`, or else this process's own.
+    pub fn start(layout: &Layout, state: PathBuf, program: Option<PathBuf>) -> Result<Self> {
+        let mut keeper = Self {
+            children: Children::new(layout.clone(), state, program),
+            workers: layout.workers,
+            link: None,
+            dialing: JoinSet::new(),
+            ready_by: BTreeMap::new(),
+            silent_links: 0,
+            workers_started: false,
+            deaths_without_progress: [0; 2],
+        };
+        keeper.start_coordinator().map(|()| keeper)
+    }
+
+    /// Kills every child, and waits until they are gone.
+    pub async fn end(self) {
+        self.children.end().await;
+    }
+
+    /// Says whether there is a link that took the request.
+    pub fn post(&self, request: Request) -> bool {
+        self.link.as_ref().is_some_and(|link| link.outbox.post(request).is_ok())
+    }
+
+    pub fn note_progress(&mut self) {
+        self.deaths_without_progress = [0; 2];
+    }
+
+    pub fn kill(&mut self, role: Role) {
+        self.ready_by.remove(&role);
+        self.children.kill(role);
+    }
+
+    /// Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Result<Happening> {
+        loop {
+            // Workers are not late while there is no coordinator to join.
+            let next_due = (self.ready_by.get_key_value(&Role::Coordinator))
+                .or_else(|| self.ready_by.iter().min_by_key(|late| late.1))
+                .map(|(role, due)| (*role, *due));
+            let happening = tokio::select! {
+                biased;
+                notice = if_any(self.link.as_mut().map(|link| link.inbox.recv())) => self.hear(notice),
+                Some(news) = self.children.news.recv() => self.tend(news)?,
+                Some(Ok(link)) = self.dialing.join_next() => self.connect(link)?,
+                () = if_any(next_due.map(|(_, due)| sleep_until(due))) => {
+                    next_due.into_iter().for_each(|(role, _)| self.kill(role));
+                    None
+                }
+            };
+            if let Some(happening) = happening {
+                return Ok(happening);
+            }
+        }
+    }
+
+    /// Fails if processes keep dying with no progress in between.
+    pub fn restart(&mut self, role: Role, status: ExitStatus) -> Result<()> {
+        let (kind, peers) = if role == Role::Coordinator { (0, 1) } else { (1, self.workers) };
+        // A process that was asked to end has not crashed.
+        self.deaths_without_progress[kind] += u32::from(!status.success());
+        ensure!(
+            self.deaths_without_progress[kind] <= RECOVERY_BUDGET * peers as u32,
+            Interrupted,
+            "{role} keeps dying ({status}) with no progress in between. Look at the machine's memory \
+             and at any messages above, then run the job again to resume it"
+        );
+        if role == Role::Coordinator { self.start_coordinator() } else { self.start_worker(role) }
+    }
+
+    fn start_coordinator(&mut self) -> Result<()> {
+        (self.link, self.dialing, self.silent_links) = (None, JoinSet::new(), 0);
+        let everyone = (0..self.workers).map(Role::Worker).chain([Role::Coordinator]);
+        self.ready_by = everyone.map(|role| (role, Instant::now() + START_PATIENCE)).collect();
+        self.children.start(Role::Coordinator)
+    }
+
+    fn start_worker(&mut self, role: Role) -> Result<()> {
+        self.ready_by.insert(role, Instant::now() + JOIN_PATIENCE);
+        self.children.start(role)
+    }
+
+    fn dial(&mut self) {
+        let route = Route::File(self.children.cluster_file());
+        self.dialing.spawn(async move { route.as_client().await });
+    }
+
+    fn connect(&mut self, link: Result<Link<Request, Notice>>) -> Result<Option<Happening>> {
+        match link {
+            Ok(link) => self.link = Some(link),
+            // It is dead or frozen.
+            Err(Error { kind: ErrorKind::Interrupted, .. }) => self.kill(Role::Coordinator),
+            Err(error) => return Err(error),
+        }
+        Ok(self.link.as_ref().map(|_| Happening::Connected))
+    }
+
+    fn hear(&mut self, notice: Option<Notice>) -> Option<Happening> {
+        match &notice {
+            None if self.silent_links >= SILENT_LINKS => self.kill(Role::Coordinator),
+            None => self.dial(),
+            Some(Notice::Silent(name)) => {
+                let workers = (0..self.workers).map(Role::Worker);
+                workers.filter(|role| role.to_string() == *name).for_each(|role| self.kill(role));
+            }
+            Some(_) => {}
+        }
+        self.link.take_if(|_| notice.is_none());
+        self.silent_links = if notice.is_none() { self.silent_links + 1 } else { 0 };
+        notice.map(Happening::Notice)
+    }
+
+    fn tend(&mut self, news: News) -> Result<Option<Happening>> {
+        match news {
+            News::Ready(role @ Role::Worker(_)) => {
+                self.ready_by.remove(&role);
+                Ok(Some(Happening::Joined))
+            }
+            News::Ready(Role::Coordinator) => {
+                self.ready_by.remove(&Role::Coordinator);
+                self.ready_by.values_mut().for_each(|due| *due = Instant::now() + JOIN_PATIENCE);
+                if !std::mem::replace(&mut self.workers_started, true) {
+                    (0..self.workers)
+                        .try_for_each(|index| self.start_worker(Role::Worker(index)))?;
+                }
+                self.dial();
+                Ok(None)
+            }
+            News::Exited(role, status, Some(refusal))
+                if status.code() == Some(crate::cli::REFUSED.into()) =>
+            {
+                Err(Error::new(ErrorKind::Data, refusal)
+                    .within(format_args!("{role} cannot start")))
+            }
+            News::Exited(role, status, _) => Ok(Some(Happening::Ended(role, status))),
+        }
+    }
+}
