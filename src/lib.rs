@@ -1,12 +1,92 @@
-//! Croton runs tensor graphs over datasets on a cluster of processes, and gives the same bits on
-//! any number of workers, through the death of any of them.
+//! Croton runs tensor graphs over datasets on a cluster of processes, and gives the same bits on any
+//! number of workers, through the death of any of them.
+//!
+//! | to | use |
+//! |---|---|
+//! | compute on values | [`Tensor`], its operators, and [`op!`] |
+//! | keep state between calls | [`shared`], [`accumulator`], and a [`function`] of [`input`]s |
+//! | take gradients | [`grad`] |
+//! | train or take statistics over data | a [`Job`] of [`Phase`]s |
+//! | use worker processes | a [`Session`] from [`local`] |
+//! | add an op | [`CustomOp`] and [`Registry`] |
+//! | wire ops together by name | [`Network`] and [`Scope`] |
+//!
+//! ```
+//! use croton::{DType, function, grad, input, ndarray::Array2, shared};
+//!
+//! let w = shared([0.0, 0.0, 0.0])?;
+//! let x = input("x", DType::Float64, &[None, Some(3)]);
+//! let loss = (x.matmul(&w) - 1).pow(2).mean(..);
+//! let train = function(&[&x], &[&loss]).update(&w, &w - 0.1 * grad(&loss, &w)).build()?;
+//!
+//! let rows = Array2::<f64>::ones((4, 3));
+//! assert_eq!(train.call([&rows])?[0].item::<f64>()?, 1.0);
+//! assert!(train.call([&rows])?[0].item::<f64>()? < 0.2);
+//! # Ok::<(), croton::Error>(())
+//! ```
+//!
+//! Everything is synchronous and `Send + Sync`, but for the guards that tie a session or a scope to
+//! a thread, and works inside a tokio runtime of your own.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
 mod cli;
 mod footprint;
 mod launch;
+mod library;
 mod results;
+mod saved_job;
+
+use std::{process::ExitCode, sync::atomic::Ordering::Relaxed};
+
+pub use half::{bf16, f16};
+pub use library::{
+    array::Array,
+    buffer::Buffer,
+    custom::{Attributes, Backward, CustomOp, Length, Output, TensorType},
+    device::{Device, IntoDevice},
+    dtype::{DType, Element},
+    error::{Error, ErrorKind, Result},
+    function::{Function, FunctionBuilder, Linker, function},
+    job::{
+        Column, Job, JobBuilder, JobLoader, Optimizer, Outcome, Pass, Phase, Precision, Progress,
+        RunningJob, When, adam, adamw, sgd,
+    },
+    network::Network,
+    random::seed,
+    registry::{OpInfo, ParameterInfo, Registry},
+    scope::{Scope, ScopeGuard},
+    session::{LocalBuilder, Session, SessionGuard, local},
+    state::{
+        Accumulator, AccumulatorBuilder, IntoShared, Shared, SharedBuilder, accumulator, shared,
+    },
+    tensor::{
+        Axes, Call, Index, Initializer, Tensor, epoch, example_wise_mean, grad, grads, input, row,
+        step, total_steps, training,
+    },
+    value::Value,
+};
+pub use ndarray;
+pub use num_complex::Complex;
 
 /// Runs the `croton` command with this process's arguments.
-pub fn main() -> std::process::ExitCode {
-    cli::main(&croton_graph::registry::Registry::standard().into())
+pub fn main() -> ExitCode {
+    main_with(&Registry::default())
+}
+
+/// Runs the `croton` command with a registry's custom ops. A program whose `main` does only this is a
+/// full `croton` with those ops.
+pub fn main_with(registry: &Registry) -> ExitCode {
+    cli::main(&registry.shared())
+}
+
+/// Lets [`local`] start its processes from this very program, with a registry's custom ops.
+///
+/// Call it first thing in `main`. It returns at once, unless this process is one of those.
+pub fn host(registry: &Registry) {
+    if launch::is_child() {
+        std::process::exit(cli::run(&registry.shared()).into());
+    }
+    library::session::local::IS_HOST.store(true, Relaxed);
 }

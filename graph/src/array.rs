@@ -89,6 +89,12 @@ impl Array {
         with_element!(dtype, T => Ok(Self::new::<T>(shape, bytemuck::pod_collect_to_vec(&bytes))))
     }
 
+    /// For bytes that are known to be aligned, valid elements that fill the shape.
+    pub fn over(dtype: DType, shape: &[usize], bytes: Bytes) -> Self {
+        debug_assert_eq!(shape.iter().product::<usize>() * dtype.size(), bytes.len());
+        Self { dtype, shape: shape.into(), bytes }
+    }
+
     pub fn from_ndarray<T: Element>(array: ArrayViewD<'_, T>) -> Self {
         let elements =
             array.as_slice().map_or_else(|| array.iter().copied().collect(), <[T]>::to_vec);

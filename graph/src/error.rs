@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 /// What went wrong, for programs to branch on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum ErrorKind {
     /// Ranks or lengths do not fit the op.
     Shape,

@@ -16,6 +16,11 @@ impl Token {
         Ok(Self(blake3::Hash::from_bytes(secret).to_string()))
     }
 
+    /// A name that no other process will choose. It is no secret.
+    pub fn unique_name() -> Result<String> {
+        Ok(Self::generate()?.0[..24].into())
+    }
+
     /// The value of the `authorization` header.
     pub(crate) fn bearer(&self) -> String {
         format!("Bearer {}", self.0)

@@ -29,7 +29,7 @@ impl Inputs {
         Self { files: Files::new(base), paths: vec![job_file.into()].into() }
     }
 
-    fn remember(&self, column: &Column) -> Result<()> {
+    pub fn remember(&self, column: &Column) -> Result<()> {
         for path in column.paths() {
             ensure!(
                 path.to_str().is_some(),

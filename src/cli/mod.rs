@@ -1,10 +1,10 @@
 //! The `croton` command.
 
 mod check;
-mod display;
+pub mod display;
 mod inputs;
 mod inspect;
-mod options;
+pub mod options;
 mod processes;
 mod run;
 mod source;
@@ -127,6 +127,11 @@ fn start_logging(quiet: bool) {
 }
 
 pub fn main(registry: &Arc<Registry>) -> ExitCode {
+    run(registry).into()
+}
+
+/// Gives the exit status.
+pub fn run(registry: &Arc<Registry>) -> u8 {
     let Cli { command, json, supervised } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(usage) => {
@@ -154,8 +159,8 @@ pub fn main(registry: &Arc<Registry>) -> ExitCode {
         Command::Worker(args) => block_on(processes::work(args, registry.clone(), supervised)),
     };
     let (code, status, message) = match ended {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Reported) => return FAILED.into(),
+        Ok(()) => return 0,
+        Err(Failure::Reported) => return FAILED,
         Err(Failure::Refused(error)) => (REFUSED, "refused", error.message),
         Err(Failure::Failed(error)) => (FAILED, "failed", error.message),
         Err(Failure::Interrupted(message)) => (INTERRUPTED, "interrupted", message),
@@ -168,5 +173,5 @@ pub fn main(registry: &Arc<Registry>) -> ExitCode {
     if json {
         print(json!({"status": status, "error": message}));
     }
-    code.into()
+    code
 }

@@ -22,21 +22,21 @@ use croton_graph::{
 use croton_proto::Submission;
 
 use super::inputs::Inputs;
-use crate::{footprint::Footprint, launch::Layout, results};
+use crate::{footprint::Footprint, launch::Layout, results, saved_job};
 
 /// Of workers on one machine, and of threads in one worker.
 const MOST: usize = 1024;
 
 #[derive(Args)]
 pub struct JobOptions {
-    /// The job file
+    /// The job file, or a job that a program saved
     pub job: PathBuf,
     /// Where the job's data files are [default: beside the job file]
     #[arg(long, value_name = "DIR")]
-    data_dir: Option<PathBuf>,
+    pub data_dir: Option<PathBuf>,
     /// Change a key of the job, as in `epochs=3` or `phase.0.batch=64`
     #[arg(long = "set", value_name = "KEY=VALUE")]
-    overrides: Vec<String>,
+    pub overrides: Vec<String>,
 }
 
 impl JobOptions {
@@ -46,6 +46,9 @@ impl JobOptions {
         let read = File::open(&self.job)
             .and_then(|file| file.take(MAX_JOB_BYTES as u64 + 1).read_to_end(&mut bytes));
         read.map_err(|cause| error!(Data, "cannot read the job file {name}: {cause}"))?;
+        if bytes.starts_with(saved_job::MAGIC) {
+            return self.open_saved(registry);
+        }
         ensure!(
             bytes.len() <= MAX_JOB_BYTES,
             Limit,
@@ -66,6 +69,20 @@ impl JobOptions {
             &inputs,
         )?;
         results::check_storable(&compiled.job)?;
+        Ok((compiled, inputs))
+    }
+
+    fn open_saved(&self, registry: &Registry) -> Result<(Compiled, Inputs)> {
+        ensure!(
+            self.overrides.is_empty() && self.data_dir.is_none(),
+            Value,
+            "a saved job takes no --set or --data-dir; change the program that saved it"
+        );
+        let compiled = saved_job::read(&self.job, registry)?;
+        results::check_storable(&compiled.job)?;
+        let inputs = Inputs::new(&self.job, Path::new("."));
+        let mut columns = compiled.job.datasets.iter().flat_map(|dataset| dataset.columns.values());
+        columns.try_for_each(|column| inputs.remember(column))?;
         Ok((compiled, inputs))
     }
 }

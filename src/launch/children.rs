@@ -34,6 +34,16 @@ impl fmt::Display for Role {
     }
 }
 
+const PROGRAM_NAME: &str = "croton";
+const SUPERVISED: &str = "--supervised";
+
+/// Whether this process was started as one of the children.
+pub fn is_child() -> bool {
+    let mut arguments = std::env::args_os();
+    arguments.next().is_some_and(|name| name == PROGRAM_NAME)
+        && arguments.next_back().is_some_and(|last| last == SUPERVISED)
+}
+
 pub(super) enum News {
     /// The coordinator has written its cluster file, or a worker has joined it.
     Ready(Role),
@@ -69,7 +79,7 @@ impl Children {
         let is_replaced = cfg!(target_os = "linux") && !own.exists();
         let own = if is_replaced { "/proc/self/exe".into() } else { own };
         let mut command = Command::new(self.program.as_ref().unwrap_or(&own));
-        command.arg0("croton");
+        command.arg0(PROGRAM_NAME);
         let Layout { threads, linker, heartbeat_timeout, commit_interval, .. } = &self.layout;
         match role {
             Role::Coordinator => command
@@ -89,7 +99,7 @@ impl Children {
         // A child exits when its standard input closes, however this process ends. In a process
         // group of its own, it does not get the terminal's Ctrl-C before the job is committed.
         command
-            .arg("--supervised")
+            .arg(SUPERVISED)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .process_group(0)

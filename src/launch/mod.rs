@@ -7,7 +7,7 @@ mod supervisor;
 
 use std::time::Duration;
 
-pub use children::Role;
+pub use children::{Role, is_child};
 use croton_device::Linker;
 pub use keeper::{Happening, Keeper};
 pub use out_folder::OutFolder;

@@ -20,6 +20,15 @@ impl Job {
         in_phases.chain(initializers).chain(others)
     }
 
+    /// The custom ops that have their code.
+    pub fn linked_ops(&self) -> Registry {
+        let mut registry = Registry::default();
+        let ops = self.phases.iter().flat_map(|phase| phase.graph.custom_ops());
+        // Each further use of an op finds its name taken.
+        ops.filter_map(|op| op.code.0.clone()).for_each(|code| _ = registry.add_custom(code));
+        registry
+    }
+
     pub fn link(&mut self, registry: &Registry) {
         self.graphs_mut().for_each(|graph| graph.link(registry));
     }

@@ -12,14 +12,17 @@ mod optimizer;
 mod phase;
 mod schedule;
 mod spec;
+mod starts;
 mod validate;
 
 pub use accumulation::{Accumulation, Measure};
 pub use data::*;
-pub use file::{Compiled, JobFile, compile};
+pub use file::{Compiled, JobFile, compile, evaluate};
+pub use names::matches;
 pub use optimizer::{Method, Optimizer};
 use serde::{Deserialize, Serialize};
 pub use spec::{Goal, JobSpec, Minimize, PhaseSpec, Refusal, total_steps};
+pub use starts::check_starts;
 
 use crate::{Graph, TensorType, accumulator::Statistic, philox};
 
@@ -139,7 +142,7 @@ impl Phase {
 impl Job {
     /// The random stream that initializers draw from.
     pub fn initial_stream(&self) -> u64 {
-        philox::derive("initializer", &[self.seed])
+        initial_stream(self.seed)
     }
 
     /// The random stream of one batch.
@@ -151,6 +154,11 @@ impl Job {
     pub fn shuffle_key(&self, epoch: u64) -> u64 {
         philox::derive("shuffle", &[self.seed, epoch])
     }
+}
+
+/// The random stream that the initializers of a job with this seed draw from.
+pub fn initial_stream(seed: u64) -> u64 {
+    philox::derive("initializer", &[seed])
 }
 
 /// The shards of a training batch on the CPU: the largest power of two up to a 32nd of its rows.

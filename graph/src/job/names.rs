@@ -88,7 +88,7 @@ fn check_written_file(file: &str, taken: &mut Vec<String>) -> Result<()> {
 }
 
 /// Whether `name` fits a pattern in which `*` stands for any text.
-pub(super) fn matches(pattern: &str, name: &str) -> bool {
+pub fn matches(pattern: &str, name: &str) -> bool {
     let Some((head, tail)) = pattern.split_once('*') else { return pattern == name };
     let (middle, tail) = tail.rsplit_once('*').unwrap_or(("", tail));
     let inner = name.strip_prefix(head).and_then(|rest| rest.strip_suffix(tail));

@@ -51,17 +51,20 @@ impl Definition {
         place: String,
     ) -> Result<Argument> {
         let result = (self.build)(context, &mut self.signature.bind(positional, keywords)?)?;
-        for output in result.outputs() {
-            if let Argument::Term(term) = output {
-                finish(term.clone(), &self.signature.name, place.clone())?;
-            }
-        }
-        Ok(result)
+        finish_all(&result, &self.signature.name, &place).map(|()| result)
     }
 }
 
+/// [`finish`] for each of an op's outputs.
+pub fn finish_all(result: &Argument, op: &str, place: &str) -> Result<()> {
+    result.outputs().iter().try_for_each(|output| match output {
+        Argument::Term(term) => finish(term.clone(), op, place.into()).map(drop),
+        _ => Ok(()),
+    })
+}
+
 /// Checks the lengths of what the user's `op` made, and labels its nodes.
-pub fn finish(result: Term, op: &str, place: String) -> Result<Term> {
+pub(crate) fn finish(result: Term, op: &str, place: String) -> Result<Term> {
     match &result {
         Term::Weak(expr) | Term::Tensor(expr) => {
             convert::check_lengths(expr.shape())?;

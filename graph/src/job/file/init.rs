@@ -1,12 +1,10 @@
 //! The `init` key: starting values, by name, from a file.
 
-use std::{collections::BTreeSet, fmt::Write};
-
 use super::document::{Item, Value};
 use crate::{
     error,
-    functions::{Starts, can_start},
-    job::{Resolver, Stamp, Variable, names::matches},
+    functions::Starts,
+    job::{Resolver, Stamp, Variable, check_starts, names::matches},
     language::{At, Located, Span},
     registry::suggestion,
 };
@@ -45,8 +43,8 @@ impl Init {
 
     /// Checks that the file and the model have the same tensors, the skipped ones aside.
     pub fn check(&self, variables: &[Variable]) -> Located<()> {
-        let variables = || variables.iter().filter(|variable| !variable.is_optimizer_state);
-        let names = || variables().map(|variable| variable.name.as_str());
+        let model = || variables.iter().filter(|variable| !variable.is_optimizer_state);
+        let names = || model().map(|variable| variable.name.as_str());
         for (pattern, span, is_used) in &self.skip {
             if !is_used && !names().any(|name| matches(pattern, name)) {
                 let (file, nearest) = (&self.file, suggestion(pattern, names()));
@@ -54,30 +52,7 @@ impl Init {
                 return Err(error.at(*span));
             }
         }
-
-        let mut faults = String::new();
-        for variable in variables() {
-            let (name, ty) = (&variable.name, variable.ty());
-            let _ = match self.starts.get(name) {
-                Some(array) if can_start(array, ty) => continue,
-                Some(array) => {
-                    write!(faults, "\n`{name}` is {ty}, but the file has {}", array.ty())
-                }
-                None if self.skip.iter().any(|(pattern, ..)| matches(pattern, name)) => continue,
-                None => write!(faults, "\n`{name}`, {ty}, is missing from the file"),
-            };
-        }
-        let declared: BTreeSet<_> = names().collect();
-        for (name, array) in
-            self.starts.iter().filter(|(name, _)| !declared.contains(name.as_str()))
-        {
-            let _ = write!(faults, "\n`{name}`, {}, is only in the file", array.ty());
-        }
-        if faults.is_empty() {
-            return Ok(());
-        }
-        let (file, remedy) = (&self.file, "list under `skip` what should be left out");
-        Err(error!(Data, "{file} does not fit the graph's variables; {remedy}:{faults}")
-            .at(self.span))
+        let is_skipped = |name: &str| self.skip.iter().any(|(pattern, ..)| matches(pattern, name));
+        check_starts(&self.file, &self.starts, variables, is_skipped).at(self.span)
     }
 }

@@ -8,6 +8,7 @@ mod norb;
 mod overrides;
 mod phases;
 mod scopes;
+mod snippet;
 mod splits;
 mod strings;
 
@@ -16,6 +17,7 @@ use document::{Item, Toml};
 use init::Init;
 use phases::Reader;
 use scopes::Scopes;
+pub use snippet::evaluate;
 
 use super::{
     Goal, Job, JobSpec, PhaseSpec, Refusal, Resolver,

@@ -1,0 +1,226 @@
+//! From phases to a job.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use croton_data::Files;
+use croton_graph::{
+    self as graph, Expr, Graph,
+    call::Feed,
+    functions::Model,
+    job::{Compiled, Goal, JobSpec, PhaseSpec, Resolver, check_starts, matches},
+    ops,
+};
+
+use super::{Bindings, Job, Phase, lower::Lowering, phase::Measured};
+use crate::{
+    Device, Result, Value,
+    library::{error::failure, state::Names},
+    results, saved_job,
+};
+
+/// What the inputs of products are rounded to, in gradients too. Sums stay float32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// No rounding.
+    #[default]
+    Float32,
+    /// Ten bits of mantissa.
+    Tf32,
+    /// Seven bits of mantissa.
+    BFloat16,
+}
+
+/// A job that is not built yet. Its methods are the top-level keys of a job file.
+#[derive(Clone)]
+#[must_use]
+pub struct JobBuilder {
+    phases: Vec<Phase>,
+    seed: u64,
+    epochs: u64,
+    shards: Option<usize>,
+    precision: Precision,
+    init: Option<(PathBuf, Vec<String>)>,
+    stop: Option<Value>,
+    keep: Option<(Goal, Value)>,
+}
+
+/// The phases' tracers, which take turns with one set of names and random keys.
+struct Turns {
+    phases: Vec<Lowering>,
+    names: Names,
+    draws: Vec<u64>,
+}
+
+impl Turns {
+    fn with<T>(
+        &mut self,
+        phase: usize,
+        work: impl FnOnce(&mut Lowering) -> Result<T>,
+    ) -> Result<T> {
+        let Self { phases, names, draws } = self;
+        let own = &mut phases[phase];
+        (own.tracer.names, own.tracer.draws) = (std::mem::take(names), std::mem::take(draws));
+        let result = work(own);
+        (*names, *draws) =
+            (std::mem::take(&mut own.tracer.names), std::mem::take(&mut own.tracer.draws));
+        result.map_err(|error| error.within(format_args!("phase `{}`", own.dataset.name)))
+    }
+}
+
+impl JobBuilder {
+    pub(super) fn new(phases: Vec<Phase>) -> Self {
+        let (seed, shards, precision, init, stop, keep) = Default::default();
+        Self { phases, seed, epochs: 1, shards, precision, init, stop, keep }
+    }
+
+    /// Decides its shuffles, its random numbers and its layers' starting values. By default 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// How often the phases run. By default once.
+    pub fn epochs(self, epochs: u64) -> Self {
+        Self { epochs, ..self }
+    }
+
+    /// The parts of a training batch, and so the most workers that can share one.
+    pub fn shards(self, shards: usize) -> Self {
+        Self { shards: Some(shards), ..self }
+    }
+
+    /// The precision of products.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Starts variables from a safetensors file, by name, but for those that match `skip`.
+    pub fn init(self, path: impl AsRef<Path>, skip: &[&str]) -> Self {
+        Self {
+            init: Some((path.as_ref().into(), skip.iter().map(|&own| own.into()).collect())),
+            ..self
+        }
+    }
+
+    /// Ends the job after an epoch in which this holds: a tensor made from
+    /// [`Phase::accumulated`], or an expression such as `"valid.loss < 0.1"`.
+    pub fn stop(self, condition: impl Into<Value>) -> Self {
+        Self { stop: Some(condition.into()), ..self }
+    }
+
+    /// Ends with the variables of the epoch with the highest score, which is given as for `stop`.
+    pub fn keep_max(self, score: impl Into<Value>) -> Self {
+        Self { keep: Some((Goal::Max, score.into())), ..self }
+    }
+
+    /// Ends with the variables of the epoch with the lowest score.
+    pub fn keep_min(self, score: impl Into<Value>) -> Self {
+        Self { keep: Some((Goal::Min, score.into())), ..self }
+    }
+
+    /// Checks the job, and records its variables' values of this moment as its starting ones.
+    pub fn build(self) -> Result<Job> {
+        graph::ensure!(!self.phases.is_empty(), Value, "a job needs a phase");
+        let lowered = self.phases.iter().map(|phase| {
+            let own = Lowering::alone(phase).map(|own| Lowering { epochs: self.epochs, ..own });
+            own.map_err(|error| error.within(format_args!("phase `{}`", phase.name)))
+        });
+        let phases = lowered.collect::<Result<_>>()?;
+        let mut turns = Turns { phases, names: Names::for_job(), draws: Vec::new() };
+        let stand_in = Model::default();
+        let specs = self
+            .phases
+            .iter()
+            .enumerate()
+            .map(|(nth, phase)| turns.with(nth, |own| own.spec(phase, &stand_in)));
+        let mut specs = specs.collect::<Result<Vec<_>>>()?;
+
+        let accumulators = specs.iter().flat_map(|spec| {
+            spec.accumulate
+                .iter()
+                .map(|(name, own)| (format!("{}.{name}", spec.name), own.ty.clone()))
+        });
+        let accumulators: Vec<_> = accumulators.collect();
+        turns.phases.iter_mut().for_each(|own| own.accumulators.clone_from(&accumulators));
+        for (nth, (spec, phase)) in specs.iter_mut().zip(&self.phases).enumerate() {
+            spec.after = turns.with(nth, |own| own.assignments(&phase.after))?;
+        }
+        let mut expr = |value: &Value| turns.with(0, |own| Ok(own.term(value)?.expr()?));
+        let stop = self.stop.as_ref().map(&mut expr).transpose()?;
+        let keep = self
+            .keep
+            .as_ref()
+            .map(|(goal, score)| expr(score).map(|score| (*goal, score)))
+            .transpose()?;
+
+        let precision = match self.precision {
+            Precision::Float32 => ops::Precision::Float32,
+            Precision::Tf32 => ops::Precision::Tf32,
+            Precision::BFloat16 => ops::Precision::BFloat16,
+        };
+        let phases = specs.into_iter().zip(&turns.phases);
+        let phases =
+            phases.map(|(spec, own)| PhaseSpec { model: &own.tracer.model, ..spec }).collect();
+        let datasets = turns.phases.iter().map(|own| own.dataset.clone()).collect();
+        let Self { seed, epochs, shards, .. } = self;
+        let spec = JobSpec { seed, epochs, shards, precision, datasets, phases, stop, keep };
+        let mut job = spec.build().map_err(graph::Error::from)?;
+        self.init.iter().try_for_each(|(path, skip)| start_from(&mut job, path, skip))?;
+
+        let cells: BTreeMap<_, _> =
+            turns.phases.into_iter().flat_map(|own| own.tracer.variables).collect();
+        let device = Device::common(cells.values().filter_map(|cell| cell.device.as_ref()))?;
+        let mut bindings = Bindings { device: device.unwrap_or_default(), ..Bindings::default() };
+        let changed = job.phases.iter().flat_map(|phase| {
+            phase
+                .updated()
+                .chain(phase.after.iter().flat_map(|after| after.variables.iter().copied()))
+        });
+        let changed: Vec<_> = changed.map(|index| &job.variables[index].name).collect();
+        let is_set = |name: &String, cell: &crate::library::state::Cell| {
+            changed.contains(&name) || cell.is_unstarted() || self.init.is_some()
+        };
+        bindings.variables = cells.into_iter().filter(|(name, cell)| is_set(name, cell)).collect();
+        self.bind_feeds(&mut job, &mut bindings);
+
+        results::check_storable(&job)?;
+        let identity = saved_job::identity(&job)?;
+        Ok(Job { compiled: Arc::new(Compiled { job, identity, values: Vec::new() }), bindings })
+    }
+
+    fn bind_feeds(&self, job: &mut graph::job::Job, bindings: &mut Bindings) {
+        for (nth, phase) in self.phases.iter().enumerate() {
+            let rows = job.positions(&job.phases[nth], 0..job.phases[nth].batches).len() as u64;
+            for ((name, measured), built) in
+                phase.accumulate.iter().zip(&mut job.phases[nth].accumulators)
+            {
+                if let Measured::Feed(accumulator, _) = measured {
+                    built.keeps_summary = true;
+                    let name = format!("{}.{name}", phase.name);
+                    let feed = Feed { name, statistic: built.statistic, parts: 0, rows };
+                    bindings.feeds.push((feed, accumulator.cell.clone()));
+                }
+            }
+        }
+    }
+}
+
+fn start_from(job: &mut graph::job::Job, path: &Path, skip: &[String]) -> Result<()> {
+    let file = path
+        .to_str()
+        .ok_or_else(|| failure!(Data, "{} is not UTF-8; rename it", path.display()))?;
+    let (mut starts, _) = Files::new(".").load_named(file)?;
+    let is_skipped = |name: &str| skip.iter().any(|pattern| matches(pattern, name));
+    starts.retain(|name, _| !is_skipped(name));
+    check_starts(file, &starts, &job.variables, is_skipped)?;
+    for variable in &mut job.variables {
+        if let Some(start) = starts.get(&variable.name) {
+            variable.initializer = Graph::new(&[Expr::constant(start.cast(variable.ty().dtype))?])?;
+        }
+    }
+    Ok(())
+}

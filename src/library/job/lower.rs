@@ -1,0 +1,177 @@
+//! From a phase as a program wrote it to expressions over a batch.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use croton_graph::{
+    Expr, Len, TensorType, ensure,
+    functions::{Model, Term},
+    job::{self, Accumulation, Dataset, Minimize, PhaseSpec},
+    ops::Input,
+    registry::FromArgument,
+};
+
+use super::phase::{Measured, Phase};
+use crate::{
+    Registry, Result, Shared, Value,
+    library::{
+        error::failure,
+        state::Names,
+        tensor::{
+            node::{Kind, Node, Op, Rule, Slot},
+            trace::{Purpose, Tracer},
+        },
+    },
+};
+
+pub(super) struct Lowering {
+    pub tracer: Tracer,
+    pub dataset: Dataset,
+    /// What an expression in the job language may use.
+    pub epochs: u64,
+    pub accumulators: Vec<(String, TensorType)>,
+}
+
+/// The input's name, its column, and what reads that.
+fn bound(
+    input: &Arc<Node>,
+    column: &super::Column,
+    taken: usize,
+) -> Result<(String, job::Column, Expr)> {
+    let ty = input.ty()?;
+    let Kind::Input(name) = &input.kind else {
+        return Err(failure!(Value, "only an `input` can be given a column"));
+    };
+    let within = |error: crate::Error| error.within(format_args!("the input `{name}`"));
+    let column = column.for_input(ty.dtype).map_err(within)?;
+    let own = TensorType::fixed(column.dtype, &column.shape);
+    let has_rows = ty.shape.first().is_some_and(|rows| rows.as_constant().is_none());
+    ensure!(has_rows, Shape, "the input `{name}` is {ty}, but its first length must be open");
+    let fits =
+        own.rank() == ty.rank() && own.shape.iter().zip(&ty.shape).all(|(a, b)| a.may_equal(b));
+    ensure!(fits, Shape, "the input `{name}` is {ty}, but its column is {own}");
+    let is_safe = own.dtype.casts_safely_to(ty.dtype);
+    ensure!(is_safe, DType, "the input `{name}` is {ty}, which cannot hold every {}", own.dtype);
+    let name = if taken == 0 { name.clone() } else { format!("{name}#{taken}") };
+    let rows = Expr::input(Input::Column(name.as_str().into()), own.with_length(0, Len::batch()))?;
+    Ok((name, column, rows.cast(ty.dtype)?))
+}
+
+impl Lowering {
+    pub fn alone(phase: &Phase) -> Result<Self> {
+        let mut tracer = Tracer::new(Purpose::Job, Names::for_job());
+        let mut columns = BTreeMap::new();
+        for (nth, (input, column)) in phase.data.iter().enumerate() {
+            let earlier = || phase.data[..nth].iter().map(|(other, _)| other);
+            ensure!(
+                !earlier().any(|other| other.is(input)),
+                Value,
+                "an input is given two columns"
+            );
+            let namesakes = earlier().filter(|other| other.input_name() == input.input_name());
+            let (name, column, rows) = bound(input, column, namesakes.count())?;
+            tracer.bind(input, rows);
+            columns.insert(name, column);
+        }
+        ensure!(!columns.is_empty(), Data, "it has no data; give an input a column");
+        let dataset = Dataset::new(&phase.name, columns);
+        Ok(Self { tracer, dataset, epochs: 1, accumulators: Vec::new() })
+    }
+
+    pub fn accumulation(&mut self, measured: &Measured) -> Result<Accumulation> {
+        match measured {
+            Measured::Call(node) => {
+                node.stand_in()?;
+                let Some(op @ Op { rule: Rule::Call { positional, keywords, .. }, .. }) = node.op()
+                else {
+                    return Err(failure!(
+                        Value,
+                        "the outermost op must name the accumulator, as `mean` does"
+                    ));
+                };
+                let operands = self.tracer.trace(&node.operands)?;
+                let (positional, mut keywords) = Slot::fill_all(positional, keywords, &operands)?;
+                keywords.retain(|(name, value)| {
+                    name != "keepdims" || bool::from_argument(value) != Ok(false)
+                });
+                Accumulation::of_call(&op.name, positional, keywords)
+                    .map_err(|error| op.blame(error.into()))
+            }
+            Measured::Feed(accumulator, nodes) => {
+                let values =
+                    nodes.iter().map(|node| self.tracer.expr(node)).collect::<Result<Vec<_>>>()?;
+                for ty in values.iter().map(Expr::ty) {
+                    let has_rows = ty.shape.first().is_none_or(|rows| *rows == Len::batch());
+                    ensure!(
+                        has_rows,
+                        Shape,
+                        "{} needs the batch's rows, but got {ty}",
+                        accumulator.cell
+                    );
+                }
+                Ok(accumulator.gauge.over_batch(&values)?)
+            }
+        }
+    }
+
+    /// A text is an expression in the job language.
+    pub fn term(&mut self, value: &Value) -> Result<Term> {
+        Ok(match value {
+            Value::Text(text) => {
+                let (model, registry) = (&mut self.tracer.model, Registry::default());
+                job::evaluate(text, registry.inner(), model, self.epochs, &self.accumulators)?
+            }
+            &Value::Bool(value) => Term::Bool(value),
+            &Value::Float(value) => Term::Float(value),
+            &Value::Int(value) if i64::try_from(value).is_ok() => Term::Int(value as i64),
+            Value::Tensor(tensor) => Term::from_argument(&self.tracer.trace([&tensor.node()])?[0])?,
+            other => Expr::constant(other.to_array(None)?)?.into(),
+        })
+    }
+
+    pub fn assignments(&mut self, all: &[(Shared, Value)]) -> Result<Vec<(String, Term)>> {
+        let assignment = |(variable, value): &(Shared, Value)| {
+            Ok((self.tracer.variable(&variable.cell)?.0, self.term(value)?))
+        };
+        all.iter().map(assignment).collect()
+    }
+
+    /// All but `after`, which may read the accumulators of other phases. The spec's model is a stand-in.
+    pub fn spec<'a>(&mut self, phase: &Phase, model: &'a Model) -> Result<PhaseSpec<'a>> {
+        ensure!(
+            phase.variables.is_none() || phase.minimize.is_some(),
+            Value,
+            "`variables` needs `minimize`"
+        );
+        let minimize = phase.minimize.as_ref().map(|(loss, optimizer)| -> Result<_> {
+            let loss = self.tracer.expr(loss)?;
+            let optimizer = optimizer.with_rate(self.term(&optimizer.lr)?)?;
+            Ok(Minimize { loss, optimizer, variables: phase.variables.clone() })
+        });
+        let minimize = minimize.transpose()?;
+        let accumulate =
+            phase.accumulate.iter().map(|(name, own)| Ok((name.clone(), self.accumulation(own)?)));
+        let accumulate = accumulate.collect::<Result<_>>()?;
+        let write =
+            phase.write.iter().map(|(file, rows)| Ok((file.clone(), self.tracer.expr(rows)?)));
+        let write = write.collect::<Result<_>>()?;
+        let &Phase { when, batch, steps, shuffle, training, .. } = phase;
+        let (name, data, update) =
+            (phase.name.clone(), phase.name.clone(), self.assignments(&phase.update)?);
+        let after = Vec::new();
+        Ok(PhaseSpec {
+            model,
+            name,
+            data,
+            when,
+            batch,
+            steps,
+            shuffle,
+            training,
+            minimize,
+            update,
+            accumulate,
+            write,
+            after,
+        })
+    }
+}

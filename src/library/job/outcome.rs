@@ -1,0 +1,139 @@
+//! What a finished job gives.
+
+use std::{collections::BTreeMap, fmt, fs, path::Path, sync::Arc};
+
+use croton_data::Files;
+use croton_graph::{ensure, job::Resolver};
+use croton_proto::Named;
+use tempfile::TempDir;
+
+use crate::{
+    Array, Result,
+    library::error::failure,
+    results::{Results, json},
+};
+
+/// A finished job's results. Its files last until the last clone is dropped, unless they are
+/// [saved](Self::save).
+#[derive(Clone)]
+pub struct Outcome(Arc<Finished>);
+
+struct Finished {
+    results: Results,
+    variables: BTreeMap<String, Array>,
+    accumulators: BTreeMap<String, Array>,
+    folder: TempDir,
+    /// `result.json` first.
+    files: Vec<String>,
+}
+
+/// One finished pass of a phase: a line of `metrics.jsonl`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Pass {
+    /// The phase's name.
+    pub phase: String,
+    /// From 0.
+    pub epoch: u64,
+    /// The job's updates at its end.
+    pub step: u64,
+    /// The rows that it read.
+    pub rows: u64,
+    /// The time that it took.
+    pub seconds: f64,
+    /// Those of up to 4,096 elements.
+    pub accumulators: BTreeMap<String, Array>,
+}
+
+fn by_name(all: &[Named]) -> BTreeMap<String, Array> {
+    all.iter().map(|Named { name, value }| (name.clone(), Array(value.clone()))).collect()
+}
+
+impl Pass {
+    pub(super) fn of(pass: &croton_proto::Pass) -> Self {
+        let &croton_proto::Pass { epoch, step, rows, seconds, .. } = pass;
+        Self {
+            phase: pass.phase.clone(),
+            epoch,
+            step,
+            rows,
+            seconds,
+            accumulators: by_name(&pass.accumulators),
+        }
+    }
+}
+
+impl Outcome {
+    pub(super) fn new(results: Results, folder: TempDir, files: Vec<String>) -> Self {
+        let (variables, accumulators) =
+            (by_name(&results.outcome.variables), by_name(&results.outcome.accumulators));
+        Self(Arc::new(Finished { results, variables, accumulators, folder, files }))
+    }
+
+    /// A BLAKE3 hash, in hex, over the final variables, accumulators and written rows.
+    pub fn digest(&self) -> &str {
+        &self.0.results.digest
+    }
+
+    /// The updates that it made.
+    pub fn steps(&self) -> u64 {
+        self.0.results.outcome.steps
+    }
+
+    /// The time that its passes took.
+    pub fn seconds(&self) -> f64 {
+        self.0.results.outcome.seconds
+    }
+
+    /// How often it went back to a commit, after losing a process or a link.
+    pub fn recoveries(&self) -> u64 {
+        self.0.results.outcome.recoveries
+    }
+
+    /// The model's final variables, by name.
+    pub fn variables(&self) -> &BTreeMap<String, Array> {
+        &self.0.variables
+    }
+
+    /// Each phase's last values, as `PHASE.NAME`.
+    pub fn accumulators(&self) -> &BTreeMap<String, Array> {
+        &self.0.accumulators
+    }
+
+    /// Every pass, in order.
+    pub fn passes(&self) -> Vec<Pass> {
+        self.0.results.outcome.passes.iter().map(Pass::of).collect()
+    }
+
+    /// The text of `result.json`.
+    pub fn to_json(&self) -> String {
+        json::results(&self.0.results).to_string()
+    }
+
+    /// Reads a file that a phase wrote.
+    pub fn written(&self, file: &str) -> Result<Array> {
+        ensure!(self.0.files.iter().any(|own| own == file), Value, "the job wrote no {file:?}");
+        let files = Files::new(self.0.folder.path());
+        Ok(Array(files.load(&files.describe(&file.into())?)?))
+    }
+
+    /// Copies the files that `croton run` would leave into a folder, each whole or not at all.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        for name in self.0.files.iter().rev() {
+            let target = folder.as_ref().join(name);
+            let unwritable = |cause| failure!(Data, "cannot write {}: {cause}", target.display());
+            target.parent().map(fs::create_dir_all).transpose().map_err(unwritable)?;
+            let mut source = fs::File::open(self.0.folder.path().join(name)).map_err(unwritable)?;
+            croton_data::publish_file(&target, |out| {
+                Ok(std::io::copy(&mut source, out).map(drop).map_err(unwritable)?)
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Outcome({} steps, digest {})", self.steps(), self.digest())
+    }
+}

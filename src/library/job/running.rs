@@ -1,0 +1,224 @@
+//! A job that is under way, and the thread that follows it.
+
+use std::{
+    future::pending,
+    sync::{Arc, Condvar, Mutex, PoisonError},
+    time::Duration,
+};
+
+use croton_coordinator::{core::Settings, store::MemoryStore};
+use croton_graph::ops::guarded;
+use croton_proto::{Notice, Request, Submission, route::Route};
+use tokio::sync::{Notify, mpsc};
+
+use super::{Bindings, Job, Outcome, Pass};
+use crate::{
+    Result,
+    cli::{display::Distance, options::prepare},
+    launch::{Layout, OutFolder},
+    library::{
+        error::failure,
+        lock,
+        session::{Cluster, client::Contact, runtime::runtime},
+        state::{Cell, home},
+    },
+    results::{Results, RowFiles, file_names},
+};
+
+/// How far a job has come.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The updates so far.
+    pub step: u64,
+    /// The share of its batches that are done, from 0 to 1, unless `stop` ends it sooner.
+    pub fraction: f64,
+    /// The passes that have ended since it was submitted.
+    pub passes: Vec<Pass>,
+}
+
+#[derive(Default)]
+struct Watch {
+    progress: Mutex<Progress>,
+    end: Mutex<Option<Result<Outcome>>>,
+    ended: Condvar,
+    cancel: Notify,
+}
+
+/// A job that was submitted. It goes on if this is dropped.
+///
+/// Until it ends, it owns the variables that it will set: they can be read, and a write fails as a
+/// `Conflict`.
+#[derive(Clone)]
+pub struct RunningJob(Arc<Watch>);
+
+impl RunningJob {
+    pub(crate) fn start(job: &Job, cluster: Option<Arc<Cluster>>) -> Result<Self> {
+        let config = job.bindings.device.config().clone();
+        let Settings { heartbeat_timeout, commit_interval } = Settings::default();
+        let (threads, linker) = (config.threads, config.linker);
+        let at_home = Layout { workers: 1, threads, linker, heartbeat_timeout, commit_interval };
+        let submission = prepare(
+            &job.compiled,
+            cluster.as_ref().and_then(|own| own.layout.as_ref()).unwrap_or(&at_home),
+        )?;
+        let (runtime, watch, claim) =
+            (runtime()?, Arc::new(Watch::default()), Claim::on(&job.bindings)?);
+        let own = watch.clone();
+        let follow = move || {
+            let end = guarded(|| {
+                let outcome = runtime.block_on(async {
+                    match cluster {
+                        Some(cluster) => follow(&cluster.contact, submission, &own).await,
+                        None => run_at_home(config, submission, &own).await,
+                    }
+                });
+                Ok(outcome.and_then(|outcome| claim.settle(outcome))?)
+            });
+            *lock(&own.end) = Some(end.map_err(Into::into));
+            own.ended.notify_all();
+        };
+        let spawned = std::thread::Builder::new().name("croton job".into()).spawn(follow);
+        spawned.map_err(|cause| failure!(Limit, "cannot start a thread for the job: {cause}"))?;
+        Ok(Self(watch))
+    }
+
+    /// How far it has come.
+    pub fn progress(&self) -> Progress {
+        lock(&self.0.progress).clone()
+    }
+
+    /// Asks it to stop. It then ends as `Interrupted`, and sets no variable.
+    pub fn cancel(&self) {
+        self.0.cancel.notify_one();
+    }
+
+    /// Waits for its end.
+    pub fn wait(&self) -> Result<Outcome> {
+        loop {
+            if let Some(end) = self.wait_for(Duration::from_secs(3600)) {
+                return end;
+            }
+        }
+    }
+
+    /// Waits for its end, and gives nothing if that does not come in time.
+    pub fn wait_for(&self, time: Duration) -> Option<Result<Outcome>> {
+        let waited = self.0.ended.wait_timeout_while(lock(&self.0.end), time, |end| end.is_none());
+        waited.unwrap_or_else(PoisonError::into_inner).0.clone()
+    }
+}
+
+/// A job's hold on its variables.
+struct Claim(Bindings);
+
+impl Claim {
+    fn on(bindings: &Bindings) -> Result<Self> {
+        let home = home()?;
+        bindings.variables.iter().try_for_each(|(_, cell)| cell.check_free())?;
+        bindings.variables.iter().for_each(|(_, cell)| cell.give_to_a_job(true));
+        drop(home);
+        Ok(Self(bindings.clone()))
+    }
+
+    fn settle(self, (outcome, summaries): (Outcome, Vec<croton_proto::Named>)) -> Result<Outcome> {
+        let values = self
+            .0
+            .variables
+            .iter()
+            .filter_map(|(name, cell)| Some((cell, outcome.variables().get(name)?.0.clone())));
+        Cell::set_all(values)?;
+        for (feed, cell) in &self.0.feeds {
+            let parts = summaries.iter().filter(|part| part.name == feed.name);
+            cell.feed(feed.clone(), parts.map(|part| part.value.clone()).collect())?;
+        }
+        Ok(outcome)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.variables.iter().for_each(|(_, cell)| cell.give_to_a_job(false));
+    }
+}
+
+type Ended = Result<(Outcome, Vec<croton_proto::Named>)>;
+
+/// Runs a coordinator and a worker in this process, for this one job.
+async fn run_at_home(
+    device: croton_device::Config,
+    submission: Submission,
+    watch: &Watch,
+) -> Ended {
+    let (arrivals, arrived) = mpsc::channel(4);
+    let registry = Arc::new(submission.job.linked_ops());
+    let worker = croton_worker::Options {
+        coordinator: Route::Within(arrivals.clone()),
+        registry: registry.clone(),
+        name: "this process".into(),
+        device,
+        on_joining: || (),
+    };
+    let store = Box::new(MemoryStore::new(1));
+    let contact = Contact::new(Route::Within(arrivals));
+    tokio::select! {
+        ended = follow(&contact, submission, watch) => ended,
+        Err(error) = croton_coordinator::drive(Settings::default(), store, registry, arrived, pending()) => Err(error.into()),
+        Err(error) = croton_worker::run(worker, pending()) => Err(error.into()),
+    }
+}
+
+/// Submits the job, and again to each new coordinator, until it ends.
+async fn follow(contact: &Contact, submission: Submission, watch: &Watch) -> Ended {
+    let folder = tempfile::Builder::new().prefix("croton-results-").tempdir();
+    let folder =
+        folder.map_err(|cause| failure!(Data, "cannot make a folder for results: {cause}"))?;
+    let out = OutFolder::claim(folder.path(), &submission, false)?;
+    let (job, mut is_cancelled, mut commits) = (submission.job.clone(), false, 0);
+    let cancelled = || failure!(Interrupted, "the job was cancelled");
+    for lost_links in 0.. {
+        let mut link = tokio::select! {
+            link = contact.dial() => link?,
+            () = watch.cancel.notified() => break,
+        };
+        let mut rows = RowFiles::new(job.clone(), &out);
+        _ = link.outbox.post(Request::Submit(submission.clone()));
+        loop {
+            let notice = tokio::select! {
+                notice = link.inbox.recv() => notice,
+                () = watch.cancel.notified() => {
+                    is_cancelled = true;
+                    _ = link.outbox.post(Request::Stop);
+                    continue;
+                }
+            };
+            match notice {
+                Some(Notice::Progress(at)) => {
+                    if at.commits > std::mem::replace(&mut commits, at.commits) {
+                        contact.note_progress();
+                    }
+                    let (Distance { done, total }, mut progress) =
+                        (Distance::of(&job, &at), lock(&watch.progress));
+                    (progress.step, progress.fraction) = (at.step, done as f64 / total as f64);
+                }
+                Some(Notice::Pass(pass)) => lock(&watch.progress).passes.push(Pass::of(&pass)),
+                Some(Notice::Rows(new)) => rows.add(new)?,
+                Some(Notice::Failed(error)) => return Err(error.into()),
+                Some(Notice::Done(mut outcome)) => {
+                    outcome.recoveries += lost_links;
+                    let summaries = std::mem::take(&mut outcome.summaries);
+                    let mut progress = lock(&watch.progress);
+                    (progress.step, progress.fraction) = (outcome.steps, 1.0);
+                    drop(progress);
+                    let results = Results::publish(outcome, &mut rows, folder.path())?;
+                    let files = file_names(&job).map(String::from).collect();
+                    return Ok((Outcome::new(results, folder, files), summaries));
+                }
+                None | Some(Notice::Stopped(_)) if is_cancelled => return Err(cancelled()),
+                None | Some(Notice::Stopped(_)) => break,
+                Some(_) => {}
+            }
+        }
+    }
+    Err(cancelled())
+}

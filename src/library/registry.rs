@@ -1,0 +1,94 @@
+//! The named ops.
+
+use std::{
+    fmt,
+    sync::{Arc, LazyLock},
+};
+
+use croton_graph::registry::{self, Takes};
+
+use crate::{Call, CustomOp, Result};
+
+/// Croton's own ops, and any custom ones that were added. The default has only Croton's.
+#[derive(Clone)]
+pub struct Registry(Arc<registry::Registry>);
+
+/// What the op reference says of one op.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OpInfo {
+    /// Its name.
+    pub name: String,
+    /// Its parameters, in order.
+    pub parameters: Vec<ParameterInfo>,
+    /// What it gives.
+    pub help: String,
+}
+
+/// One parameter of an op.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ParameterInfo {
+    /// Its name.
+    pub name: String,
+    /// Its default, as Python and the job language spell it.
+    pub default: Option<String>,
+    /// Whether it takes a tensor, or a list of them. If not, it takes a constant.
+    pub takes_tensors: bool,
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        static STANDARD: LazyLock<Registry> =
+            LazyLock::new(|| Registry(registry::Registry::standard().into()));
+        STANDARD.clone()
+    }
+}
+
+impl Registry {
+    /// With one more op, whose name must be new.
+    pub fn with(mut self, op: CustomOp) -> Result<Self> {
+        Arc::make_mut(&mut self.0).add_custom(Arc::new(op.0?))?;
+        Ok(self)
+    }
+
+    /// Starts a call of one of its ops. [`op!`](crate::op) is the short form.
+    #[track_caller]
+    pub fn call(&self, op: &str) -> Call {
+        Call::of(op, self.0.get(op).cloned().map_err(Into::into))
+    }
+
+    /// Its ops, in the order of the reference.
+    pub fn ops(&self) -> Vec<OpInfo> {
+        let parameter = |own: &registry::Parameter| ParameterInfo {
+            name: own.name.clone(),
+            default: own.default.clone(),
+            takes_tensors: own.takes != Takes::Constant,
+        };
+        let op = |own: &registry::Definition| OpInfo {
+            name: own.signature.name.clone(),
+            parameters: own.signature.parameters.iter().map(parameter).collect(),
+            help: own.help.clone(),
+        };
+        self.0.definitions().iter().map(op).collect()
+    }
+
+    /// The op reference, in Markdown. `docs/ops.md` has that of Croton's own ops.
+    pub fn reference(&self) -> String {
+        self.0.reference()
+    }
+
+    pub(crate) fn inner(&self) -> &registry::Registry {
+        &self.0
+    }
+
+    pub(crate) fn shared(&self) -> Arc<registry::Registry> {
+        self.0.clone()
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Registry({} ops)", self.0.definitions().len())
+    }
+}

@@ -1,0 +1,108 @@
+//! The actor that puts one client's questions to a coordinator, until each is answered.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc::SyncSender,
+    },
+    time::Duration,
+};
+
+use croton_graph::ErrorKind;
+use croton_proto::{
+    Link, Notice, Request,
+    calls::{Answer, Ask, Question},
+    route::Route,
+};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, sleep},
+};
+
+use crate::{Error, Result, library::error::failure};
+
+/// How long a coordinator may stay away.
+const PATIENCE: Duration = Duration::from_secs(60);
+const FIRST_RETRY: Duration = Duration::from_millis(2);
+const LONGEST_RETRY: Duration = Duration::from_millis(250);
+
+/// The way to a session's coordinator.
+#[derive(Clone)]
+pub(crate) struct Contact {
+    pub route: Route,
+    /// Why there will be no coordinator any more.
+    pub end: Arc<OnceLock<Error>>,
+    /// Rises whenever the cluster gets something done.
+    pub progress: Arc<AtomicU64>,
+}
+
+impl Contact {
+    pub fn new(route: Route) -> Self {
+        Self { route, end: Arc::default(), progress: Arc::default() }
+    }
+
+    pub fn note_progress(&self) {
+        self.progress.fetch_add(1, Relaxed);
+    }
+
+    /// Opens a link, and waits for a coordinator that is being restarted.
+    pub async fn dial(&self) -> Result<Link<Request, Notice>> {
+        let (started, mut retry) = (Instant::now(), FIRST_RETRY);
+        loop {
+            let link = self.route.as_client().await;
+            self.end.get().cloned().map_or(Ok(()), Err)?;
+            match link {
+                Err(error)
+                    if error.kind == ErrorKind::Interrupted && started.elapsed() < PATIENCE => {}
+                settled => return Ok(settled?),
+            }
+            sleep(retry).await;
+            retry = LONGEST_RETRY.min(retry * 2);
+        }
+    }
+}
+
+pub(super) type Errand = (Question, SyncSender<Result<Answer>>);
+
+pub(super) async fn serve(
+    contact: Contact,
+    client: String,
+    mut errands: mpsc::UnboundedReceiver<Errand>,
+) {
+    let (mut link, mut sequence) = (None, 0);
+    while let Some((question, answer)) = errands.recv().await {
+        sequence += 1;
+        let ask = Ask { client: client.clone(), sequence, question };
+        _ = answer.send(put(&contact, &mut link, ask).await);
+    }
+}
+
+async fn put(
+    contact: &Contact,
+    link: &mut Option<Link<Request, Notice>>,
+    ask: Ask,
+) -> Result<Answer> {
+    let mut is_out = false;
+    loop {
+        let open = match &mut *link {
+            Some(open) => open,
+            none => none.insert(contact.dial().await.map_err(|error| match is_out {
+                true => failure!(Interrupted, "{error}. The last change may or may not be applied"),
+                false => error,
+            })?),
+        };
+        is_out |= open.outbox.post(Request::Ask(ask.clone())).is_ok();
+        while let Some(notice) = open.inbox.recv().await {
+            match notice {
+                Notice::Reply(reply) if reply.sequence == ask.sequence => {
+                    contact.note_progress();
+                    return Ok(reply.answer?);
+                }
+                _ => {}
+            }
+        }
+        *link = None;
+        sleep(FIRST_RETRY).await;
+    }
+}

@@ -1,0 +1,154 @@
+//! A session's view of a coordinator in another process, and of the variables that live there.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError, RwLock, Weak, mpsc::sync_channel},
+};
+
+use croton_graph::ensure;
+use croton_proto::{
+    Token,
+    calls::{Answer, Entry, Question},
+};
+use tokio::sync::mpsc;
+
+use super::{
+    client::{self, Contact, Errand},
+    runtime::{runtime, wait},
+};
+use crate::{
+    Result,
+    launch::Layout,
+    library::{
+        error::failure,
+        lock,
+        state::{Cell, Content, Home, home},
+        tensor::node::next_id,
+    },
+};
+
+pub(crate) struct Cluster {
+    pub id: u64,
+    pub contact: Contact,
+    /// The processes, if this one started them. Otherwise other clients share the cluster.
+    pub layout: Option<Layout>,
+    client: String,
+    /// Each caller waits for its answer, so it holds no more than there are threads.
+    errands: mpsc::UnboundedSender<Errand>,
+    is_open: RwLock<bool>,
+    members: Mutex<HashMap<u64, Weak<Cell>>>,
+    /// Names that nothing can use any more.
+    released: Mutex<Vec<String>>,
+}
+
+impl Cluster {
+    pub fn new(contact: Contact, layout: Option<Layout>) -> Result<Arc<Self>> {
+        let (client, (errands, queue)) = (Token::unique_name()?, mpsc::unbounded_channel());
+        runtime()?.spawn(client::serve(contact.clone(), client.clone(), queue));
+        let (id, is_open, members, released) =
+            (next_id(), true.into(), Mutex::default(), Mutex::default());
+        Ok(Arc::new(Self { id, contact, layout, client, errands, is_open, members, released }))
+    }
+
+    /// The name under which other clients find it too, if they may.
+    fn public_name<'a>(&self, cell: &'a Cell) -> Option<&'a str> {
+        cell.name.as_deref().filter(|_| self.layout.is_none() && !cell.is_private)
+    }
+
+    /// Its name at the coordinator.
+    pub fn key(&self, cell: &Cell) -> String {
+        let private =
+            || format!("{}#{}-{}", cell.name.as_deref().unwrap_or_default(), cell.id, self.client);
+        self.public_name(cell).map_or_else(private, String::from)
+    }
+
+    fn put(&self, question: Question) -> Result<Answer> {
+        let (answer, answered) = sync_channel(1);
+        _ = self.errands.send((question, answer));
+        wait(&answered)
+    }
+
+    pub fn ask(&self, question: Question) -> Result<Answer> {
+        let is_open = self.is_open.read().unwrap_or_else(PoisonError::into_inner);
+        ensure!(*is_open, Interrupted, "the session is closed");
+        self.put(question)
+    }
+
+    fn entries(answer: Answer, cells: &[Arc<Cell>]) -> Result<Vec<Entry>> {
+        let entries = if let Answer::Entries(entries) = answer { entries } else { Vec::new() };
+        ensure!(entries.len() == cells.len(), Value, "the coordinator's answer is incomplete");
+        cells.iter().zip(&entries).for_each(|(cell, entry)| cell.note_type(entry.ty()));
+        Ok(entries)
+    }
+
+    fn keys(&self, cells: &[Arc<Cell>]) -> Vec<String> {
+        cells.iter().map(|cell| self.key(cell)).collect()
+    }
+
+    pub fn get(&self, cells: &[Arc<Cell>]) -> Result<Vec<Entry>> {
+        Self::entries(self.ask(Question::Get(self.keys(cells)))?, cells)
+    }
+
+    /// Moves here those of `cells` that are at home.
+    pub fn admit(self: &Arc<Self>, home: &Home, cells: &[Arc<Cell>]) -> Result<()> {
+        let newcomers: Vec<_> = cells.iter().filter(|cell| cell.cluster().is_none()).collect();
+        if newcomers.is_empty() {
+            return Ok(());
+        }
+        let released = std::mem::take(&mut *lock(&self.released));
+        if !released.is_empty() {
+            self.ask(Question::Remove(released))?;
+        }
+        let declared = newcomers.iter().map(|cell| {
+            let entry =
+                Entry { holder: cell.holder.clone(), version: 0, value: cell.arrays(home)? };
+            Ok((self.key(cell), entry))
+        });
+        let Answer::Types(types) = self.ask(Question::Declare(declared.collect::<Result<_>>()?))?
+        else {
+            return Err(failure!(Value, "the coordinator's answer is incomplete"));
+        };
+        for cell in newcomers {
+            cell.put(home, Content::Away(self.clone()));
+            cell.note_type(types.get(&self.key(cell)).cloned().flatten());
+            lock(&self.members).insert(cell.id, Arc::downgrade(cell));
+        }
+        Ok(())
+    }
+
+    /// Notes that a member is gone for good.
+    pub fn release(&self, cell: &Cell) {
+        lock(&self.members).remove(&cell.id);
+        lock(&self.released).extend(self.public_name(cell).is_none().then(|| self.key(cell)));
+    }
+
+    pub fn is_open(&self) -> bool {
+        *self.is_open.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Brings every member home. If that fails, they are left with no value.
+    pub fn close(self: &Arc<Self>) -> Result<()> {
+        let home = home()?;
+        let mut is_open = self.is_open.write().unwrap_or_else(PoisonError::into_inner);
+        if !std::mem::replace(&mut *is_open, false) {
+            return Ok(());
+        }
+        let members = std::mem::take(&mut *lock(&self.members));
+        let mut cells: Vec<_> = members.values().filter_map(Weak::upgrade).collect();
+        cells.retain(|cell| cell.cluster().is_some_and(|own| Arc::ptr_eq(&own, self)));
+        let entries =
+            self.put(Question::Get(self.keys(&cells))).and_then(|all| Self::entries(all, &cells));
+        let mut values = entries.iter().flatten().map(|entry| entry.value.clone());
+        cells
+            .iter()
+            .for_each(|cell| cell.put(&home, cell.content_of(values.next().unwrap_or_default())));
+        entries?;
+        if self.layout.is_none() {
+            cells.retain(|cell| self.public_name(cell).is_none());
+            let private = [self.keys(&cells), std::mem::take(&mut *lock(&self.released))].concat();
+            self.put(Question::Remove(private))?;
+            self.put(Question::Leave)?;
+        }
+        Ok(())
+    }
+}

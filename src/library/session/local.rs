@@ -1,0 +1,185 @@
+//! A cluster of processes on this machine, kept running for as long as its session.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc::{Receiver, SyncSender, sync_channel},
+    },
+    time::{Duration, Instant},
+};
+
+use croton_coordinator::core::Settings;
+use croton_graph::ensure;
+use croton_proto::{ClusterFile, Request, route::Route};
+use tokio::sync::oneshot;
+
+use super::{
+    Cluster, Session,
+    client::Contact,
+    runtime::{runtime, wait},
+};
+use crate::{
+    Linker, Result,
+    cli::options::cores,
+    launch::{Happening, Keeper, Layout},
+    library::error::failure,
+};
+
+/// Whether this program acts as `croton` when it is started as a child.
+pub(crate) static IS_HOST: AtomicBool = AtomicBool::new(false);
+/// Deaths that are this far apart have no common cause.
+const QUIET_TIME: Duration = Duration::from_secs(60);
+
+/// Starts a coordinator and this many workers as processes on this machine, and restarts any that
+/// dies. [`LocalBuilder`] has more settings.
+///
+/// They run this program if it has called [`host`](crate::host). Otherwise they run `CROTON_BIN`, or
+/// `croton` on the `PATH`, which must be the same release. They never outlive this process.
+///
+/// ```no_run
+/// let session = croton::local(2)?;
+/// let w = croton::shared([1.0, 2.0])?;
+/// session.within(|| croton::function(&[], &[]).update(&w, &w * 2).build()?.run())?;
+/// session.close()?;
+/// assert_eq!(w.get_value()?.as_slice::<f64>()?, [2.0, 4.0]);
+/// # Ok::<(), croton::Error>(())
+/// ```
+pub fn local(workers: usize) -> Result<Session> {
+    LocalBuilder::new(workers).start()
+}
+
+/// The settings of a [`local`] session. None of them changes a result on the CPU.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LocalBuilder {
+    workers: usize,
+    threads: Option<usize>,
+    linker: Linker,
+    program: Option<PathBuf>,
+}
+
+impl LocalBuilder {
+    /// With this many worker processes.
+    pub fn new(workers: usize) -> Self {
+        Self { workers, threads: None, linker: Linker::Auto, program: None }
+    }
+
+    /// Threads in each worker. By default the cores are shared out.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Which implementation of each op the workers run.
+    pub fn linker(self, linker: Linker) -> Self {
+        Self { linker, ..self }
+    }
+
+    /// The `croton` binary that the processes run.
+    pub fn program(self, path: impl AsRef<Path>) -> Self {
+        Self { program: Some(path.as_ref().into()), ..self }
+    }
+
+    /// Starts the processes, and waits until all workers have joined.
+    pub fn start(self) -> Result<Session> {
+        let Self { workers, threads, linker, program } = self;
+        let threads = threads.unwrap_or((cores() / workers.max(1)).max(1));
+        for (what, count) in [("workers", workers), ("threads", threads)] {
+            ensure!(
+                (1..=1024).contains(&count),
+                Value,
+                "`{what}` must be from 1 to 1024, not {count}"
+            );
+        }
+        let Settings { heartbeat_timeout, commit_interval } = Settings::default();
+        let layout =
+            Layout { workers, threads, linker: linker.inner(), heartbeat_timeout, commit_interval };
+        let outside = || env::var_os("CROTON_BIN").map_or("croton".into(), PathBuf::from);
+        let program = program.or_else(|| (!IS_HOST.load(Relaxed)).then(outside));
+        program.iter().try_for_each(|program| check_release(program))?;
+
+        let folder = tempfile::Builder::new().prefix("croton-").tempdir();
+        let folder =
+            folder.map_err(|cause| failure!(Data, "cannot make a state folder: {cause}"))?;
+        let contact = Contact::new(Route::File(folder.path().join(ClusterFile::NAME)));
+        let ((ready, is_ready), (ended, has_ended)) = (sync_channel(1), sync_channel(1));
+        let (leash, released) = oneshot::channel::<()>();
+        let (own, own_layout) = (contact.clone(), layout.clone());
+        runtime()?.spawn(async move {
+            let mut keeper = Keeper::start(&own_layout, folder.path().into(), program);
+            let end = match &mut keeper {
+                Ok(keeper) => tokio::select! {
+                    Err(error) = keep(keeper, workers, &own, &ready) => error,
+                    _ = released => failure!(Interrupted, "the session is closed"),
+                },
+                Err(error) => error.clone().into(),
+            };
+            _ = ready.try_send(Err(own.end.get_or_init(|| end).clone()));
+            if let Ok(keeper) = keeper {
+                keeper.end().await;
+            }
+            drop(folder);
+            _ = ended.send(Ok(()));
+        });
+        let processes = Processes { leash: Some(leash), has_ended };
+        wait(&is_ready)?;
+        Ok(Session::over(Cluster::new(contact, Some(layout))?, Some(processes)))
+    }
+}
+
+fn check_release(program: &Path) -> Result<()> {
+    let (shown, own) = (program.display(), concat!("croton ", env!("CARGO_PKG_VERSION")));
+    let remedy = "install it, name it in CROTON_BIN, or call `croton::host` first thing in `main`";
+    let answer = Command::new(program).arg("--version").output();
+    let answer = answer
+        .map_err(|cause| failure!(Data, "cannot run {shown} for workers: {cause}; {remedy}"))?;
+    let found = String::from_utf8_lossy(&answer.stdout);
+    let found = found.lines().next().unwrap_or_default();
+    ensure!(found == own, Unsupported, "workers need {own}, but {shown} is {found:?}; {remedy}");
+    Ok(())
+}
+
+/// Returns only if the processes cannot be kept alive.
+async fn keep(
+    keeper: &mut Keeper,
+    workers: usize,
+    contact: &Contact,
+    ready: &SyncSender<Result<()>>,
+) -> Result<std::convert::Infallible> {
+    let (mut joined, mut progress, mut last_death) = (0, 0, Instant::now());
+    loop {
+        match keeper.next().await? {
+            Happening::Connected => _ = keeper.post(Request::Watch),
+            Happening::Joined => {
+                joined += 1;
+                if joined == workers {
+                    _ = ready.try_send(Ok(()));
+                }
+            }
+            Happening::Notice(_) => {}
+            Happening::Ended(role, status) => {
+                let before = std::mem::replace(&mut progress, contact.progress.load(Relaxed));
+                if progress > before || last_death.elapsed() > QUIET_TIME {
+                    keeper.note_progress();
+                }
+                last_death = Instant::now();
+                keeper.restart(role, status)?;
+            }
+        }
+    }
+}
+
+/// Ends the processes when it is dropped, and waits until they are gone.
+pub(super) struct Processes {
+    leash: Option<oneshot::Sender<()>>,
+    has_ended: Receiver<Result<()>>,
+}
+
+impl Drop for Processes {
+    fn drop(&mut self) {
+        self.leash = None;
+        _ = wait(&self.has_ended);
+    }
+}

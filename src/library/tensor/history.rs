@@ -1,0 +1,95 @@
+//! Keeps the histories of plain tensors short, by turning long ones into values.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use croton_graph::{functions::Term, registry::Argument};
+
+use super::{
+    node::{Kind, Node},
+    read::evaluate,
+};
+use crate::{Result, library::lock};
+
+/// The ops that a plain tensor remembers, and so the most that `grad` can go back through.
+const MOST_NODES: usize = 2048;
+/// The bytes that a history alone may keep alive.
+const MOST_BYTES: usize = 256 << 20;
+
+/// An upper bound on what a node's history holds. It counts a node once for each path to it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    nodes: usize,
+    bytes: usize,
+}
+
+impl Load {
+    pub(super) fn of(stand_in: &Result<Argument>, operands: &[Arc<Node>]) -> Self {
+        let bytes = match stand_in {
+            Ok(Argument::Term(Term::Tensor(x))) => x.ty().bytes().unwrap_or(0),
+            _ => 0,
+        };
+        let loads = operands.iter().map(|operand| *lock(&operand.load));
+        loads.fold(Self { nodes: 1, bytes }, |sum, own| Self {
+            nodes: sum.nodes.saturating_add(own.nodes),
+            bytes: sum.bytes.saturating_add(own.bytes),
+        })
+    }
+
+    fn exactly(root: &Arc<Node>) -> Self {
+        let history = Node::history([root], |_| true);
+        let mut uses = HashMap::<u64, usize>::new();
+        for operand in history.iter().flat_map(|node| &node.operands) {
+            *uses.entry(operand.id).or_default() += 1;
+        }
+        let unnamed =
+            history.iter().filter(|node| uses.get(&node.id) == Some(&Arc::strong_count(node)));
+        let bytes = unnamed.map(|node| match &node.kind {
+            Kind::Value(..) => node.ty().ok().and_then(|ty| ty.bytes().ok()).unwrap_or(0),
+            _ => node.value.get().map_or(0, |buffer| buffer.size()),
+        });
+        Self { nodes: history.len(), bytes: bytes.sum() }
+    }
+
+    fn exceeds(self, times: usize) -> bool {
+        self.nodes > times * MOST_NODES || self.bytes > MOST_BYTES
+    }
+}
+
+/// All that `roots` were computed from, for a value that takes their place.
+pub(super) fn sources<'a>(roots: impl IntoIterator<Item = &'a Arc<Node>>) -> Vec<Weak<Node>> {
+    let mut sources = Vec::new();
+    for node in Node::history(roots, |_| true) {
+        sources.push(Arc::downgrade(node));
+        if let Kind::Value(_, earlier) = &node.kind {
+            sources.extend(earlier.iter().filter(|source| source.strong_count() > 0).cloned());
+        }
+    }
+    sources.sort_unstable_by_key(Weak::as_ptr);
+    sources.dedup_by(|a, b| a.ptr_eq(b));
+    sources
+}
+
+/// The node, or its value if its history has grown too long.
+pub(super) fn bounded(node: Arc<Node>) -> Result<Arc<Node>> {
+    let is_one_tensor = || matches!(node.stand_in(), Ok(Argument::Term(Term::Tensor(_))));
+    // The slack keeps the count from being taken again at every op.
+    if !node.is_plain || !lock(&node.load).exceeds(2) || !is_one_tensor() {
+        return Ok(node);
+    }
+    let load = Load::exactly(&node);
+    if load.exceeds(1) {
+        return Node::holding(evaluate(&node)?, sources([&node]));
+    }
+    *lock(&node.load) = load;
+    Ok(node)
+}
+
+/// Whether a value under `loss` was computed from `target`, by ops that are forgotten.
+pub(super) fn hides(loss: &Arc<Node>, target: &Arc<Node>) -> bool {
+    let is_target = |source: &Weak<Node>| source.as_ptr() == Arc::as_ptr(target);
+    let later = Node::history([loss], |node| node.id > target.id);
+    later.iter().any(|node| matches!(&node.kind, Kind::Value(_, all) if all.iter().any(is_target)))
+}
