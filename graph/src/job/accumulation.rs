@@ -5,7 +5,7 @@ use crate::{
     accumulator::Statistic,
     ensure,
     functions::{Axes, count_along, sum_dtype},
-    ops::{CompareOp, ReduceOp},
+    ops::{CompareOp, ReduceOp, UnaryOp},
 };
 
 /// What an accumulator is asked for.
@@ -22,7 +22,12 @@ pub struct Accumulation {
     pub parts: Vec<Expr>,
     /// The type of the finished accumulator.
     pub ty: TensorType,
+    /// The same summary, made faster, for batches of up to this many rows.
+    pub(super) for_few_rows: Option<(usize, Vec<Expr>)>,
 }
+
+/// This many one-byte integers, or their squares, have a sum that fits in 32 bits.
+const NARROW_SUM_ELEMENTS: usize = 1 << 16;
 
 impl Accumulation {
     /// Gives what NumPy would over the whole pass. A value with no row axis keeps its shape, and
@@ -37,8 +42,22 @@ impl Accumulation {
             Statistic::Sum | Statistic::Min | Statistic::Max => parts[0].dtype(),
             _ => parts[0].dtype().promote(DType::Float64),
         };
+        let for_few_rows = match (measure, batch.narrow_rows()) {
+            (Measure::Of(_), Some(rows)) => {
+                Some((rows, Batch { is_narrow: true, ..batch }.summary(statistic)?))
+            }
+            _ => None,
+        };
         let shaped = &parts[if matches!(statistic, Statistic::Cov { .. }) { 2 } else { 0 }];
-        Ok(Self { statistic, ty: shaped.ty().with_dtype(dtype), parts })
+        Ok(Self { statistic, ty: shaped.ty().with_dtype(dtype), parts, for_few_rows })
+    }
+
+    /// The summary of a batch that has at most this many rows.
+    pub(super) fn parts_for(&self, rows: usize) -> &[Expr] {
+        match &self.for_few_rows {
+            Some((most, parts)) if rows <= *most => parts,
+            _ => &self.parts,
+        }
     }
 
     /// The covariances of the columns of `x`, whose rows are the observations.
@@ -58,6 +77,8 @@ struct Batch<'a> {
     has_rows: bool,
     /// Which elements count, unless all do.
     present: Option<Expr>,
+    /// Whether its sums fit in 32 bits, where a vector holds twice as many.
+    is_narrow: bool,
 }
 
 fn in_64_bits(dtype: DType) -> DType {
@@ -82,16 +103,27 @@ impl<'a> Batch<'a> {
         );
         let may_skip = skip_nan && ty.dtype.kind() >= Kind::Float;
         let present = may_skip.then(|| x.compare(CompareOp::Eq, x)).transpose()?;
-        Ok(Self { x, axes, has_rows: !rows.is_empty(), present })
+        Ok(Self { x, axes, has_rows: !rows.is_empty(), present, is_narrow: false })
+    }
+
+    /// The most rows with which it may be narrow.
+    fn narrow_rows(&self) -> Option<usize> {
+        let per_row = count_along(self.x, &self.axes).per_row()?;
+        NARROW_SUM_ELEMENTS.checked_div(per_row).filter(|_| self.x.dtype().size() == 1)
     }
 
     fn summary(&self, statistic: Statistic) -> Result<Vec<Expr>> {
         let dtype = self.x.dtype();
         Ok(match statistic {
-            Statistic::Sum => vec![self.sum(&self.x.cast(in_64_bits(dtype))?)?],
+            Statistic::Sum => vec![self.wide_sum(self.x)?],
             Statistic::Mean => vec![self.weighed(self.total()?)?, self.count()?],
             Statistic::Min => vec![self.extreme(ReduceOp::Min, f64::INFINITY)?, self.count()?],
             Statistic::Max => vec![self.extreme(ReduceOp::Max, f64::NEG_INFINITY)?, self.count()?],
+            Statistic::Var { .. } | Statistic::Std { .. }
+                if self.has_rows && dtype.kind() < Kind::Float && dtype.size() <= 2 =>
+            {
+                self.integer_moments()?
+            }
             Statistic::Var { .. } | Statistic::Std { .. } => {
                 ensure!(dtype.kind() != Kind::Complex, DType, "{dtype} has no variance here");
                 let (count, x) = (self.count()?, self.x.cast(DType::Float64)?);
@@ -104,6 +136,26 @@ impl<'a> Batch<'a> {
             }
             Statistic::Cov { .. } => self.comoments()?,
         })
+    }
+
+    /// Small integers have exact sums of squares, which one pass finds.
+    fn integer_moments(&self) -> Result<Vec<Expr>> {
+        let x = self.x.cast(match (self.x.dtype().kind(), self.x.dtype().size()) {
+            (Kind::Signed, 1) => DType::Int16,
+            (Kind::Signed, _) => DType::Int32,
+            (_, 1) => DType::UInt16,
+            _ => DType::UInt32,
+        })?;
+        let (count, total) = (self.count()?, self.total()?.cast(DType::Int64)?);
+        let squares = self.wide_sum(&x.mul(&x)?)?.cast(DType::Int64)?;
+        let float = |x: &Expr| x.cast(DType::Float64);
+        let mean = float(&total)?.div(float(&count)?)?;
+        // Deviations from the integer nearest the mean are exact, and leave little to cancel.
+        let pivot = mean.add(0.5)?.unary(UnaryOp::Floor)?.cast(DType::Int64)?;
+        let excess = total.sub(pivot.mul(&count)?)?;
+        let about_pivot = squares.sub(pivot.mul(total.add(&excess)?)?)?;
+        let correction = float(&excess)?.mul(float(&excess)?)?.div(float(&count)?)?;
+        Ok(vec![count, mean, float(&about_pivot)?.sub(correction)?])
     }
 
     fn comoments(&self) -> Result<Vec<Expr>> {
@@ -130,11 +182,35 @@ impl<'a> Batch<'a> {
         self.or_else(values, 0.0)?.reduce(ReduceOp::Sum, &self.axes)
     }
 
+    fn wide_sum(&self, values: &Expr) -> Result<Expr> {
+        let wide = in_64_bits(values.dtype());
+        let running = match wide {
+            DType::UInt64 if self.is_narrow => DType::UInt32,
+            DType::Int64 if self.is_narrow => DType::Int32,
+            _ => wide,
+        };
+        self.sum(&values.cast(running)?)?.cast(wide)
+    }
+
     /// The sum for a mean. It is exact for narrow integers; 64-bit ones could overflow.
     fn total(&self) -> Result<Expr> {
         let dtype = self.x.dtype();
-        let is_wide = dtype.is_integer() && dtype.size() == 8;
-        self.sum(&self.x.cast(if is_wide { DType::Float64 } else { in_64_bits(dtype) })?)
+        match dtype {
+            DType::Float64 if self.has_rows => self.refined_sum(),
+            DType::Int64 | DType::UInt64 => self.sum(&self.x.cast(DType::Float64)?),
+            _ => self.wide_sum(self.x),
+        }
+    }
+
+    /// float64 has no wider type to add in, so values far from zero are added as their distances
+    /// from a pivot. It has float32's digits, which keeps its multiple exact.
+    fn refined_sum(&self) -> Result<Expr> {
+        let (rough, count) = (self.sum(self.x)?, self.count()?.cast(DType::Float64)?);
+        let pivot = rough.div(&count)?.cast(DType::Float32)?.cast(DType::Float64)?;
+        let distances = self.x.sub(pivot.unreduce(&self.axes, self.x.shape())?)?;
+        let refined = pivot.mul(&count)?.add(self.sum(&distances)?)?;
+        // A pivot that is not finite makes NaN of it.
+        refined.compare(CompareOp::Eq, &refined)?.select(&refined, &rough)
     }
 
     fn weighed(&self, total: Expr) -> Result<Expr> {

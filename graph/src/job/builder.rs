@@ -23,7 +23,7 @@ use crate::{
 
 /// A phase that updates nothing takes batches of about this much input, up to this many rows.
 const DEFAULT_BATCH_BYTES: usize = 1 << 20;
-const DEFAULT_BATCH_ROWS: usize = 1024;
+pub(super) const DEFAULT_BATCH_ROWS: usize = 1024;
 
 /// A graph in which each input appears once.
 fn graph_of(outputs: &[Expr]) -> Result<Graph> {

@@ -61,7 +61,12 @@ impl Accumulation {
     }
 
     fn total(counts: Expr) -> Self {
-        Self { statistic: Statistic::Sum, ty: counts.ty().clone(), parts: vec![counts] }
+        Self {
+            statistic: Statistic::Sum,
+            ty: counts.ty().clone(),
+            parts: vec![counts],
+            for_few_rows: None,
+        }
     }
 }
 

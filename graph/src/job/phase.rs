@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
     Minimize, PhaseSpec,
+    builder::DEFAULT_BATCH_ROWS,
     names::matches,
     optimizer::Trained,
     spec::{Checked, Under, require},
@@ -95,9 +96,8 @@ impl PhaseSpec<'_> {
             }
         }
         for (_, accumulation) in &self.accumulate {
-            outputs
-                .summaries
-                .push(accumulation.parts.iter().map(&mut settle).collect::<Result<_>>()?);
+            let parts = accumulation.parts_for(self.batch.unwrap_or(DEFAULT_BATCH_ROWS));
+            outputs.summaries.push(parts.iter().map(&mut settle).collect::<Result<_>>()?);
         }
         for (target, rows) in &self.write {
             check_rows(rows).under(&target.file).under("write")?;

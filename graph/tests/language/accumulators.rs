@@ -39,6 +39,37 @@ fn sums_neither_overflow_nor_cancel() {
 }
 
 #[test]
+fn small_integers_have_exact_moments_on_both_sides_of_32_bits() {
+    for (dtype, far) in [
+        (DType::UInt8, 255),
+        (DType::Int8, -128),
+        (DType::UInt16, 65535),
+        (DType::Int16, -32768i64),
+    ] {
+        for rows in [65_536, 140_000] {
+            // All the rows but one are at the end of the dtype's range.
+            let mut x = vec![far; rows];
+            x[7] -= far.signum();
+            let accumulate = "accumulate = { sum = 'sum(x)', var = 'var(x, ddof=1)' }";
+            let job = job_text("", &format!("batch = {rows}\n{accumulate}"));
+            let got = Memory(vec![("x", Array::vector(x).cast(dtype))]).run(&job);
+            assert_eq!(got.numbers("d.sum"), [(far * rows as i64 - far.signum()) as f64]);
+            assert_close("var", &[got.numbers("d.var")[0] * rows as f64], &[1.0], 1e-15);
+        }
+    }
+}
+
+/// NIST's NumAcc4, whose certified mean is 10000000.2.
+#[test]
+fn a_float64_mean_far_from_zero_is_right_to_the_last_digit() {
+    let x = [vec![10000000.2], [10000000.1, 10000000.3].repeat(500)].concat();
+    let got = crate::harness::over(&x, "", "accumulate.mean = 'mean(x)'").numbers("d.mean");
+    assert_close("mean", &got, &[10000000.2], 2e-16);
+    check(&Array::vector(vec![1e300, 3e300]), "mean(x)", DType::Float64, &[2e300]);
+    check(&Array::vector(vec![1.0, f64::INFINITY]), "mean(x)", DType::Float64, &[f64::INFINITY]);
+}
+
+#[test]
 fn nan_propagates_unless_it_is_skipped() {
     const NAN: f64 = f64::NAN;
     let x = Array::new([3, 2], vec![1.0, NAN, NAN, NAN, 3.0, NAN]);

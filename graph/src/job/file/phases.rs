@@ -197,7 +197,11 @@ impl Reader<'_, '_> {
         Accumulation::check_name(&op).at(op_span)?;
         let accumulation = Accumulation::of_call(&op, positional, keywords).at(syntax.span)?;
         let origin = Arc::new(Origin { op, place: self.interpreter.place(syntax.span) });
-        accumulation.parts.iter().for_each(|part| part.label(&origin));
+        accumulation
+            .parts
+            .iter()
+            .chain(accumulation.parts_for(1))
+            .for_each(|part| part.label(&origin));
         Ok(accumulation)
     }
 }
