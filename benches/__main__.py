@@ -8,11 +8,14 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import faults, hardware, mlp
+from . import faults, hardware, mlp, moments
 from .harness import ROOT, BenchError, Settings, find_fashion_mnist
 
 WORKLOADS: dict[str, Callable[[Settings], None]] = {
     "mlp": mlp.run,
+    "moments": moments.run,
+    "scaling": moments.scaling,
+    "csv": moments.csv,
     "faults": faults.costs,
     "kills": faults.kills,
     "growth": faults.growth,

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import shlex
 import signal
 import subprocess
@@ -41,6 +42,8 @@ class Finished:
     """The JSON object that the first command printed."""
     peak_bytes: list[int]
     """The peak resident memory of every process, children included, largest first."""
+    seconds: float
+    """From the first command's start to the last one's end."""
 
 
 def find_fashion_mnist(folder: Path) -> Path:
@@ -70,7 +73,7 @@ def run_together(commands: Sequence[Command], env: Mapping[str, str] | None = No
     """Runs the commands at once. If one fails, the others are stopped."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        processes = []
+        processes, started = [], time.perf_counter()
         for index, command in enumerate(commands):
             process = subprocess.Popen(
                 [str(word) for word in command],
@@ -85,12 +88,13 @@ def run_together(commands: Sequence[Command], env: Mapping[str, str] | None = No
             processes.append(process)
 
         peaks = _watch_memory(processes)
+        seconds = time.perf_counter() - started
         for index, process in enumerate(processes):
             if process.returncode:
                 shown = shlex.join(map(str, commands[index]))
                 errors = (folder / f"{index}.err").read_text()[-4000:]
                 raise BenchError(f"`{shown}` exited with status {process.returncode}:\n{errors}")
-        return Finished(json.loads((folder / "0.out").read_text()), peaks)
+        return Finished(json.loads((folder / "0.out").read_text()), peaks, seconds)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -111,7 +115,9 @@ def _watch_memory(processes: Sequence[subprocess.Popen[bytes]]) -> list[int]:
             status = _read_of_process(pid, "status")
             if peak := re.search(r"^VmHWM:\s*(\d+) kB", status, re.MULTILINE):
                 peaks[pid] = int(peak[1]) * 1024
-        time.sleep(MEMORY_POLL_SECONDS)
+        # Wakes at once if the first one ends, so that a short command is timed exactly.
+        with os.fdopen(os.pidfd_open(running[0]), "rb") as ending:
+            select.select([ending], [], [], MEMORY_POLL_SECONDS)
 
 
 def with_descendants(pids: Sequence[int]) -> list[int]:
