@@ -87,7 +87,9 @@ impl Resolver for Files {
         let parts = paths::find_all(&self.base_dir, file)?
             .into_iter()
             .map(|path| self.part(&path, reading).map_err(|cause| cause.within(path.display())));
-        let column = join(parts.collect::<Result<_>>()?)?;
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        warn_of_codes(&parts[0]);
+        let column = join(parts)?;
         match *window {
             Some(window) => column.windows(window, stride.unwrap_or(1)).map_err(|e| e.within(file)),
             None => Ok(column),
@@ -128,6 +130,21 @@ impl Resolver for Files {
             set.name()
         );
         Ok(dataset)
+    }
+}
+
+/// An id or a date among the features is more often forgotten than meant.
+fn warn_of_codes(Part { path, column, names }: &Part) {
+    let Some(labels) = column.labels.as_ref().filter(|labels| labels.width > 1) else { return };
+    let has_lists = names.len() != labels.width;
+    for (&place, words) in &labels.words {
+        let name = if has_lists { place.to_string() } else { format!("{:?}", names[place]) };
+        tracing::warn!(
+            "{}: column {name} is text, so the matrix gets a code for each of its {} values; \
+             `exclude` leaves it out",
+            path.display(),
+            words.len()
+        );
     }
 }
 

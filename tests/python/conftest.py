@@ -51,8 +51,16 @@ class Croton:
     def _start(self, job, workers):
         (self.folder / "job.toml").write_text(job)
         options = ["--workers", str(workers), "--threads", "1", "--out", "out", "--json"]
+        return self.command("run", "job.toml", *options)
+
+    def report(self, *arguments):
+        process = self.command(*arguments, "--json")
+        assert process.returncode == 0, process.stderr
+        return json.loads(process.stdout)
+
+    def command(self, *arguments):
         return subprocess.run(
-            [BINARY, "run", "job.toml", *options],
+            [BINARY, *arguments],
             cwd=self.folder,
             env=os.environ | {"CROTON_CACHE_DIR": str(self.folder / "cache")},
             stdin=subprocess.DEVNULL,

@@ -9,9 +9,9 @@ use std::{
 };
 
 use croton_data::{Cache, Reader};
-use croton_graph::job::Column;
+use croton_graph::job::{Column, DataSource, Resolver};
 
-use crate::fixture::*;
+use crate::{fixture::*, tables::one};
 
 fn packed(folder: &Folder, seed: u64, bytes: usize) -> Column {
     folder.put(&format!("{seed}.gz"), &gzip(&idx(8, &[bytes as u32], &noise(seed, bytes)))).unwrap()
@@ -39,8 +39,10 @@ fn readers_that_race_share_one_entry() {
     let (column, start) = (packed(&folder, 0, bytes), Barrier::new(4));
     let race = || {
         start.wait();
-        let array = folder.open(&column).unwrap().read_all().unwrap();
-        assert!(*array.bytes() == noise(0, bytes));
+        let reader = folder.open(&column).unwrap();
+        assert!(*reader.read_all().unwrap().bytes() == noise(0, bytes));
+        // Workers keep their readers, so none may wait for another's to close.
+        start.wait();
         let entry = folder.list("cache").pop().unwrap();
         fs::metadata(folder.path("cache").join(entry)).unwrap().ino()
     };
@@ -91,6 +93,26 @@ fn the_least_recently_used_entry_that_is_not_open_goes_first() {
     assert_eq!(open(4, 1000).rows(), 1000);
     assert_eq!(cached_seeds(&folder), [4]);
     assert!(folder.path("cache/mine.rows").exists());
+}
+
+#[test]
+fn a_table_is_decoded_once_for_each_way_of_reading_it_and_stays_within_the_bound() {
+    let folder = Folder::new();
+    let files = folder.files().with_cache(Cache::new(folder.path("cache"), 20_000));
+    let read = |value: usize, name| {
+        // Its 4 kB of text make 8 kB of numbers.
+        fs::write(folder.path("t"), format!("a,b\n{}", format!("{value},0\n").repeat(1000)))
+            .unwrap();
+        let column = files.describe(&DataSource { reading: one(name), ..DataSource::from("t") });
+        files.load(&column.unwrap()).unwrap().elements::<i64>()[999]
+    };
+    assert_eq!([read(1, "a"), read(1, "b"), read(1, "a")], [1, 0, 1]);
+    let entries = folder.list("cache");
+    assert_eq!(entries.len(), 2);
+    let cut = File::options().write(true).open(folder.path("cache").join(&entries[0]));
+    cut.unwrap().set_len(5000).unwrap();
+    assert_eq!([read(1, "a"), read(1, "b"), read(2, "a"), read(3, "a")], [1, 0, 2, 3]);
+    assert_eq!(folder.list("cache").len(), 2);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::{fs, io::Write, path::PathBuf};
 use croton_data::{Cache, Files, Reader};
 use croton_graph::{
     Array, Result,
-    job::{Column, Resolver},
+    job::{Column, DataSource, Reading, Resolver},
     philox,
 };
 use flate2::{Compression, write::GzEncoder};
@@ -30,8 +30,12 @@ impl Folder {
     }
 
     pub fn put(&self, name: &str, bytes: &[u8]) -> Result<Column> {
+        self.put_as(name, bytes, Reading::default())
+    }
+
+    pub fn put_as(&self, name: &str, bytes: &[u8], reading: Reading) -> Result<Column> {
         fs::write(self.path(name), bytes).unwrap();
-        self.files().describe(&name.into())
+        self.files().describe(&DataSource { reading, ..name.into() })
     }
 
     pub fn open(&self, column: &Column) -> Result<Reader> {
@@ -39,7 +43,18 @@ impl Folder {
     }
 
     pub fn read(&self, bytes: &[u8]) -> Result<Array> {
-        self.open(&self.put("data.bin", bytes)?)?.read_all()
+        self.read_as(bytes, Reading::default())
+    }
+
+    pub fn read_as(&self, bytes: &[u8], reading: Reading) -> Result<Array> {
+        self.open(&self.put_as("data.bin", bytes, reading)?)?.read_all()
+    }
+
+    /// The text of each row of a text column.
+    pub fn texts(&self, column: &Column) -> Vec<String> {
+        let (codes, words) = (self.files().load(column).unwrap(), column.words().unwrap());
+        assert!(words.is_sorted());
+        codes.to_vec::<u32>().into_iter().map(|code| words[code as usize].clone()).collect()
     }
 
     /// The sorted names in a subfolder.

@@ -194,4 +194,5 @@ fn a_refused_key_is_shown_where_it_was_written() {
     let message = refusal(&job_text("", &format!("{COUNTS}\nbatch = 0")), &[]);
     assert!(message.ends_with("9 | batch = 0\n  | ^^^^^^^^^"), "{message}");
     assert!(refusal("seed = = 1", &[]).contains("not valid TOML"));
+    assert!(refusal("seed =\u{a0}1", &[]).contains("in place of U+00A0"));
 }

@@ -73,12 +73,15 @@ fn names_in(comment: &Record, delimiter: Delimiter) -> Option<Vec<String>> {
 
 /// Text above a list of numbers is left out, back from the last blank line before them.
 fn start_of_list(rows: &[Row]) -> usize {
-    let Some(first) = rows.iter().position(|row| !row.looks[0].is_word()) else { return 0 };
+    let Some(first) = rows.iter().position(Row::has_number) else { return 0 };
     let numbers = rows[first..].iter().filter(|row| row.has_number()).count();
-    if first <= 1 || numbers * 2 <= rows.len() - first {
-        return 0;
-    }
-    rows[..=first].iter().rposition(|row| row.follows_a_blank).unwrap_or(0)
+    let words = rows[first..].iter().filter(|row| row.looks[0].is_word()).count();
+    let name = rows[..first].iter().rposition(|row| row.looks[0].is_word());
+    let Some(name @ 1..) = name.filter(|_| numbers > words) else { return 0 };
+    let follows_a_gap = |at: usize| {
+        rows[at].follows_a_blank || (at <= name && rows[at - 1].record.cell(0).is_empty())
+    };
+    (1..=name + 1).rfind(|&at| follows_a_gap(at)).unwrap_or(0)
 }
 
 /// Leaves out titles and notes, but nothing that could be a damaged row of data.
@@ -113,13 +116,17 @@ fn is_header(first: &Row, below: &[Row], width: usize) -> Result<bool> {
     let columns = tallies(below, width);
     let over_numbers = columns.iter().zip(&first.looks).filter(|(column, _)| column.is_numeric());
     let looks: Vec<Look> = over_numbers.clone().map(|(_, look)| *look).collect();
-    if looks.is_empty() {
+    // pandas leaves its index without a name.
+    let has_corner = first.record.cell(0).is_empty();
+    if looks.is_empty()
+        || (has_corner && width > 1 && looks == [Look::Missing] && columns[0].is_numeric())
+    {
         // In a table of text, a name is unlike the values under it.
         let recurs = |at: usize| {
             let mut fitting = below.iter().filter(|row| row.record.fits(width));
             fitting.any(|row| row.record.cell(at) == first.record.cell(at))
         };
-        return Ok(!(0..width).all(recurs));
+        return Ok(!(usize::from(has_corner && width > 1)..width).all(recurs));
     }
     let words = over_numbers.clone().filter(|(column, look)| column.is_odd(**look)).count();
     let values = looks.iter().filter(|look| look.is_number() || **look == Look::Bool).count();
@@ -133,7 +140,6 @@ fn is_header(first: &Row, below: &[Row], width: usize) -> Result<bool> {
     let counts_up = integers.len() == values
         && values > 1
         && integers.is_sorted_by(|a, b| a.checked_add(1) == Some(*b));
-    let has_corner = first.record.cell(0).is_empty();
     let are_years = || (1800..2200).contains(&integers[0]) && first.looks[0].is_word();
     if counts_up && (words > 0 || (has_corner && integers[0] == 0) || are_years()) {
         return Ok(true);
@@ -158,6 +164,8 @@ pub(super) struct Tally {
     words: usize,
     decorated: usize,
     example: Option<String>,
+    first_word: Option<Vec<u8>>,
+    has_several_words: bool,
     /// The numbers that only a decimal point explains, and only a decimal comma.
     points: usize,
     commas: usize,
@@ -178,7 +186,11 @@ impl Tally {
         self.numbers += usize::from(look.is_number());
         match look {
             Look::Bool => self.bools += 1,
-            Look::Word => self.words += 1,
+            Look::Word => {
+                self.words += 1;
+                self.has_several_words |=
+                    self.first_word.get_or_insert_with(|| cell.into()) != cell;
+            }
             Look::Decorated => {
                 self.decorated += 1;
                 self.example.get_or_insert_with(|| decode_text(cell).into());
@@ -207,8 +219,10 @@ impl Tally {
     /// The majority decides, so that a stray word is an error and never makes codes of numbers.
     pub fn kind(&self) -> FieldKind {
         let Self { numbers, bools, words, decorated, .. } = *self;
+        // One word among measurements, however common, is somebody's mark for a missing one.
+        let is_placeholder = self.fractions > 0 && !self.has_several_words;
         match &self.example {
-            _ if words > numbers + bools + decorated => FieldKind::Text,
+            _ if words > numbers + bools + decorated && !is_placeholder => FieldKind::Text,
             _ if bools > numbers + decorated => FieldKind::Number(DType::Bool),
             Some(example) if decorated > numbers => FieldKind::Decorated(example.clone()),
             _ => FieldKind::Number(DType::Int64),

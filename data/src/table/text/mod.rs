@@ -100,7 +100,7 @@ impl TextTable {
         record.is_hashed
             && match &self.fields[..] {
                 [Field { kind: FieldKind::Number(_), .. }] => record.cell(0).starts_with(b"# "),
-                [Field { kind: FieldKind::Number(_), .. }, ..] if record.cell(0) == b"#" => true,
+                _ if self.delimiter == Delimiter::Whitespace && record.cell(0) == b"#" => true,
                 fields => !record.fits(fields.len()),
             }
     }
@@ -194,7 +194,7 @@ impl Table for TextTable {
         let (mut record, mut last, mut held_back) =
             (Record::default(), Record::default(), VecDeque::new());
         while records.read(&mut record)? {
-            if record.is_blank() || self.is_comment(&record) {
+            if record.is_blank() || record.is_fence() || self.is_comment(&record) {
                 continue;
             }
             if let Some(footer @ 1..) = self.footer {

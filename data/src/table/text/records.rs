@@ -73,6 +73,11 @@ impl Record {
         self.filled_len() == 0 && !(self.has_quotes && self.len() == 1)
     }
 
+    /// Markdown's, around a table that was copied from a page.
+    pub fn is_fence(&self) -> bool {
+        self.len() == 1 && !self.has_quotes && self.cell(0).starts_with(b"```")
+    }
+
     /// Whether it is a row of a table this wide, perhaps with delimiters left over.
     pub fn fits(&self, width: usize) -> bool {
         self.len() == width || (self.len() > width && self.filled_len() <= width)

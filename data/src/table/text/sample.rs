@@ -110,7 +110,7 @@ impl Sample {
                 follows_a_blank = true;
             } else if is_comment(&record, delimiter) && sample.rows.is_empty() {
                 sample.comment = Some(record);
-            } else if !is_rule(&record) {
+            } else if !is_rule(&record) && !record.is_fence() {
                 cells += record.len();
                 bytes += record.cells().map(<[u8]>::len).sum::<usize>();
                 let looks = record.cells().map(Look::of).collect();

@@ -59,8 +59,15 @@ impl Toml<'_> {
     }
 
     fn malformed(self, error: &toml::de::Error) -> Diagnostic {
-        let span = Span::shifted(error.span().unwrap_or(0..0), self.base);
-        error!(Value, "this is not valid TOML: {}", error.message()).at(span)
+        let range = error.span().unwrap_or(0..0);
+        // What a word processor or a web page puts in looks right, and so needs naming.
+        let is_lookalike = |c: &char| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(*c);
+        let lookalike = self.text.get(range.clone()).unwrap_or_default().chars().find(is_lookalike);
+        let hint = lookalike.map_or(String::new(), |c| {
+            format!("; type a plain space or quote in place of U+{:04X}", u32::from(c))
+        });
+        let span = Span::shifted(range, self.base);
+        error!(Value, "this is not valid TOML: {}{hint}", error.message()).at(span)
     }
 
     /// The TOML parser bounds the depth of this recursion.
