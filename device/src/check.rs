@@ -1,14 +1,17 @@
 //! The `check` linker: runs the reference and then the fast program, and names the first node where
 //! they differ, or where a NaN first appears.
 //!
+//! Where a GPU may round in its own way, the reference goes on from the GPU's result, once that is
+//! found within bounds. So errors never add up, and all else is compared bit for bit.
+//!
 //! Only the reference talks to other workers. The fast program hears the same again.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, fmt::Display};
 
 use bytes::Bytes;
 use croton_graph::{
-    Array, Element, Error, Graph, Node, Result, Value, error,
-    ops::{Channel, Op, Placed, Source},
+    Array, Element, Error, Graph, Node, Result, Value, ensure, error,
+    ops::{Channel, Input, Op, Placed, Source},
     reference::{self, Exchange},
     show_shape, with_element,
 };
@@ -16,6 +19,7 @@ use croton_graph::{
 use crate::{
     device::Device,
     engine::{Engine, Executable, download, upload},
+    leeway::Leeway,
     view::View,
 };
 
@@ -28,9 +32,9 @@ pub fn run<D: Device>(
     exchange: &mut dyn Exchange,
 ) -> Result<Vec<Array>> {
     let arguments = engine.download_inputs(graph, inputs)?;
-    let trace = Trace::record(graph, &arguments, exchange)?;
+    let trace = Trace::record(engine, graph, &arguments, exchange, refuse_nan)?;
     let mut replay = trace.replay();
-    let returned = engine.run(fast, inputs, &mut replay)?;
+    let returned = engine.start(fast, inputs, &mut replay)?.wait()?;
 
     let mut results = Vec::new();
     for (value, bytes) in replay.sent {
@@ -58,8 +62,21 @@ pub fn run<D: Device>(
     });
     let mut exposed =
         engine.load(&graph.clone().with_outputs(values.clone().collect())?, &[], false)?;
-    let results = engine.run(&mut exposed, inputs, &mut trace.replay())?;
+    let results = engine.start(&mut exposed, inputs, &mut trace.replay())?.wait()?;
     Err(trace.first_difference(values.zip(results)).unwrap_or(symptom))
+}
+
+/// The outputs that a graph must have on this device.
+pub fn expected<D: Device>(
+    engine: &mut Engine<D>,
+    graph: &Graph,
+    arguments: &[Array],
+    exchange: &mut dyn Exchange,
+) -> Result<Vec<Array>> {
+    let fit = arguments.iter().map(Array::ty).eq(graph.inputs().map(|(_, ty)| ty.clone()));
+    ensure!(fit, Shape, "the arguments do not have the types of the graph's inputs");
+    let trace = Trace::record(engine, graph, arguments, exchange, |_, _| Ok(()))?;
+    Ok(graph.outputs().iter().map(|&output| trace.at(output).clone()).collect())
 }
 
 /// The reference's value of every node.
@@ -69,7 +86,13 @@ struct Trace<'a> {
 }
 
 impl<'a> Trace<'a> {
-    fn record(graph: &'a Graph, arguments: &[Array], exchange: &mut dyn Exchange) -> Result<Self> {
+    fn record<D: Device>(
+        engine: &mut Engine<D>,
+        graph: &'a Graph,
+        arguments: &[Array],
+        exchange: &mut dyn Exchange,
+        inspect: fn(&Node, &Array) -> Result<()>,
+    ) -> Result<Self> {
         let mut trace = Self { graph, values: Vec::with_capacity(graph.nodes().len()) };
         let mut arguments = arguments.iter();
         for node in graph.nodes() {
@@ -77,11 +100,15 @@ impl<'a> Trace<'a> {
                 arguments.next().cloned().into_iter().collect()
             } else {
                 let operands: Vec<_> = node.inputs.iter().map(|&input| trace.at(input)).collect();
-                reference::evaluate_node(node, &operands, exchange)?
+                let exact = reference::evaluate_node(node, &operands, exchange)?;
+                match Leeway::of(node).filter(|_| D::TARGET.is_gpu()) {
+                    Some(leeway) => vec![own_result(engine, node, &operands, &exact[0], leeway)?],
+                    None => exact,
+                }
             };
             // A constant NaN, such as the unused arm of a `where`, counts once an op passes it on.
             if !matches!(node.op, Op::Source(Source::Constant(_)) | Op::Movement(_)) {
-                outputs.iter().try_for_each(|output| refuse_nan(node, output))?;
+                outputs.iter().try_for_each(|output| inspect(node, output))?;
             }
             trace.values.push(outputs);
         }
@@ -114,14 +141,45 @@ impl<'a> Trace<'a> {
             Some((value, byte / fast.dtype().size(), fast))
         });
         let (value, index, fast) = differences.min_by_key(|difference| difference.0)?;
-        let show = |array: &Array| with_element!(array.dtype(), T => format!("{:?}", array.elements::<T>()[index]));
-        let (place, fast, expected) =
-            (coordinates(index, fast.shape()), show(&fast), show(self.at(value)));
-        let error = error!(
-            Value,
-            "at {place} of {value}, the fast kernel gives {fast}, but the reference {expected}"
-        );
-        Some(self.graph.nodes()[value.node].blame(error))
+        Some(difference(&self.graph.nodes()[value.node], value, index, &fast, self.at(value)))
+    }
+}
+
+fn difference(
+    node: &Node,
+    what: impl Display,
+    index: usize,
+    fast: &Array,
+    expected: &Array,
+) -> Error {
+    let show = |array: &Array| with_element!(array.dtype(), T => format!("{:?}", array.elements::<T>()[index]));
+    let (place, fast, expected) = (coordinates(index, fast.shape()), show(fast), show(expected));
+    node.blame(error!(
+        Value,
+        "at {place} of {what}, the fast kernel gives {fast}, but the reference {expected}"
+    ))
+}
+
+/// What the device makes of one node alone, if that is near enough to `exact`.
+fn own_result<D: Device>(
+    engine: &mut Engine<D>,
+    node: &Node,
+    operands: &[&Array],
+    exact: &Array,
+    leeway: Leeway,
+) -> Result<Array> {
+    let (mut alone, mut inputs) = (Graph::default(), Vec::new());
+    for (index, operand) in operands.iter().enumerate() {
+        let input = Source::Input(Input::Parameter(index), operand.ty());
+        inputs.extend(alone.push(input.into(), Vec::new(), None)?);
+    }
+    let outputs = alone.push(node.op.clone(), inputs, node.origin.clone())?;
+    let own = engine.evaluate(&alone.with_outputs(outputs)?, operands)?.remove(0);
+    match leeway.first_excess(node, operands, &own, exact)? {
+        Some(index) => {
+            Err(difference(node, format_args!("the {} result", own.ty()), index, &own, exact))
+        }
+        None => Ok(own),
     }
 }
 
@@ -175,7 +233,7 @@ fn out_of_turn() -> Error {
 
 #[cfg(test)]
 mod tests {
-    use croton_graph::{DType, Expr, TensorType, ops::Input, reference::Alone};
+    use croton_graph::{DType, Expr, TensorType, reference::Alone};
 
     use super::*;
     use crate::{Simd, cpu::Cpu};

@@ -2,31 +2,67 @@
 
 use std::ops::Range;
 
-use croton_graph::Result;
+use bytes::Bytes;
+use croton_graph::{Node, Result, error};
 
-use crate::{kernel::Kernel, view::View};
+use crate::{kernel::Kernel, plan::Target, view::View};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
     /// As in `cpu`.
     pub name: String,
-    /// As in `avx2, 2 threads`.
+    /// As in `avx2, 2 threads`. For a GPU, its model and the versions that its bits depend on.
     pub detail: String,
     pub memory_bytes: u64,
 }
 
+/// A kernel, with the views that it works on.
+pub struct Launch {
+    pub kernel: Kernel,
+    pub reads: Vec<View>,
+    pub writes: Vec<View>,
+    /// The node at fault, if the kernel can fail.
+    pub blame: Option<Box<Node>>,
+}
+
+impl Launch {
+    /// The buffer and the offset of each read view, and then of each written one.
+    pub fn addresses(&self) -> Vec<(usize, usize)> {
+        self.reads.iter().chain(&self.writes).map(|view| (view.buffer, view.offset)).collect()
+    }
+}
+
+/// Bytes on their way to the host. Any thread may wait for them.
+pub struct Reading(Box<dyn FnOnce() -> Result<Bytes> + Send>);
+
+impl Reading {
+    pub(crate) fn new(wait: impl FnOnce() -> Result<Bytes> + Send + 'static) -> Self {
+        Self(Box::new(wait))
+    }
+
+    pub(crate) fn ready(bytes: Bytes) -> Self {
+        Self::new(|| Ok(bytes))
+    }
+
+    pub fn wait(self) -> Result<Bytes> {
+        self.0()
+    }
+}
+
 /// Memory and a queue of kernels. Reads, writes and launches take effect in the order of the calls.
-pub trait Device {
+pub trait Device: Send + 'static {
     /// Freed when dropped.
-    type Buffer: DeviceBuffer;
-    type Compiled;
+    type Buffer: DeviceBuffer + Send + Sync;
+    /// A run of kernels.
+    type Compiled: Send;
+    const TARGET: Target;
 
     fn describe(&self) -> Description;
 
     /// Zeroed memory, aligned to 64 bytes.
     fn allocate(&mut self, bytes: usize) -> Result<Self::Buffer>;
 
-    /// Has `fill` set a range of bytes, which lies within the buffer.
+    /// Has `fill` set all of a range of bytes, which lies within the buffer.
     fn write(
         &mut self,
         buffer: &mut Self::Buffer,
@@ -42,26 +78,58 @@ pub trait Device {
         take: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()>;
 
-    fn compile(
-        &mut self,
-        kernel: &Kernel,
-        reads: &[View],
-        writes: &[View],
-    ) -> Result<Self::Compiled>;
+    /// Copies a range of bytes as it is now, perhaps while the caller goes on.
+    fn start_read(&mut self, buffer: &Self::Buffer, bytes: Range<usize>) -> Result<Reading> {
+        copy_out(self, buffer, bytes).map(Reading::ready)
+    }
+
+    /// Takes all of a program's kernels at once, in the runs that are launched together.
+    fn compile(&mut self, runs: &[Vec<Launch>]) -> Result<Vec<Self::Compiled>>;
 
     /// # Safety
-    /// The views that the kernel was compiled with must fit its description in [`Kernel`], and lie
-    /// within the `buffers` that they name.
+    /// The views that each kernel was compiled with must fit its description in [`Kernel`], and lie
+    /// within the `buffers` that they name. This device must have made both.
     unsafe fn launch(
         &mut self,
-        kernel: &Self::Compiled,
+        run: &mut Self::Compiled,
         buffers: &mut [&mut Self::Buffer],
     ) -> Result<()>;
 
-    /// Waits for all launches, and lets the device rest: the caller is about to wait itself.
-    fn sync(&mut self) -> Result<()>;
+    /// Says that no kernel comes soon: the caller is about to wait.
+    fn rest(&mut self) {}
+
+    /// Whether it has failed in a way that only a new process can mend.
+    fn is_broken(&self) -> bool {
+        false
+    }
 }
 
 pub trait DeviceBuffer {
     fn bytes(&self) -> usize;
+}
+
+fn with_capacity(count: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(count).map_err(|_| error!(Limit, "cannot allocate {count} bytes"))?;
+    Ok(bytes)
+}
+
+/// Zeroed host memory.
+pub fn host_bytes(count: usize) -> Result<Vec<u8>> {
+    let mut bytes = with_capacity(count)?;
+    bytes.resize(count, 0);
+    Ok(bytes)
+}
+
+pub fn copy_out<D: Device + ?Sized>(
+    device: &mut D,
+    buffer: &D::Buffer,
+    bytes: Range<usize>,
+) -> Result<Bytes> {
+    let mut copy = with_capacity(bytes.len())?;
+    device.read(buffer, bytes, &mut |data| {
+        copy.extend_from_slice(data);
+        Ok(())
+    })?;
+    Ok(copy.into())
 }

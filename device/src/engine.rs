@@ -1,8 +1,7 @@
 //! Runs plans on any [`Device`].
 
-use std::ops::Range;
+use std::{collections::HashSet, sync::Arc};
 
-use bytes::Bytes;
 use croton_graph::{
     Array, Graph, Result, TensorType, ensure, error,
     ops::Input,
@@ -10,7 +9,8 @@ use croton_graph::{
 };
 
 use crate::{
-    device::{Device, DeviceBuffer},
+    device::{Device, DeviceBuffer, Launch, copy_out},
+    pending::Pending,
     plan::{Action, InPlace, Plan, Step},
     view::View,
 };
@@ -19,20 +19,20 @@ pub struct Engine<D: Device> {
     pub device: D,
     /// Programs run one at a time, so they share it.
     scratch: D::Buffer,
+    /// The ops that a GPU has said it leaves to the host.
+    announced: HashSet<String>,
 }
 
 /// A plan, with its kernels compiled and its constants on the device.
 pub struct Executable<D: Device> {
     inputs: Signature,
-    steps: Vec<Step<D::Compiled>>,
+    /// Each run of kernels, and the step on the host that follows it, if any.
+    stages: Vec<(D::Compiled, Option<Step>)>,
+    /// The fetch of a GPU's results, and the steps that take them apart.
+    closing: Arc<[Step]>,
+    pub kernel_count: usize,
     scratch_bytes: usize,
     constants: D::Buffer,
-}
-
-impl<D: Device> Executable<D> {
-    pub fn kernel_count(&self) -> usize {
-        self.steps.iter().filter(|step| matches!(step.action, Action::Launch(..))).count()
-    }
 }
 
 /// A graph's inputs, with their sizes in bytes.
@@ -62,7 +62,7 @@ impl Signature {
 
 impl<D: Device> Engine<D> {
     pub fn new(mut device: D) -> Result<Self> {
-        Ok(Self { scratch: device.allocate(0)?, device })
+        Ok(Self { scratch: device.allocate(0)?, device, announced: HashSet::new() })
     }
 
     pub fn load(
@@ -71,32 +71,45 @@ impl<D: Device> Engine<D> {
         in_place: &[InPlace],
         only_fast: bool,
     ) -> Result<Executable<D>> {
-        let plan = Plan::new(graph, in_place)?;
+        let mut plan = Plan::new(graph, in_place, D::TARGET)?;
         if only_fast && let Some(node) = plan.portable_nodes().next() {
             let error = error!(Unsupported, "this op has no fast kernel; use the `auto` linker");
             return Err(node.blame(error));
+        }
+        for step in plan.steps.iter().filter(|_| D::TARGET.is_gpu()) {
+            if let Action::Portable(node) = &step.action
+                && self.announced.insert(node.op.name().into())
+            {
+                let (op, ty) = (node.op.name(), node.types[0].dtype);
+                let device = self.device.describe().name;
+                tracing::warn!(
+                    "{device} has no kernel for {op} with a {ty} result, so it runs on the CPU"
+                );
+            }
         }
         self.reserve(plan.scratch_bytes)?;
         let mut constants = self.device.allocate(plan.constant_bytes)?;
         for (offset, array) in &plan.constants {
             upload(&mut self.device, &mut constants, *offset, array)?;
         }
-        let compile = |Step { action, reads, writes }: Step| {
-            let action = match action {
-                Action::Launch(kernel, node) => {
-                    Action::Launch(self.device.compile(&kernel, &reads, &writes)?, node)
-                }
-                Action::Send { channel, to } => Action::Send { channel, to },
-                Action::Receive { channel, from } => Action::Receive { channel, from },
-                Action::Portable(node) => Action::Portable(node),
-                Action::Return => Action::Return,
-            };
-            Ok(Step { action, reads, writes })
-        };
-        let steps = plan.steps.into_iter().map(compile).collect::<Result<_>>()?;
+        let fetch = plan.steps.iter().position(|step| matches!(step.action, Action::Fetch));
+        let closing = plan.steps.split_off(fetch.unwrap_or(plan.steps.len())).into();
+        let (mut runs, mut run, mut on_host) = (Vec::new(), Vec::new(), Vec::new());
+        for Step { action, reads, writes } in plan.steps {
+            if let Action::Launch(kernel, blame) = action {
+                run.push(Launch { kernel, reads, writes, blame });
+            } else {
+                runs.push(std::mem::take(&mut run));
+                on_host.push(Some(Step { action, reads, writes }));
+            }
+        }
+        runs.push(run);
+        on_host.push(None);
         Ok(Executable {
             inputs: Signature::of(graph)?,
-            steps,
+            stages: self.device.compile(&runs)?.into_iter().zip(on_host).collect(),
+            closing,
+            kernel_count: runs.iter().map(Vec::len).sum(),
             scratch_bytes: plan.scratch_bytes,
             constants,
         })
@@ -111,39 +124,35 @@ impl<D: Device> Engine<D> {
         Ok(())
     }
 
-    pub fn run(
+    pub fn start(
         &mut self,
         executable: &mut Executable<D>,
         inputs: &mut [&mut D::Buffer],
         exchange: &mut dyn Exchange,
-    ) -> Result<Vec<Array>> {
+    ) -> Result<Pending> {
         executable.inputs.check(inputs)?;
         self.reserve(executable.scratch_bytes)?;
         let own = [&mut self.scratch, &mut executable.constants];
         let mut buffers: Vec<_> = inputs.iter_mut().map(|input| &mut **input).chain(own).collect();
         let device = &mut self.device;
         let mut returned = Vec::new();
-        for Step { action, reads, writes } in &executable.steps {
+        for (run, on_host) in &mut executable.stages {
+            // SAFETY: the plan made the views for these kernels, and within buffers of the sizes
+            // that were checked and reserved above. The executor refuses another device's.
+            unsafe { device.launch(run, &mut buffers) }?;
+            let Some(Step { action, reads, writes }) = on_host else { continue };
             match action {
-                Action::Launch(kernel, node) => {
-                    // SAFETY: the plan made the views for this kernel, and within buffers of the
-                    // sizes that were checked and reserved above.
-                    let outcome = unsafe { device.launch(kernel, &mut buffers) };
-                    outcome.map_err(|error| {
-                        node.iter().fold(error, |error, node| node.blame(error))
-                    })?;
-                }
                 Action::Send { channel, to } => {
                     let mut send = |data: &[u8]| exchange.send(*channel, to, data);
                     device.read(buffers[reads[0].buffer], reads[0].span(), &mut send)?;
                 }
                 Action::Receive { channel, from } => {
-                    device.sync()?;
+                    device.rest();
                     let mut receive = |into: &mut [u8]| exchange.receive(*channel, *from, into);
                     device.write(buffers[writes[0].buffer], writes[0].span(), &mut receive)?;
                 }
                 Action::Portable(node) => {
-                    device.sync()?;
+                    device.rest();
                     let operands =
                         reads.iter().map(|view| download(device, buffers[view.buffer], view));
                     let operands = operands.collect::<Result<Vec<_>>>()?;
@@ -159,10 +168,29 @@ impl<D: Device> Engine<D> {
                 Action::Return => {
                     returned.push(download(device, buffers[reads[0].buffer], &reads[0])?)
                 }
+                Action::Launch(..) | Action::Fetch | Action::Verify { .. } => {
+                    unreachable!("these are in the runs, or in the closing")
+                }
             }
         }
-        device.sync()?;
-        Ok(returned)
+        device.rest();
+        let Some(all) = executable.closing.first().map(|fetch| &fetch.reads[0]) else {
+            return Ok(Pending::ready(returned));
+        };
+        let reading = device.start_read(buffers[all.buffer], all.span())?;
+        Ok(Pending::fetching(reading, executable.closing.clone()))
+    }
+
+    /// Runs a graph that exchanges nothing, once, on arrays.
+    pub fn evaluate(&mut self, graph: &Graph, arguments: &[&Array]) -> Result<Vec<Array>> {
+        let (mut executable, mut buffers) = (self.load(graph, &[], false)?, Vec::new());
+        for argument in arguments {
+            let mut buffer = self.device.allocate(argument.bytes().len())?;
+            upload(&mut self.device, &mut buffer, 0, argument)?;
+            buffers.push(buffer);
+        }
+        self.start(&mut executable, &mut Vec::from_iter(&mut buffers), &mut reference::Alone)?
+            .wait()
     }
 
     /// Copies a graph's inputs to the host.
@@ -177,20 +205,6 @@ impl<D: Device> Engine<D> {
         });
         arrays.collect()
     }
-}
-
-pub fn copy_out<D: Device>(
-    device: &mut D,
-    buffer: &D::Buffer,
-    bytes: Range<usize>,
-) -> Result<Bytes> {
-    let (mut copy, count) = (Vec::new(), bytes.len());
-    copy.try_reserve_exact(count).map_err(|_| error!(Limit, "cannot allocate {count} bytes"))?;
-    device.read(buffer, bytes, &mut |data| {
-        copy.extend_from_slice(data);
-        Ok(())
-    })?;
-    Ok(copy.into())
 }
 
 /// Copies a dense view to the host.

@@ -11,6 +11,8 @@ use croton_graph::{
     ops::{Convolution, Elementwise, IndexLayout, Indexing, Pooling, Precision, ReduceOp},
 };
 
+use crate::gpu::kernel::GpuKernel;
+
 #[derive(Clone, Debug)]
 pub enum Kernel {
     Fused(Fused),
@@ -53,6 +55,7 @@ pub enum Kernel {
         run: Range<usize>,
         period: usize,
     },
+    Gpu(GpuKernel),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -101,6 +104,13 @@ pub struct Reduce {
 impl Fused {
     pub fn copy(count: usize) -> Self {
         Self { count, instructions: vec![Instruction::Load(0)], stores: vec![0], reduce: None }
+    }
+
+    /// One op on its `arity` read views.
+    pub fn apply(count: usize, op: Elementwise, arity: usize, dtype: DType) -> Self {
+        let apply = Instruction::Apply { op, operands: (0..arity).collect(), dtype };
+        let instructions = (0..arity).map(Instruction::Load).chain([apply]).collect();
+        Self { count, instructions, stores: vec![arity], reduce: None }
     }
 
     pub fn is_copy(&self) -> bool {

@@ -6,13 +6,21 @@ use croton_graph::{Result, error};
 
 use crate::{
     lower::{Home, Lowered, outermost},
-    plan::Plan,
+    plan::{Plan, Target},
 };
 
 /// A cache line, so that no two tensors share one.
 const ALIGNMENT: usize = 64;
+const GPU_ALIGNMENT: usize = 256;
+/// Kernels that share bytes cannot run side by side, so a GPU shares none until this many are taken.
+const GPU_UNSHARED_BYTES: usize = 192 << 20;
 
-pub fn arrange(Lowered { mut steps, tensors, input_count }: Lowered) -> Result<Plan> {
+pub fn arrange(
+    Lowered { mut steps, tensors, input_count }: Lowered,
+    target: Target,
+) -> Result<Plan> {
+    let (alignment, unshared) =
+        if target.is_gpu() { (GPU_ALIGNMENT, GPU_UNSHARED_BYTES) } else { (ALIGNMENT, 0) };
     let places = outermost(&tensors);
     let touched = |step: usize| {
         steps[step].reads.iter().chain(&steps[step].writes).map(|view| places[view.buffer].0)
@@ -26,7 +34,8 @@ pub fn arrange(Lowered { mut steps, tensors, input_count }: Lowered) -> Result<P
     let mut constants = Vec::new();
     // The buffer and the offset of each outermost tensor.
     let mut addresses: Vec<Option<(usize, usize)>> = vec![None; tensors.len()];
-    let size = |tensor: usize| tensors[tensor].bytes.next_multiple_of(ALIGNMENT);
+    let size = |tensor: usize| tensors[tensor].bytes.next_multiple_of(alignment);
+    let mut dead = Vec::new();
     for step in 0..steps.len() {
         for tensor in touched(step) {
             if addresses[tensor].is_some() {
@@ -47,8 +56,11 @@ pub fn arrange(Lowered { mut steps, tensors, input_count }: Lowered) -> Result<P
                 && let Some((buffer, offset)) = addresses[tensor]
                 && buffer == input_count
             {
-                scratch.release(offset, size(tensor));
+                dead.push((offset, size(tensor)));
             }
+        }
+        if scratch.end >= unshared {
+            dead.drain(..).for_each(|(offset, size)| scratch.release(offset, size));
         }
     }
 

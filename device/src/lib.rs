@@ -5,7 +5,7 @@
 //! ```
 //!
 //! `lower` fuses ops into kernels and turns movement into views. `layout` gives every tensor its
-//! bytes, once. Neither knows the device, which sees only kernels, as data, and buffers.
+//! bytes, once. Neither calls a device, which sees only kernels, as data, and buffers.
 
 mod check;
 mod config;
@@ -13,18 +13,22 @@ mod cpu;
 mod device;
 mod engine;
 mod executor;
+mod gpu;
 mod id;
 mod kernel;
 mod layout;
+mod leeway;
 mod lower;
+mod pending;
 mod plan;
 mod survey;
 mod view;
 
 pub use config::{Config, Linker};
 pub use cpu::{Simd, host_memory_bytes};
-pub use device::Description;
+pub use device::{Description, Reading};
 pub use executor::{Buffer, Executor, Program, validate_environment};
 pub use id::{DeviceId, DeviceKind};
-pub use plan::{Estimate, InPlace, estimate};
-pub use survey::devices;
+pub use pending::Pending;
+pub use plan::{Estimate, InPlace, estimate, estimate_on};
+pub use survey::{count_devices, describe_device, devices};

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use croton_graph::{Array, Graph, Node, Result, ensure, error, ops::Channel};
+use croton_graph::{
+    Array, Graph, Node, Result, ensure, error,
+    ops::{Channel, Indexing},
+};
 
-use crate::{kernel::Kernel, layout, lower, view::View};
+use crate::{DeviceKind, kernel::Kernel, layout, lower, view::View};
 
 /// An output that ends up in the buffer of an input of the same size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,9 +26,37 @@ pub struct Estimate {
     pub portable_ops: Vec<String>,
 }
 
-/// Plans a graph without allocating its tensors.
+/// What a plan needs to know of its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    Cpu,
+    Gpu,
+    /// The vendor's library makes the products of floats.
+    GpuWithLibrary,
+}
+
+impl Target {
+    pub fn of(kind: DeviceKind) -> Self {
+        match kind {
+            DeviceKind::Cpu => Self::Cpu,
+            DeviceKind::Cuda => Self::GpuWithLibrary,
+            DeviceKind::OpenCl => Self::Gpu,
+        }
+    }
+
+    pub fn is_gpu(self) -> bool {
+        self != Self::Cpu
+    }
+}
+
+/// Plans a graph for the CPU, without allocating its tensors.
 pub fn estimate(graph: &Graph, in_place: &[InPlace]) -> Result<Estimate> {
-    let plan = Plan::new(graph, in_place)?;
+    estimate_on(DeviceKind::Cpu, graph, in_place)
+}
+
+/// As [`estimate`], for any kind of device. This machine need not have one.
+pub fn estimate_on(kind: DeviceKind, graph: &Graph, in_place: &[InPlace]) -> Result<Estimate> {
+    let plan = Plan::new(graph, in_place, Target::of(kind))?;
     let scratch_bytes = (plan.scratch_bytes as u64).saturating_add(plan.constant_bytes as u64);
     let names: BTreeSet<_> = plan.portable_nodes().map(|node| node.op.name()).collect();
     Ok(Estimate { scratch_bytes, portable_ops: names.into_iter().map(String::from).collect() })
@@ -33,9 +64,9 @@ pub fn estimate(graph: &Graph, in_place: &[InPlace]) -> Result<Estimate> {
 
 /// All but a kernel work on dense views.
 #[derive(Debug)]
-pub enum Action<K = Kernel> {
+pub enum Action {
     /// With the node to blame, if the kernel can fail.
-    Launch(K, Option<Box<Node>>),
+    Launch(Kernel, Option<Box<Node>>),
     Send {
         channel: Channel,
         to: Vec<usize>,
@@ -48,11 +79,19 @@ pub enum Action<K = Kernel> {
     Portable(Box<Node>),
     /// Hands the next output to the caller.
     Return,
+    /// Starts to copy bytes to the host. The steps after it find their views among those.
+    Fetch,
+    /// Fails if one of the indices that a kernel singled out is out of range.
+    Verify {
+        indexing: Indexing,
+        choices: usize,
+        node: Box<Node>,
+    },
 }
 
 #[derive(Debug)]
-pub struct Step<K = Kernel> {
-    pub action: Action<K>,
+pub struct Step {
+    pub action: Action,
     pub reads: Vec<View>,
     pub writes: Vec<View>,
 }
@@ -68,9 +107,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(graph: &Graph, in_place: &[InPlace]) -> Result<Self> {
+    pub fn new(graph: &Graph, in_place: &[InPlace], target: Target) -> Result<Self> {
         let targets = targets(graph, in_place)?;
-        layout::arrange(lower::lower(graph, &targets)?)
+        layout::arrange(lower::lower(graph, &targets, target)?, target)
     }
 
     pub fn portable_nodes(&self) -> impl Iterator<Item = &Node> {

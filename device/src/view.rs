@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use croton_graph::DType;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Axis {
     pub len: usize,
     /// In elements. Zero repeats, and a negative stride runs backwards.
@@ -54,7 +54,7 @@ pub fn position(axes: &[Axis], mut index: usize) -> isize {
     position + index as isize * outermost.stride
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct View {
     /// One of the lowered graph's tensors and, after layout, one of the program's buffers.
     pub buffer: usize,
@@ -75,6 +75,18 @@ impl View {
 
     pub fn count(&self) -> usize {
         count(&self.axes)
+    }
+
+    /// How many elements it shows, if each that it repeats counts once.
+    pub fn distinct(&self) -> usize {
+        self.axes
+            .iter()
+            .map(|axis| if axis.stride == 0 { axis.len.min(1) } else { axis.len })
+            .product()
+    }
+
+    pub fn coalesced(&self) -> Self {
+        Self { axes: coalesce(self.axes.iter().copied()), ..*self }
     }
 
     /// Whether the elements lie side by side, in row-major order.
@@ -126,6 +138,47 @@ impl View {
         Some(Self { axes, ..*self })
     }
 
+    /// The elements whose row-major indices `steps` visit from `first`, if strides can describe
+    /// that. Each of `steps` becomes one or more axes.
+    pub fn pick(&self, first: usize, steps: &[Axis]) -> Option<Self> {
+        // An index is a number with a digit for each axis, and no step may carry between them.
+        let digits = coalesce(self.axes.iter().copied());
+        let units = row_major(&Vec::from_iter(digits.iter().map(|digit| digit.len)));
+        let mut highest = Vec::from_iter(units.iter().map(|u| first / u.stride as usize % u.len));
+        let mut axes = Vec::new();
+        for &Axis { mut len, stride } in steps.iter().filter(|step| step.len != 1) {
+            let (mut step, start) = (usize::try_from(stride).ok()?, axes.len());
+            if step == 0 {
+                axes.push(Axis { len, stride });
+                continue;
+            }
+            while len > 1 {
+                let at = units.iter().position(|unit| unit.stride as usize <= step)?;
+                let (unit, room) = (units[at].stride as usize, units[at].len);
+                let jump = step / unit;
+                let taken = if jump * (len - 1) < room { len } else { room / jump };
+                if !step.is_multiple_of(unit) || taken < 2 || !len.is_multiple_of(taken) {
+                    return None;
+                }
+                highest[at] += jump * (taken - 1);
+                axes.insert(start, Axis { len: taken, stride: digits[at].stride * jump as isize });
+                (len, step) = (len / taken, step * taken);
+            }
+        }
+        let skipped = position(&digits, first) * self.dtype.size() as isize;
+        let offset = self.offset.wrapping_add_signed(skipped);
+        let fits = highest.iter().zip(&digits).all(|(&highest, digit)| highest < digit.len);
+        fits.then_some(Self { offset, axes, ..*self })
+    }
+
+    /// The axes that follow each of two lists of steps through the row-major index.
+    pub fn split(&self, outer: &[Axis], inner: &[Axis]) -> Option<[Vec<Axis>; 2]> {
+        let mut axes = self.pick(0, &[outer, inner].concat())?.axes;
+        let end = (0..=axes.len()).find(|&end| count(&axes[..end]) == count(outer))?;
+        let rest = axes.split_off(end);
+        Some([axes, rest].map(coalesce))
+    }
+
     pub fn permute(&self, order: &[usize]) -> Self {
         Self { axes: order.iter().map(|&axis| self.axes[axis]).collect(), ..*self }
     }
@@ -153,5 +206,39 @@ impl View {
             part.offset = self.offset.wrapping_add_signed(skipped);
         }
         part
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_picked_view_shows_the_picked_elements() {
+        let dense = |shape: &[usize]| View::dense(0, DType::Int16, shape);
+        let views = [
+            dense(&[24]),
+            dense(&[4, 6]).permute(&[1, 0]),
+            dense(&[2, 3, 4]).permute(&[2, 0, 1]),
+            dense(&[1, 8]).broadcast(&[3, 8]),
+            dense(&[2, 30]).slice(1, 29, -2, 12),
+        ];
+        let axes = || (1..=12).flat_map(|len| (0..=12).map(move |stride| Axis { len, stride }));
+        let byte = |view: &View, index| view.offset as isize + 2 * position(&view.axes, index);
+        let mut described = 0;
+        for steps in axes().flat_map(|outer| axes().map(move |inner| [outer, inner])) {
+            for (view, first) in views.iter().flat_map(|view| [0, 1, 6].map(|first| (view, first)))
+            {
+                let index = |at| first + position(&steps, at) as usize;
+                let inside = index(count(&steps) - 1) < 24;
+                let Some(picked) = view.pick(first, &steps).filter(|_| inside) else { continue };
+                described += 1;
+                assert_eq!(picked.count(), count(&steps));
+                for at in 0..picked.count() {
+                    assert_eq!(byte(&picked, at), byte(view, index(at)), "{view:?} {steps:?}");
+                }
+            }
+        }
+        assert!(described > 10_000, "{described}");
     }
 }

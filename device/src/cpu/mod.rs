@@ -22,16 +22,16 @@ mod tree;
 
 use std::ops::Range;
 
-use croton_graph::{Result, ensure};
+use croton_graph::{Node, Result, ensure, error};
 pub use host::host_memory_bytes;
 use memory::{Memory, Ptr};
 pub use simd::Simd;
 use team::{Team, Workspace};
 
 use crate::{
-    device::{Description, Device},
+    device::{Description, Device, Launch},
     kernel::Kernel,
-    view::View,
+    plan,
 };
 
 /// Far above any machine, and low enough to refuse a mistyped number.
@@ -66,9 +66,10 @@ trait Routine: Send + Sync {
 
 pub struct Compiled {
     routine: Box<dyn Routine>,
-    /// The buffer and the offset of each view.
-    reads: Vec<(usize, usize)>,
-    writes: Vec<(usize, usize)>,
+    addresses: Vec<(usize, usize)>,
+    /// How many of the addresses are read.
+    reads: usize,
+    blame: Option<Box<Node>>,
 }
 
 pub struct Cpu {
@@ -90,11 +91,46 @@ impl Cpu {
             operands: Operands::default(),
         })
     }
+
+    fn prepare(&self, launch: &Launch) -> Result<Compiled> {
+        let Launch { kernel, reads, writes, blame } = launch;
+        let (target, result) = (self.target, &writes[0]);
+        let routine: Box<dyn Routine> = match *kernel {
+            Kernel::Fused(ref fused) => fused::compile(fused, reads, writes, target)?,
+            Kernel::Matmul { chain } => {
+                Box::new(matmul::Product::new([&reads[0], &reads[1], result], chain, target)?)
+            }
+            Kernel::Convolution { ref op, chain } => {
+                convolution::compile(op, chain, [&reads[0], &reads[1], result], target)?
+            }
+            Kernel::Pooling(ref op) => Box::new(pooling::Pooler::new(op, reads, result, target)?),
+            Kernel::Round(precision) => Box::new(round::Round { precision, count: result.count() }),
+            Kernel::Scan(scan) => Box::new(scan::Scanner::new(scan, &reads[0])),
+            Kernel::Gather { indexing, layout } => {
+                Box::new(index::Gather::new(indexing, layout, result.dtype))
+            }
+            Kernel::ScatterAdd { indexing, layout, chain } => {
+                Box::new(index::ScatterAdd::new(indexing, layout, chain, result.dtype, target)?)
+            }
+            Kernel::Iota { start } => Box::new(source::Iota { start, count: result.count() }),
+            Kernel::Random { key, ref run, period } => {
+                Box::new(source::Random::new(key, run.clone(), period, result, target))
+            }
+            Kernel::Gpu(_) => return Err(error!(Unsupported, "this kernel is for a GPU")),
+        };
+        Ok(Compiled {
+            routine,
+            addresses: launch.addresses(),
+            reads: reads.len(),
+            blame: blame.clone(),
+        })
+    }
 }
 
 impl Device for Cpu {
     type Buffer = Memory;
-    type Compiled = Compiled;
+    type Compiled = Vec<Compiled>;
+    const TARGET: plan::Target = plan::Target::Cpu;
 
     fn describe(&self) -> Description {
         let Target { simd, threads } = self.target;
@@ -127,49 +163,35 @@ impl Device for Cpu {
         take(&buffer.as_slice()[bytes])
     }
 
-    fn compile(&mut self, kernel: &Kernel, reads: &[View], writes: &[View]) -> Result<Compiled> {
-        let (target, result) = (self.target, &writes[0]);
-        let routine: Box<dyn Routine> = match *kernel {
-            Kernel::Fused(ref fused) => fused::compile(fused, reads, writes, target)?,
-            Kernel::Matmul { chain } => {
-                Box::new(matmul::Product::new([&reads[0], &reads[1], result], chain, target)?)
-            }
-            Kernel::Convolution { ref op, chain } => {
-                convolution::compile(op, chain, [&reads[0], &reads[1], result], target)?
-            }
-            Kernel::Pooling(ref op) => Box::new(pooling::Pooler::new(op, reads, result, target)?),
-            Kernel::Round(precision) => Box::new(round::Round { precision, count: result.count() }),
-            Kernel::Scan(scan) => Box::new(scan::Scanner::new(scan, &reads[0])),
-            Kernel::Gather { indexing, layout } => {
-                Box::new(index::Gather::new(indexing, layout, result.dtype))
-            }
-            Kernel::ScatterAdd { indexing, layout, chain } => {
-                Box::new(index::ScatterAdd::new(indexing, layout, chain, result.dtype, target)?)
-            }
-            Kernel::Iota { start } => Box::new(source::Iota { start, count: result.count() }),
-            Kernel::Random { key, ref run, period } => {
-                Box::new(source::Random::new(key, run.clone(), period, result, target))
-            }
-        };
-        let addresses =
-            |views: &[View]| views.iter().map(|view| (view.buffer, view.offset)).collect();
-        Ok(Compiled { routine, reads: addresses(reads), writes: addresses(writes) })
+    fn compile(&mut self, runs: &[Vec<Launch>]) -> Result<Vec<Vec<Compiled>>> {
+        runs.iter().map(|run| run.iter().map(|launch| self.prepare(launch)).collect()).collect()
     }
 
-    unsafe fn launch(&mut self, kernel: &Compiled, buffers: &mut [&mut Memory]) -> Result<()> {
-        let Operands { reads, writes } = &mut self.operands;
-        for (pointers, addresses) in [(reads, &kernel.reads), (writes, &kernel.writes)] {
-            pointers.clear();
-            pointers
-                .extend(addresses.iter().map(|&(buffer, offset)| buffers[buffer].start() + offset));
+    unsafe fn launch(
+        &mut self,
+        run: &mut Vec<Compiled>,
+        buffers: &mut [&mut Memory],
+    ) -> Result<()> {
+        for kernel in run {
+            let (Operands { reads, writes }, (read, written)) =
+                (&mut self.operands, kernel.addresses.split_at(kernel.reads));
+            for (pointers, addresses) in [(reads, read), (writes, written)] {
+                pointers.clear();
+                pointers.extend(
+                    addresses.iter().map(|&(buffer, offset)| buffers[buffer].start() + offset),
+                );
+            }
+            self.team.reserve(kernel.routine.workspace())?;
+            // SAFETY: the caller vouches for the views, and has lent their buffers exclusively.
+            let outcome = unsafe { kernel.routine.run(&self.operands, &mut self.team) };
+            outcome.map_err(|error| {
+                kernel.blame.iter().fold(error, |error, node| node.blame(error))
+            })?;
         }
-        self.team.reserve(kernel.routine.workspace())?;
-        // SAFETY: the caller vouches for the views, and has lent their buffers exclusively.
-        unsafe { kernel.routine.run(&self.operands, &mut self.team) }
+        Ok(())
     }
 
-    fn sync(&mut self) -> Result<()> {
+    fn rest(&mut self) {
         self.team.rest();
-        Ok(())
     }
 }

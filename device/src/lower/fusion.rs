@@ -67,17 +67,28 @@ impl Readers {
 }
 
 impl Fusion {
-    pub fn new(graph: &Graph) -> Self {
+    /// Each node that could be fused is a group of its own.
+    pub fn none(graph: &Graph) -> Self {
         let nodes = graph.nodes();
         let mut fusion = Self {
-            roles: vec![Role::Alone; nodes.len()],
+            roles: Vec::with_capacity(nodes.len()),
             members: vec![Vec::new(); nodes.len()],
             aliases: Vec::with_capacity(nodes.len()),
         };
         for node in nodes {
             let alias = is_alias(node).then(|| fusion.source(node.inputs[0]));
             fusion.aliases.push(alias);
+            fusion.roles.push(match alias {
+                Some(_) => Role::Alias,
+                None if is_reduction(graph, node) || is_elementwise(graph, node) => Role::Root,
+                None => Role::Alone,
+            });
         }
+        fusion
+    }
+
+    pub fn new(graph: &Graph) -> Self {
+        let (nodes, mut fusion) = (graph.nodes(), Self::none(graph));
         let recomputable = fusion.recomputable(graph);
 
         let mut readers = vec![None; nodes.len()];

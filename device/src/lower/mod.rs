@@ -4,6 +4,7 @@
 //! always safe. Only a tensor that is put inside an input needs a check.
 
 mod fusion;
+mod gpu;
 mod group;
 mod ops;
 mod outputs;
@@ -12,12 +13,13 @@ mod windows;
 
 use std::collections::HashMap;
 
-use croton_graph::{Array, DType, Graph, Result, TensorType, Value};
+use croton_graph::{Array, DType, Graph, Result, TensorType, Value, ops::Precision};
 use fusion::{Fusion, Role};
+pub use gpu::TENSOR_ALIGNMENT;
 
 use crate::{
     kernel::{Fused, Kernel},
-    plan::{Action, Step},
+    plan::{Action, Step, Target},
     view::View,
 };
 
@@ -53,13 +55,15 @@ pub fn outermost(tensors: &[Tensor]) -> Vec<(usize, usize)> {
 }
 
 /// `targets` holds, for each output, the input that it overwrites.
-pub fn lower(graph: &Graph, targets: &[Option<usize>]) -> Result<Lowered> {
-    let graph = &*shards::expand(graph)?;
+pub fn lower(graph: &Graph, targets: &[Option<usize>], target: Target) -> Result<Lowered> {
+    let graph = &*shards::expand(graph, target.is_gpu())?;
     let mut lowering = Lowering {
         graph,
-        fusion: Fusion::new(graph),
+        target,
+        fusion: if target.is_gpu() { Fusion::none(graph) } else { Fusion::new(graph) },
         views: vec![Vec::new(); graph.nodes().len()],
         dense_copies: HashMap::new(),
+        factors: HashMap::new(),
         inputs: Vec::new(),
         tensors: Vec::new(),
         steps: Vec::new(),
@@ -79,10 +83,13 @@ pub fn lower(graph: &Graph, targets: &[Option<usize>]) -> Result<Lowered> {
 
 struct Lowering<'a> {
     graph: &'a Graph,
+    target: Target,
     fusion: Fusion,
     /// Where the outputs of each node are, if they are in memory.
     views: Vec<Vec<View>>,
     dense_copies: HashMap<Value, View>,
+    /// Values in the form that a library's products take.
+    factors: HashMap<(Value, Precision), View>,
     /// The tensor of each input.
     inputs: Vec<usize>,
     tensors: Vec<Tensor>,

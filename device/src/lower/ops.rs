@@ -8,9 +8,9 @@ use croton_graph::{
     },
 };
 
-use super::{Home, Lowering, fusion::is_real, shards::Sharded};
+use super::{Home, Lowering, TENSOR_ALIGNMENT, fusion::is_real, shards::Sharded};
 use crate::{
-    kernel::{Fused, Instruction, Kernel, Scan},
+    kernel::{Fused, Kernel, Scan},
     plan::{Action, Step},
     view::View,
 };
@@ -59,11 +59,8 @@ impl Lowering<'_> {
         if view.dtype != DType::Bool {
             return view;
         }
-        let (op, dtype) = (Elementwise::Cast(DType::Bool), DType::Bool);
-        let instructions =
-            vec![Instruction::Load(0), Instruction::Apply { op, operands: vec![0], dtype }];
-        let fused = Fused { count: view.count(), instructions, stores: vec![1], reduce: None };
-        let clean = self.temporary(dtype, &view.shape());
+        let fused = Fused::apply(view.count(), Elementwise::Cast(DType::Bool), 1, DType::Bool);
+        let clean = self.temporary(DType::Bool, &view.shape());
         self.launch(Kernel::Fused(fused), vec![view], vec![clean.clone()]);
         clean
     }
@@ -131,6 +128,12 @@ impl Lowering<'_> {
             Movement::Slice { stride, .. } => part(&self.strided(x)?, stride, shape[stride.axis]),
             Movement::Pad { stride, .. } => {
                 let len = length(x, stride.axis)?;
+                if self.target.is_gpu()
+                    && let (1, Ok(start)) = (stride.step, stride.start.fixed())
+                    && let Some(padded) = self.pad_by_choice(x, stride.axis, start, &shape)?
+                {
+                    return Ok(padded);
+                }
                 let (padded, zeros) =
                     (self.temporary(ty.dtype, &shape), self.zeros(ty.dtype, &shape));
                 self.copy(zeros, padded.clone());
@@ -145,7 +148,9 @@ impl Lowering<'_> {
                 for (&input, len) in node.inputs.iter().zip(lengths) {
                     let (from, to) =
                         (self.elements(input).clone(), whole.slice(axis, start, 1, len));
-                    if to.is_dense() && self.is_movable(&from) {
+                    let is_aligned =
+                        !self.target.is_gpu() || to.offset.is_multiple_of(TENSOR_ALIGNMENT);
+                    if is_aligned && to.is_dense() && self.is_movable(&from) {
                         self.tensors[from.buffer].home = Home::Within(to.buffer, to.offset);
                     } else {
                         self.copy(from, to);
@@ -171,6 +176,9 @@ impl Lowering<'_> {
     fn matmul(&mut self, matmul: Matmul, node: &Node, sharded: &Sharded<'_>) -> Result<View> {
         let ty = &node.types[0];
         let rank = ty.rank();
+        if self.is_for_library(matmul, node)? {
+            return self.library_matmul(matmul, node);
+        }
         let mut factor = |input: Value| {
             self.rounded(input, matmul.precision)?.map_or_else(|| self.strided(input), Ok)
         };

@@ -7,6 +7,7 @@ use croton_graph::Result;
 
 use super::{Home, Lowering, outermost};
 use crate::{
+    gpu::kernel::{GpuKernel, Pass},
     kernel::Kernel,
     plan::{Action, Step},
     view::View,
@@ -26,11 +27,15 @@ struct Access {
 impl Lowering<'_> {
     pub(super) fn outputs(&mut self, targets: &[Option<usize>]) -> Result<()> {
         let overwritten: HashSet<_> = targets.iter().flatten().map(|&i| self.inputs[i]).collect();
-        let mut updates = Vec::new();
+        let (mut updates, mut returned) = (Vec::new(), Vec::new());
         for (&output, target) in self.graph.outputs().iter().zip(targets) {
             let Some(input) = target.map(|input| self.inputs[input]) else {
                 let reads = vec![self.dense(output)?];
-                self.steps.push(Step { action: Action::Return, reads, writes: Vec::new() });
+                if self.target.is_gpu() {
+                    returned.extend(reads);
+                } else {
+                    self.steps.push(Step { action: Action::Return, reads, writes: Vec::new() });
+                }
                 continue;
             };
             let mut new = self.elements(output).clone();
@@ -43,6 +48,8 @@ impl Lowering<'_> {
             }
             updates.push((new, destination));
         }
+        let news = Vec::from_iter(updates.iter().map(|update| update.0.clone()));
+        let closing = self.target.is_gpu().then(|| self.fuse_for_gpu(returned, &news));
 
         // From here on no step reads an old value, so the order of the updates does not matter.
         let (reads, writes) = self.accesses();
@@ -53,6 +60,7 @@ impl Lowering<'_> {
                 self.copy(new, destination);
             }
         }
+        self.steps.extend(closing.into_iter().flatten());
         Ok(())
     }
 
@@ -64,6 +72,9 @@ impl Lowering<'_> {
         for (index, step) in self.steps.iter().enumerate() {
             let (loads, stores) = match &step.action {
                 Action::Launch(Kernel::Fused(fused), _) => (step.reads.len(), fused.stores.len()),
+                Action::Launch(Kernel::Gpu(GpuKernel::Pass(Pass { geometry: None, .. })), _) => {
+                    (step.reads.len(), step.writes.len())
+                }
                 _ => (0, 0),
             };
             for (table, views, elementwise) in

@@ -50,9 +50,9 @@ fn cuts_into_runs(graph: &Graph, node: &Node, cut: &PerShard) -> bool {
     cut.combine == combine && cut.axes == axes && first.dtype.kind() != Kind::Complex
 }
 
-/// Replaces by plain ops each [`PerShard`] that [`Sharded::of`] does not look through.
-pub fn expand(graph: &Graph) -> Result<Cow<'_, Graph>> {
-    let opaque = |node| match Sharded::of(graph, node).op {
+/// Replaces by plain ops each [`PerShard`] that [`Sharded::of`] does not look through, or `all`.
+pub fn expand<'a>(graph: &'a Graph, all: bool) -> Result<Cow<'a, Graph>> {
+    let opaque = |node: &'a Node| match if all { &node.op } else { Sharded::of(graph, node).op } {
         Op::Placed(Placed::PerShard(cut)) => Some(cut),
         _ => None,
     };

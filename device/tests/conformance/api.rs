@@ -7,10 +7,13 @@ use croton_graph::{
     reference::Alone,
 };
 
-use crate::{case::Case, random::Random};
+use crate::{
+    case::{Case, device},
+    random::Random,
+};
 
 fn executor(linker: Linker) -> Executor {
-    Executor::new(&Config { threads: 2, linker, ..Config::default() }).unwrap()
+    Executor::new(&Config { device: device(), threads: 2, linker }).unwrap()
 }
 
 fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
@@ -55,13 +58,19 @@ fn a_cap_lowers_the_width_and_never_raises_it() -> Result<()> {
 fn buffers_are_zeroed_aligned_and_bounded() -> Result<()> {
     let mut executor = executor(Linker::Auto);
     let mut buffer = executor.allocate(100)?;
-    executor.write(&mut buffer, &mut |bytes| {
-        assert_eq!((bytes.as_ptr().addr() % 64, &*bytes), (0, &[0; 100][..]));
-        bytes[99] = 7;
+    assert_eq!(executor.read(&buffer, 0..100)?[..], [0; 100]);
+    executor.write_part(&mut buffer, 64..100, &mut |bytes| {
+        assert!(bytes.as_ptr().addr().is_multiple_of(64) || !device().is_cpu());
+        bytes.fill(0);
+        bytes[35] = 7;
         Ok(())
     })?;
     assert_eq!(executor.read(&buffer, 98..100)?[..], [0, 7]);
     assert_eq!(kind(executor.read(&buffer, 98..101)), Some(ErrorKind::Index));
+    assert_eq!(
+        kind(executor.write_part(&mut buffer, 98..101, &mut |_| Ok(()))),
+        Some(ErrorKind::Index)
+    );
     assert_eq!(kind(executor.allocate(usize::MAX)), Some(ErrorKind::Limit));
     Ok(())
 }

@@ -1,16 +1,30 @@
 //! Builds a graph together with its inputs, and compares executors with the reference on it.
 
-use croton_device::{Config, Executor, InPlace, Linker, Simd};
+use std::{
+    env,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+};
+
+use croton_device::{Buffer, Config, DeviceId, Executor, InPlace, Linker, Program, Simd};
 use croton_graph::{
-    Array, DType, Graph, Len, Result, Scalar, TensorType, Value,
+    Array, DType, Graph, Len, Node, Result, Scalar, TensorType, Value,
     ops::{Channel, Input, Movement, Op, PerShard, Placed, ReduceOp, Source},
     reference::{self, Exchange},
 };
 
 use crate::random::Random;
 
-/// Every vector width, and every number of threads up to three.
+pub fn device() -> DeviceId {
+    env::var("CROTON_TEST_DEVICE").map_or(DeviceId::CPU, |name| name.parse().unwrap())
+}
+
+/// The GPU under test, or else every vector width, and every number of threads up to three.
 pub fn executors(linker: Linker) -> Vec<Executor> {
+    if !device().is_cpu() {
+        return vec![
+            Executor::new(&Config { device: device(), linker, ..Config::default() }).unwrap(),
+        ];
+    }
     let widest = Simd::widest();
     let narrower = Simd::ALL.into_iter().filter(|&simd| simd < widest).map(|simd| (simd, 2));
     let all = narrower.chain((1..=3).map(|threads| (widest, threads)));
@@ -77,6 +91,24 @@ pub struct Case {
 }
 
 impl Case {
+    /// A finished graph, with random inputs.
+    pub fn of(graph: Graph, random: &mut Random) -> Self {
+        let nodes =
+            graph.nodes().iter().enumerate().filter(|(_, node)| node.op.as_input().is_some());
+        let inputs = nodes.map(|(node, Node { types, .. })| {
+            (
+                Value { node, output: 0 },
+                random.array(types[0].dtype, &types[0].fixed_shape().unwrap()),
+            )
+        });
+        Self {
+            inputs: inputs.collect(),
+            outputs: graph.outputs().into(),
+            nodes: graph,
+            ..Self::default()
+        }
+    }
+
     pub fn try_apply(&mut self, op: impl Into<Op>, inputs: &[Value]) -> Result<Value> {
         Ok(self.nodes.push(op.into(), inputs.to_vec(), None)?[0])
     }
@@ -177,10 +209,17 @@ impl Case {
     }
 
     pub fn expected(&self) -> Result<Outcome> {
+        self.outcome_of(reference::evaluate)
+    }
+
+    fn outcome_of(
+        &self,
+        evaluate: impl FnOnce(&Graph, &[Array], &mut dyn Exchange) -> Result<Vec<Array>>,
+    ) -> Result<Outcome> {
         let mut peers = Peers { tensors: &self.exchanged, events: Vec::new() };
         let (mut returned, mut inputs) = (Vec::new(), self.arrays());
         for (output, array) in
-            reference::evaluate(&self.graph(), &self.arrays(), &mut peers)?.into_iter().enumerate()
+            evaluate(&self.graph(), &self.arrays(), &mut peers)?.into_iter().enumerate()
         {
             match self.in_place.iter().find(|pair| pair.output == output) {
                 Some(pair) => inputs[pair.input] = array.reshape(inputs[pair.input].shape())?,
@@ -192,27 +231,56 @@ impl Case {
 
     pub fn run(&self, executor: &mut Executor) -> Result<Outcome> {
         let mut program = executor.compile(&self.graph(), &self.in_place)?;
-        let mut buffers = Vec::new();
-        for (_, array) in &self.inputs {
-            let mut buffer = executor.allocate(array.bytes().len())?;
-            executor.write(&mut buffer, &mut |bytes| {
+        let sizes = self.inputs.iter().map(|input| input.1.bytes().len());
+        let mut buffers = sizes.map(|size| executor.allocate(size)).collect::<Result<Vec<_>>>()?;
+        let first = self.run_once(executor, &mut program, &mut buffers);
+        if !executor.device().is_cpu() {
+            // CUDA replays a second run as a graph, with kernels side by side.
+            let second = self.run_once(executor, &mut program, &mut buffers);
+            assert_eq!(first, second, "in two runs of\n{}", self.graph());
+        }
+        first
+    }
+
+    fn run_once(
+        &self,
+        executor: &mut Executor,
+        program: &mut Program,
+        buffers: &mut [Buffer],
+    ) -> Result<Outcome> {
+        for ((_, array), buffer) in self.inputs.iter().zip(&mut *buffers) {
+            executor.write(buffer, &mut |bytes| {
                 bytes.copy_from_slice(array.bytes());
                 Ok(())
             })?;
-            buffers.push(buffer);
         }
         let mut peers = Peers { tensors: &self.exchanged, events: Vec::new() };
-        let returned = executor.run(&mut program, &mut Vec::from_iter(&mut buffers), &mut peers)?;
-        let inputs = self.inputs.iter().zip(&buffers).map(|((_, old), buffer)| {
+        let returned = executor.run(program, &mut Vec::from_iter(&mut *buffers), &mut peers)?;
+        let inputs = self.inputs.iter().zip(&*buffers).map(|((_, old), buffer)| {
             Array::from_bytes(old.dtype(), old.shape(), executor.read(buffer, 0..buffer.len())?)
         });
         Ok(Outcome::new(returned, inputs.collect::<Result<_>>()?, peers))
     }
 
+    /// As [`Self::check`], unless `CROTON_TEST_SAMPLE` leaves this case out.
+    #[track_caller]
+    pub fn check_if_sampled(&self, executors: &mut [Executor]) {
+        let one_in = env::var("CROTON_TEST_SAMPLE").map_or(1, |text| text.parse().unwrap());
+        if BuildHasherDefault::<DefaultHasher>::new().hash_one(self.graph()).is_multiple_of(one_in)
+        {
+            self.check(executors);
+        }
+    }
+
     /// Asserts that each executor does what the reference does, its errors included.
     #[track_caller]
     pub fn check(&self, executors: &mut [Executor]) {
-        let expected = self.expected();
+        let mut expected = self.expected();
+        if let ([gpu], true) = (&mut *executors, expected.is_ok())
+            && !gpu.device().is_cpu()
+        {
+            expected = self.outcome_of(|graph, inputs, peers| gpu.expected(graph, inputs, peers));
+        }
         for executor in executors {
             let outcome = self.run(executor);
             if let (Ok(got), Ok(expected)) = (&outcome, &expected) {

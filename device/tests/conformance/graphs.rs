@@ -141,7 +141,7 @@ fn small_graphs() {
     let mut executors = executors(Linker::Fast);
     for seed in 0..1500 {
         let shapes: [&[usize]; 7] = [&[], &[0, 2], &[9], &[4, 4], &[3, 5], &[2, 3, 2], &[33, 33]];
-        random_case(seed, [4, 12, 40][seed as usize % 3], &shapes).check(&mut executors);
+        random_case(seed, [4, 12, 40][seed as usize % 3], &shapes).check_if_sampled(&mut executors);
     }
 }
 
@@ -149,7 +149,8 @@ fn small_graphs() {
 fn graphs_that_threads_share() {
     let mut executors = executors(Linker::Fast);
     for seed in 0..30 {
-        random_case(seed, 20, &[&[40_001], &[190, 190], &[30, 7, 200]]).check(&mut executors);
+        random_case(seed, 20, &[&[40_001], &[190, 190], &[30, 7, 200]])
+            .check_if_sampled(&mut executors);
     }
 }
 
@@ -159,7 +160,7 @@ fn the_reference_and_check_linkers_agree_too() {
     let mut check = executors(Linker::Check);
     for seed in 0..200 {
         let case = random_case(seed, 12, &[&[], &[0], &[4, 4]]);
-        case.check(&mut reference[..1]);
-        case.check(&mut check[..1]);
+        case.check_if_sampled(&mut reference[..1]);
+        case.check_if_sampled(&mut check[..1]);
     }
 }

@@ -1,8 +1,12 @@
 //! The fast path against the reference evaluator, bit for bit, at every vector width that this
 //! machine has and on one to three threads.
+//!
+//! `CROTON_TEST_DEVICE=opencl` or `cuda` runs the same cases on that device. A GPU compiles kernels
+//! for each case, so `CROTON_TEST_SAMPLE=N` runs only one in N of those that are drawn at random.
 
 mod api;
 mod case;
+mod gpu;
 mod graphs;
 mod ops;
 mod planning;

@@ -24,7 +24,7 @@ fn for_each_dtype(rounds: u64, build: impl Fn(&mut Case, &mut Random, DType)) {
     {
         let mut case = Case::default();
         build(&mut case, &mut Random::new(round << 8 | dtype as u64), dtype);
-        case.check(if dtype.kind() == Kind::Complex { &mut auto } else { &mut fast });
+        case.check_if_sampled(if dtype.kind() == Kind::Complex { &mut auto } else { &mut fast });
     }
 }
 
@@ -150,7 +150,7 @@ fn reductions_that_threads_share() {
         let mut case = Case::default();
         let dtype = [DType::Float32, DType::Float64][seed as usize % 2];
         reduce_case(&mut case, &mut Random::new(seed), dtype, shape, axes.to_vec());
-        case.check(&mut executors);
+        case.check_if_sampled(&mut executors);
     }
 }
 
@@ -200,7 +200,7 @@ fn check_product(
     case.output(op, &[a, b]);
     let [_, k_of_a, k_of_b, _] = op.axes(batch.len() + 2);
     case.output(per_shard(random, op, &[k_of_a, k_of_b], k, ReduceOp::Sum), &[a, b]);
-    case.check(executors);
+    case.check_if_sampled(executors);
 }
 
 #[test]
@@ -322,6 +322,6 @@ fn ranges_and_random_numbers() {
         });
         let whole = TensorType::fixed(random.pick(&[DType::Float32, DType::Float64]), &shape);
         case.output(Source::Random { key: random.bits(), whole, part }, &[stream]);
-        case.check(&mut executors);
+        case.check_if_sampled(&mut executors);
     }
 }

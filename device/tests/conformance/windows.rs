@@ -49,7 +49,7 @@ fn check_convolution(
     let by_weights = op(ConvolutionForm::Weights);
     case.output(by_weights.clone(), &[x, g]);
     case.output(per_shard(random, by_weights, &[0, 0], images, ReduceOp::Sum), &[x, g]);
-    case.check(executors);
+    case.check_if_sampled(executors);
 }
 
 #[test]
@@ -102,6 +102,6 @@ fn poolings() {
         case.output(op(PoolingForm::Pick), &[x, by_pixel]);
         case.output(op(PoolingForm::Route), &[x, by_window]);
         case.output(op(PoolingForm::Spread(plane.map(Into::into))), &[by_window]);
-        case.check(&mut executors);
+        case.check_if_sampled(&mut executors);
     }
 }

@@ -1,0 +1,164 @@
+//! The CUDA device. The driver, NVRTC and cuBLASLt are loaded at run time.
+
+mod blas;
+mod cache;
+mod compiler;
+mod context;
+mod memory;
+mod replay;
+
+use std::{ops::Range, sync::Arc};
+
+use blas::{Handle, Multiplication};
+use compiler::{Compiler, Function};
+pub use context::count;
+use context::{Card, Context};
+use croton_graph::{Result, ensure};
+use memory::{Memory, Staging};
+use replay::{Callee, MOST_KERNELS, Run};
+
+use super::{
+    kernel::GpuKernel,
+    library::Library,
+    render::{Dialect, Source, render},
+};
+use crate::{
+    DeviceId, DeviceKind,
+    device::{Description, Device, Launch, Reading},
+    kernel::Kernel,
+    plan::Target,
+};
+
+/// `index` is below [`count`]. The detail names all that a result's bits depend on.
+pub fn describe(index: usize) -> Result<Description> {
+    let Card { name, architecture, processors, memory_bytes, .. } = Card::new(index)?;
+    let (nvrtc, blas) = (Compiler::new(architecture)?.version, blas::version()?);
+    Ok(Description {
+        name: DeviceId { kind: DeviceKind::Cuda, index }.to_string(),
+        detail: format!("{name}, {processors} multiprocessors, NVRTC {nvrtc}, cuBLASLt {blas}"),
+        memory_bytes,
+    })
+}
+
+pub struct Cuda {
+    description: Description,
+    context: Arc<Context>,
+    staging: Staging,
+    compiler: Compiler,
+    compiling_threads: usize,
+    library: Library<Function>,
+    blas: Arc<Handle>,
+}
+
+/// A kernel that is yet to be compiled, or a library's.
+enum Planned {
+    Own(Source),
+    Library(Multiplication),
+}
+
+impl Cuda {
+    /// `index` is below [`count`].
+    pub fn new(index: usize, compiling_threads: usize) -> Result<Self> {
+        let (description, card) = (describe(index)?, Card::new(index)?);
+        let context = Arc::new(Context::new(&card)?);
+        Ok(Self {
+            description,
+            staging: Staging::default(),
+            compiler: Compiler::new(card.architecture)?,
+            compiling_threads,
+            library: Library::new(),
+            blas: Arc::new(Handle::new(&context)?),
+            context,
+        })
+    }
+
+    fn plan(&self, launch: &Launch) -> Result<Planned> {
+        if let Kernel::Gpu(GpuKernel::LibraryProduct { tf32 }) = launch.kernel
+            && let Some(product) =
+                Multiplication::new(&self.blas, tf32, &launch.reads, &launch.writes)?
+        {
+            return Ok(Planned::Library(product));
+        }
+        render(launch, Dialect::Cuda).map(Planned::Own)
+    }
+}
+
+impl Device for Cuda {
+    type Buffer = Memory;
+    type Compiled = Vec<Run>;
+    const TARGET: Target = Target::GpuWithLibrary;
+
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<Memory> {
+        let Description { name, memory_bytes, .. } = &self.description;
+        ensure!(
+            bytes as u64 <= *memory_bytes,
+            Limit,
+            "cannot allocate {bytes} bytes: {name} has {memory_bytes}; use a smaller `batch` or model"
+        );
+        Memory::zeroed(&self.context, bytes)
+    }
+
+    fn write(
+        &mut self,
+        buffer: &mut Memory,
+        bytes: Range<usize>,
+        fill: &mut dyn FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.staging.write(buffer, bytes, fill)
+    }
+
+    fn read(
+        &mut self,
+        buffer: &Memory,
+        bytes: Range<usize>,
+        take: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        take(&self.start_read(buffer, bytes)?.wait()?)
+    }
+
+    fn start_read(&mut self, buffer: &Memory, bytes: Range<usize>) -> Result<Reading> {
+        self.staging.start_read(buffer, bytes)
+    }
+
+    fn compile(&mut self, runs: &[Vec<Launch>]) -> Result<Vec<Vec<Run>>> {
+        self.context.enter()?;
+        let planned = runs.iter().flatten().map(|launch| self.plan(launch));
+        let planned = planned.collect::<Result<Vec<_>>>()?;
+        let sources = planned.iter().filter_map(|planned| match planned {
+            Planned::Own(source) => Some(source),
+            Planned::Library(_) => None,
+        });
+        self.library.provide(sources, |new| {
+            let binaries = self.compiler.compile_all(new, self.compiling_threads)?;
+            // SAFETY: the compiler made each binary.
+            let load = |(binary, source): (Vec<u8>, &&Source)| unsafe {
+                Function::load(&self.context, &binary, &source.name)
+            };
+            binaries.into_iter().zip(new).map(load).collect()
+        })?;
+        let mut callees = planned.into_iter().map(|planned| match planned {
+            Planned::Library(product) => Callee::Library(product),
+            Planned::Own(source) => Callee::Own {
+                function: self.library.get(&source),
+                blocks: source.blocks as u32,
+                threads: source.threads as u32,
+            },
+        });
+        let mut graph = |launches| Run::new(&self.context, launches, &mut callees);
+        Ok(runs.iter().map(|run| run.chunks(MOST_KERNELS).map(&mut graph).collect()).collect())
+    }
+
+    unsafe fn launch(&mut self, runs: &mut Vec<Run>, buffers: &mut [&mut Memory]) -> Result<()> {
+        let bases = Vec::from_iter(buffers.iter().map(|buffer| buffer.address));
+        // SAFETY: the caller's promise.
+        runs.iter_mut().try_for_each(|run| unsafe { run.launch(&bases) })
+    }
+
+    fn is_broken(&self) -> bool {
+        self.context.finish().is_err()
+    }
+}

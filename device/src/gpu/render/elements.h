@@ -1,0 +1,150 @@
+// What the elementwise ops do, in C that CUDA and OpenCL both accept. Each function follows the one
+// that the reference evaluator calls, operation for operation, so that the bits are the same.
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long u64;
+typedef float f32;
+typedef struct { u64 low, high; } u128;
+
+#define PACK(T, bytes) typedef struct ALIGNED(bytes) { T at[4]; } T##x4;
+PACK(i8, 4) PACK(u8, 4) PACK(i16, 8) PACK(u16, 8) PACK(i32, 16) PACK(u32, 16) PACK(f32, 16)
+PACK(i64, 16) PACK(u64, 16) PACK(u128, 16)
+
+#define INTEGER_EXTREMES(T) \
+    FUNCTION T min_##T(T a, T b) { return a < b ? a : b; } \
+    FUNCTION T max_##T(T a, T b) { return a > b ? a : b; }
+INTEGER_EXTREMES(i32) INTEGER_EXTREMES(u32) INTEGER_EXTREMES(i64) INTEGER_EXTREMES(u64)
+
+FUNCTION u64 floor_divide_u64(u64 a, u64 b) { return b == 0 ? 0 : a / b; }
+FUNCTION u64 mod_u64(u64 a, u64 b) { return b == 0 ? 0 : a % b; }
+
+FUNCTION u64 power_u64(u64 base, u64 exponent) {
+    u64 power = 1;
+    for (; exponent > 0; exponent >>= 1, base *= base) {
+        if (exponent & 1) power *= base;
+    }
+    return power;
+}
+
+FUNCTION i64 floor_divide_i64(i64 a, i64 b) {
+    if (b == 0 || b == -1) return (i64)((u64)a * (u64)b);
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+FUNCTION i64 mod_i64(i64 a, i64 b) {
+    if (b == 0 || b == -1) return 0;
+    return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+}
+
+FUNCTION i64 power_i64(i64 a, i64 b) {
+    return b < 0 && a != 1 && a != -1 ? 0 : (i64)power_u64(a, b);
+}
+
+// NaN wins, and -0 is less than 0.
+#define FLOAT_EXTREMES(T, bits, from_bits) \
+    FUNCTION T min_##T(T a, T b) { return a == b ? from_bits(bits(a) | bits(b)) : a < b || a != a ? a : b; } \
+    FUNCTION T max_##T(T a, T b) { return a == b ? from_bits(bits(a) & bits(b)) : a > b || a != a ? a : b; }
+
+#define FLOAT_FUNCTIONS(T) \
+    FUNCTION T sign_##T(T a) { return a > 0 ? (T)1 : a < 0 ? (T)-1 : a == 0 ? (T)0 : a; } \
+    FUNCTION T mod_##T(T a, T b) { \
+        T rest = fmod(a, b); \
+        return rest == 0 ? copysign((T)0, b) : (rest < 0) != (b < 0) ? rest + b : rest; \
+    } \
+    FUNCTION T floor_divide_##T(T a, T b) { \
+        if (b == 0) return a / b; \
+        T rest = fmod(a, b), truncated = rint((a - rest) / b); \
+        return copysign(rest != 0 && (rest < 0) != (b < 0) ? truncated - 1 : truncated, a / b); \
+    }
+
+FLOAT_FUNCTIONS(f32)
+#ifndef HAS_FLOAT_EXTREMES
+FLOAT_EXTREMES(f32, float_bits, float_from_bits)
+#endif
+
+#ifdef HAS_FLOAT64
+typedef double f64;
+PACK(f64, 16)
+FLOAT_FUNCTIONS(f64)
+FLOAT_EXTREMES(f64, double_bits, double_from_bits)
+
+// Rounds so that a second rounding, to 16 bits, gives the nearest value.
+FUNCTION f32 round_to_odd(f64 exact) {
+    f32 nearest = (f32)exact;
+    if ((f64)nearest == exact || nearest - nearest != 0) return nearest;
+    return float_from_bits((float_bits(nearest) - (fabs((f64)nearest) > fabs(exact))) | 1);
+}
+#endif
+
+// To the nearest value with fewer bits of mantissa, and in a tie to the even one.
+FUNCTION u32 drop_bits(f32 x, int dropped) {
+    u32 bits = float_bits(x), bias = (1u << (dropped - 1)) - 1 + (bits >> dropped & 1);
+    return (x != x ? 0x7fc00000u : bits + bias) >> dropped;
+}
+
+FUNCTION f32 round_to_tf32(f32 x) { return float_from_bits(drop_bits(x, 13) << 13); }
+FUNCTION f32 widen_bf16(u16 x) { return float_from_bits((u32)x << 16); }
+#ifndef HAS_NARROW_BF16
+FUNCTION u16 narrow_bf16(f32 x) { return (u16)drop_bits(x, 16); }
+#endif
+
+#define LN2_HIGH (45426.0f / 65536.0f)
+#define LN2_LOW 1.4286068202862268e-6f
+
+FUNCTION f32 power_of_two(i32 n) { return float_from_bits(((u32)n + 127) << 23); }
+
+// Gives p and n such that exp(x) = 2^n * (1 + p).
+FUNCTION f32 reduce_exponent(f32 x, i32* exponent) {
+    f32 shifted = fma(x, 1.4426950408889634f, 12582912.0f), n = shifted - 12582912.0f;
+    f32 r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x));
+    f32 tail = fma(fma(1.0f / 5040.0f, r, 1.0f / 720.0f), r, 1.0f / 120.0f);
+    tail = fma(fma(fma(tail, r, 1.0f / 24.0f), r, 1.0f / 6.0f), r, 0.5f);
+    *exponent = (i32)(float_bits(shifted) - 0x4b400000u);
+    return fma(r * r, tail, r);
+}
+
+FUNCTION f32 exp_f32(f32 x) {
+    i32 n;
+    f32 p = reduce_exponent(min_f32(max_f32(x, -104.0f), 89.0f), &n);
+    return (1.0f + p) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+}
+
+FUNCTION f32 tanh_f32(f32 x) {
+    i32 n;
+    f32 p = reduce_exponent(min_f32(2.0f * fabs(x), 20.0f), &n), scale = power_of_two(n);
+    f32 exp_minus_one = fma(scale, p, scale - 1.0f);
+    return copysign(exp_minus_one / (exp_minus_one + 2.0f), x);
+}
+
+FUNCTION f32 log_f32(f32 x) {
+    bool subnormal = x < 1.17549435e-38f;
+    u32 offset = float_bits(subnormal ? x * 8388608.0f : x) - 0x3f3504f3u;
+    f32 k = (f32)(((i32)offset >> 23) - (subnormal ? 23 : 0));
+    f32 f = float_from_bits((offset & 0x007fffffu) + 0x3f3504f3u) - 1.0f;
+    f32 s = f / (2.0f + f), square = s * s, half_square = 0.5f * f * f;
+    f32 series = square * fma(fma(fma(2.0f / 9.0f, square, 2.0f / 7.0f), square, 2.0f / 5.0f), square, 2.0f / 3.0f);
+    f32 finite = fma(k, LN2_HIGH, (fma(s, half_square + series, k * LN2_LOW) - half_square) + f);
+    if (x > 0) return float_bits(x) == 0x7f800000u ? x : finite;
+    return float_from_bits(x == 0 ? 0xff800000u : 0x7fc00000u);
+}
+
+// Philox4x32-10.
+FUNCTION u32x4 philox(u64 stream, u64 key, u64 index) {
+    u32 k0 = (u32)stream, k1 = (u32)(stream >> 32);
+    u32 a = (u32)index, b = (u32)(index >> 32), c = (u32)key, d = (u32)(key >> 32);
+    for (int turn = 0; turn < 10; turn++, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
+        u32 high_a = high_product(a, 0xD2511F53u), low_a = a * 0xD2511F53u;
+        a = high_product(c, 0xCD9E8D57u) ^ b ^ k0;
+        b = c * 0xCD9E8D57u;
+        c = high_a ^ d ^ k1;
+        d = low_a;
+    }
+    u32x4 words = {{a, b, c, d}};
+    return words;
+}

@@ -1,0 +1,170 @@
+//! Writes each kernel as C, for CUDA and OpenCL alike. The headers hide how the two differ.
+//!
+//! Lengths and strides are written into the source, and addresses are not, so that the layers of a
+//! model share their kernels.
+
+/// Adds a formatted line to a [`Code`].
+macro_rules! put {
+    ($code:expr, $($format:tt)+) => {
+        $code.line(&format!($($format)+))
+    };
+}
+
+mod flat;
+mod index;
+mod product;
+mod reduce;
+mod scalar;
+mod source;
+mod window;
+
+use croton_graph::{Result, ensure, error};
+use scalar::type_name;
+
+use super::kernel::{GpuKernel, Pass, Product};
+use crate::{
+    device::Launch,
+    kernel::Kernel,
+    view::{Axis, View, row_major},
+};
+
+/// Threads in a block, where they do not work together.
+const THREADS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    Cuda,
+    OpenCl,
+}
+
+impl Dialect {
+    /// What comes before any kernel.
+    pub fn prelude(self) -> &'static str {
+        match self {
+            Self::Cuda => concat!(include_str!("cuda.h"), include_str!("elements.h")),
+            Self::OpenCl => concat!(include_str!("opencl.h"), include_str!("elements.h")),
+        }
+    }
+}
+
+/// One kernel. It takes the address of each read view, and then of each written one.
+pub struct Source {
+    /// Says what it does, for profilers, and ends in a hash of the rest.
+    pub name: String,
+    pub text: String,
+    pub blocks: usize,
+    pub threads: usize,
+}
+
+impl Source {
+    pub fn uses_float64(&self) -> bool {
+        let (_, unnamed) = self.text.split_once(&self.name).unwrap_or_default();
+        unnamed.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| word == "f64")
+    }
+}
+
+pub fn render(launch: &Launch, dialect: Dialect) -> Result<Source> {
+    let Launch { kernel, reads, writes, .. } = launch;
+    let mut code =
+        Code { reads, writes, dialect, body: String::new(), depth: 1, grid: [0; 2], longest: 0 };
+    let label = match kernel {
+        Kernel::Fused(fused) if fused.is_copy() => code.flat(&Pass::copy(&reads[0])),
+        Kernel::Gpu(GpuKernel::Pass(pass)) => match &pass.geometry {
+            None => code.flat(pass),
+            Some(geometry) => code.reduce(pass, geometry),
+        },
+        Kernel::Gpu(GpuKernel::Product(product)) => code.product(product),
+        Kernel::Gpu(GpuKernel::LibraryProduct { .. }) => {
+            code.product(&Product::of_matrices([&reads[0], &reads[1], &writes[0]]))
+        }
+        Kernel::Gpu(GpuKernel::Overlay(window)) => code.overlay(window),
+        &Kernel::Gpu(GpuKernel::ScatterAdd { indexing, layout, piece }) => {
+            code.scatter_add(indexing, layout, piece)
+        }
+        &Kernel::Gpu(GpuKernel::Screen { indexing, choices }) => code.screen(indexing, choices),
+        &Kernel::Gather { indexing, layout } => code.gather(indexing, layout),
+        &Kernel::Scan(scan) => code.scan(scan),
+        Kernel::Pooling(op) => code.pooling(op),
+        &Kernel::Iota { start } => code.iota(start),
+        Kernel::Random { key, run, period } => code.random(*key, run, *period),
+        other => return Err(error!(Unsupported, "a GPU has no kernel for {other:?}")),
+    };
+    code.finish(label)
+}
+
+/// A kernel's body. Its tensors are `r0, r1, …` and `w0, w1, …`. An `idx` counts elements, and a
+/// `pos` is a signed distance in memory.
+struct Code<'a> {
+    reads: &'a [View],
+    writes: &'a [View],
+    dialect: Dialect,
+    body: String,
+    depth: usize,
+    /// Blocks, and threads in each.
+    grid: [usize; 2],
+    /// An index that may exceed the size of every tensor.
+    longest: usize,
+}
+
+impl Code<'_> {
+    fn line(&mut self, line: &str) {
+        self.depth -= usize::from(line.starts_with('}'));
+        self.body.extend(std::iter::repeat_n("    ", self.depth).chain([line, "\n"]));
+        self.depth += usize::from(line.ends_with('{'));
+    }
+
+    /// Starts a kernel that runs once for each `i` below `count`.
+    fn for_each(&mut self, count: usize) {
+        let threads = count.next_multiple_of(32).min(THREADS);
+        self.grid = [count.div_ceil(threads), threads];
+        put!(self, "const idx i = (idx)BLOCK * {threads} + THREAD;");
+        put!(self, "if (i >= {count}) return;");
+    }
+
+    fn finish(self, label: &str) -> Result<Source> {
+        let Self { reads, writes, body, grid: [blocks, threads], longest, .. } = self;
+        ensure!(blocks <= i32::MAX as usize, Limit, "a tensor is too large for one kernel");
+        let overwrites = writes.iter().any(|new| reads.iter().any(|old| old.may_overlap(new)));
+        let qualifier = if overwrites { "" } else { "APART" };
+        let (mut parameters, mut opening) = (Vec::new(), String::new());
+        for (views, constness, prefix) in [(reads, "const ", 'r'), (writes, "", 'w')] {
+            for (index, view) in views.iter().enumerate() {
+                let ty = type_name(view.dtype);
+                parameters.push(format!("TENSOR({constness}{ty}, {qualifier}, {prefix}{index})"));
+                opening += &format!(" OPEN({constness}{ty}, {prefix}{index})");
+            }
+        }
+        // The margin is for threads past the end, which count on before they are turned away.
+        let reach = |view: &View| view.count().max(view.span().len() / view.dtype.size());
+        let most = reads.iter().chain(writes).map(reach).max().unwrap_or(0).max(blocks * threads);
+        let bits = if most.max(longest) < 1 << 29 { 32 } else { 64 };
+        let parameters = parameters.join(", ");
+        let rest = format!(
+            "({parameters}) {{\n    typedef u{bits} idx; typedef i{bits} pos;{opening}\n{body}}}\n"
+        );
+        let name = format!("{label}_{}", &blake3::hash(rest.as_bytes()).to_hex()[..24]);
+        Ok(Source { text: format!("KERNEL({threads}) {name}{rest}"), name, blocks, threads })
+    }
+}
+
+/// How many elements from the first lies the one whose row-major index is the variable `index`.
+fn position(axes: &[Axis], index: &str) -> String {
+    let units = row_major(&Vec::from_iter(axes.iter().map(|axis| axis.len)));
+    let moving = axes.iter().zip(units).enumerate().filter(|(_, (axis, _))| axis.stride != 0);
+    let parts = moving.map(|(depth, (axis, unit))| {
+        let quotient = if unit.stride == 1 { String::new() } else { format!(" / {}", unit.stride) };
+        let remainder = if depth == 0 { String::new() } else { format!(" % {}", axis.len) };
+        format!("(pos)({index}{quotient}{remainder}) * {}", axis.stride)
+    });
+    parts.reduce(|sum, part| format!("{sum} + {part}")).unwrap_or_else(|| "0".into())
+}
+
+/// Whether each four elements from a multiple of four lie side by side, and aligned. The last of
+/// `axes` is the innermost.
+fn comes_in_fours(view: &View, axes: &[Axis]) -> bool {
+    let Some((inner, outer)) = axes.split_last() else { return false };
+    inner.stride == 1
+        && inner.len.is_multiple_of(4)
+        && outer.iter().all(|axis| axis.stride % 4 == 0)
+        && view.offset.is_multiple_of((4 * view.dtype.size()).min(16))
+}

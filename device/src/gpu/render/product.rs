@@ -1,0 +1,173 @@
+//! The tiled product. Each piece of each output is one chain of fused multiply-adds.
+//!
+//! A block brings a slab of each factor into shared memory, and fetches the next while it multiplies.
+
+use croton_graph::ops::BinaryOp;
+
+use super::{
+    Code, comes_in_fours, position,
+    scalar::{binary, type_name, widened},
+};
+use crate::{
+    gpu::kernel::{Product, Tile},
+    view::Axis,
+};
+
+/// One factor, as a block loads it.
+struct Factor<'a> {
+    /// `a` or `b`, and its read view.
+    name: char,
+    read: usize,
+    batch: &'a [Axis],
+    /// Along `m` or `n`, and along `k`.
+    outer: &'a [Axis],
+    inner: &'a [Axis],
+    len: usize,
+    tile: Tile,
+}
+
+impl Factor<'_> {
+    /// Declares `x` and `k` for a thread's `e`th element, so that neighbours load neighbours.
+    fn place(&self, threads: usize, depth: usize) -> String {
+        let nearest = |axes: &[Axis]| axes.last().map_or(usize::MAX, |a| a.stride.unsigned_abs());
+        let (block, all) = (self.tile.block, format!("(t + e * {threads})"));
+        match nearest(self.inner) < nearest(self.outer) {
+            true => format!("const idx x = {all} / {depth}, k = {all} % {depth};"),
+            false => format!("const idx x = {all} % {block}, k = {all} / {block};"),
+        }
+    }
+
+    /// The place within the tile of a thread's `e`th row or column. They come in runs of four.
+    fn own(&self, e: &str) -> String {
+        let (name, run) = (self.name, self.tile.block * 4 / self.tile.thread);
+        format!("({e} / 4 * {run} + {name}_own * 4 + {e} % 4)")
+    }
+}
+
+impl Code<'_> {
+    pub(super) fn product(&mut self, product: &Product) -> &'static str {
+        let ([batches, m, k, n], [tall, wide]) = (product.lengths(), product.tiles());
+        let (Product { operands: [a, b, _], piece }, dtype) = (product, self.writes[0].dtype);
+        let factors = [
+            Factor {
+                name: 'a',
+                read: 0,
+                batch: &a[0],
+                outer: &a[1],
+                inner: &a[2],
+                len: m,
+                tile: tall,
+            },
+            Factor {
+                name: 'b',
+                read: 1,
+                batch: &b[0],
+                outer: &b[2],
+                inner: &b[1],
+                len: n,
+                tile: wide,
+            },
+        ];
+        let (across, ty) = (wide.block / wide.thread, type_name(dtype));
+        let threads = tall.block / tall.thread * across;
+        let depth = if dtype.size() == 8 { 8 } else { 16 };
+        let [rows, columns] = [m.div_ceil(tall.block), n.div_ceil(wide.block)];
+        self.grid = [k.div_ceil(*piece) * product.blocks(), threads];
+        self.longest = m.max(k).max(n);
+
+        for Factor { name, tile, .. } in &factors {
+            put!(self, "SHARED ALIGNED(16) {ty} {name}_slabs[2][{depth}][{}];", tile.block + 4);
+            put!(self, "{ty} {name}_next[{}];", tile.block * depth / threads);
+        }
+        put!(
+            self,
+            "const idx t = THREAD, block = BLOCK, a_own = t / {across}, b_own = t % {across};"
+        );
+        put!(self, "const idx a_first = block % {rows} * {};", tall.block);
+        put!(self, "const idx b_first = block / {rows} % {columns} * {};", wide.block);
+        put!(self, "const idx batch = block / {} % {batches};", rows * columns);
+        put!(self, "const idx piece = block / {}, start = piece * {piece};", product.blocks());
+        put!(self, "const idx end = start + {piece} < {k} ? start + {piece} : {k};");
+        put!(self, "{ty} sums[{}][{}] = {{{{0}}}};", tall.thread, wide.thread);
+
+        let is_ragged = !k.is_multiple_of(depth);
+        factors.iter().for_each(|factor| self.fetch(factor, "start", depth, is_ragged));
+        put!(self, "for (idx at = start, side = 0; at < end; at += {depth}, side ^= 1) {{");
+        for factor @ Factor { name, tile, .. } in &factors {
+            self.unrolled("e", tile.block * depth / threads);
+            self.line(&factor.place(threads, depth));
+            put!(self, "{name}_slabs[side][k][x] = {name}_next[e];");
+            self.line("}");
+        }
+        self.line("BARRIER;");
+        put!(self, "if (at + {depth} < end) {{");
+        let next = format!("at + {depth}");
+        factors.iter().for_each(|factor| self.fetch(factor, &next, depth, is_ragged));
+        self.line("}");
+        self.unrolled("k", depth);
+        self.unrolled("y", tall.thread);
+        self.unrolled("x", wide.thread);
+        put!(self, "const {ty} a = a_slabs[side][k][{}];", factors[0].own("y"));
+        put!(self, "const {ty} b = b_slabs[side][k][{}];", factors[1].own("x"));
+        let term = binary(BinaryOp::Mul, dtype, "a", "b");
+        let wrapped = binary(BinaryOp::Add, dtype, &term, "sums[y][x]");
+        put!(
+            self,
+            "sums[y][x] = {};",
+            if dtype.is_float() { "fma(a, b, sums[y][x])" } else { &wrapped }
+        );
+        (0..4).for_each(|_| self.line("}"));
+        self.store_tile(product, &factors);
+        "product"
+    }
+
+    pub(super) fn unrolled(&mut self, counter: &str, count: usize) {
+        put!(self, "UNROLL({count}) for (idx {counter} = 0; {counter} < {count}; {counter}++) {{");
+    }
+
+    /// Past the last row or column it repeats that. Past the last term it gives zeros.
+    fn fetch(&mut self, factor: &Factor<'_>, from: &str, depth: usize, is_ragged: bool) {
+        let (&Factor { name, read, len, tile, .. }, threads) = (factor, self.grid[1]);
+        self.unrolled("e", tile.block * depth / threads);
+        self.line(&factor.place(threads, depth));
+        put!(self, "const idx outer = {name}_first + x, inner = {from} + k;");
+        match len.is_multiple_of(tile.block) {
+            true => self.line("const idx within = outer;"),
+            false => put!(self, "const idx within = outer < {len} ? outer : {};", len - 1),
+        }
+        let at = [(factor.batch, "batch"), (factor.outer, "within"), (factor.inner, "inner")];
+        let at = at.map(|(axes, index)| position(axes, index)).join(" + ");
+        let value = widened(self.reads[read].dtype, &format!("r{read}[{at}]"));
+        match is_ragged {
+            true => put!(self, "{name}_next[e] = inner < end ? {value} : 0;"),
+            false => put!(self, "{name}_next[e] = {value};"),
+        }
+        self.line("}");
+    }
+
+    fn store_tile(&mut self, product: &Product, [a, b]: &[Factor<'_>; 2]) {
+        let ([batches, m, _, n], [batch, rows, columns]) =
+            (product.lengths(), &product.operands[2]);
+        let (result, size) = (&self.writes[0], batches * m * n);
+        let ty = type_name(result.dtype);
+        let in_fours =
+            !columns.is_empty() && comes_in_fours(result, &[&batch[..], rows, columns].concat());
+        let width = if in_fours { 4 } else { 1 };
+        self.unrolled("y", a.tile.thread);
+        self.unrolled("e", b.tile.thread / width);
+        put!(self, "const idx x = e * {width};");
+        put!(self, "const idx row = a_first + {}, column = b_first + {};", a.own("y"), b.own("x"));
+        let at = [(batch, "batch"), (rows, "row"), (columns, "column")];
+        let at = at.map(|(axes, index)| position(axes, index)).join(" + ");
+        put!(self, "if (row < {m} && column < {n}) {{");
+        put!(self, "GLOBAL {ty}* to = w0 + ((pos)piece * {size} + {at});");
+        if in_fours {
+            let four = "sums[y][x], sums[y][x + 1], sums[y][x + 2], sums[y][x + 3]";
+            put!(self, "const {ty}x4 four = {{{{{four}}}}};");
+            put!(self, "*(GLOBAL {ty}x4*)to = four;");
+        } else {
+            self.line("*to = sums[y][x];");
+        }
+        (0..3).for_each(|_| self.line("}"));
+    }
+}
