@@ -8,6 +8,8 @@ use croton_graph::{
     reference,
 };
 
+use crate::launch::Layout;
+
 /// The coordinator holds the variables, the next span's as they arrive, and those being written.
 const COPIES_AT_THE_COORDINATOR: u64 = 3;
 
@@ -30,13 +32,15 @@ pub struct Footprint {
     pub coordinator_bytes: u64,
     /// Of the coordinator and all workers together.
     pub total_bytes: u64,
+    on_gpus: bool,
 }
 
 impl Footprint {
-    pub fn of(job: &Job, workers: usize, linker: Linker) -> Result<Self> {
+    pub fn of(job: &Job, layout: &Layout) -> Result<Self> {
+        let (workers, on_gpus) = (layout.workers, !layout.devices[0].is_cpu());
         job.validate()?;
         let phase = |phase: &Phase| {
-            phase_footprint(job, phase, workers, linker)
+            phase_footprint(job, phase, layout)
                 .map_err(|error| error.within(format_args!("phase `{}`", phase.name)))
         };
         let phases = job.phases.iter().map(phase).collect::<Result<Vec<_>>>()?;
@@ -60,15 +64,23 @@ impl Footprint {
             own.worker_bytes.saturating_mul(busy as u64)
         });
         let total_bytes = coordinator_bytes.saturating_add(all_workers.max().unwrap_or(0));
-        Ok(Self { phases, coordinator_bytes, total_bytes })
+        Ok(Self { phases, coordinator_bytes, total_bytes, on_gpus })
     }
 
-    /// Refuses a job that would meet the out-of-memory killer.
-    pub fn check_fits(&self) -> Result<()> {
+    /// Refuses a job that would meet the out-of-memory killer, or not fit a worker's share of a GPU.
+    pub fn check_fits(&self, gpu_bytes: Option<u64>) -> Result<()> {
         let memory = croton_device::host_memory_bytes();
         let worker = self.phases.iter().map(|phase| phase.worker_bytes).max().unwrap_or(0);
+        if let Some(gpu_bytes) = gpu_bytes.filter(|&bytes| worker > bytes) {
+            let [needed, there] = [worker, gpu_bytes].map(show_bytes);
+            return Err(croton_graph::error!(
+                Limit,
+                "each worker needs about {needed} of GPU memory, but has {there}; use a smaller `batch` or \
+                 a smaller model"
+            ));
+        }
         ensure!(
-            self.total_bytes <= memory,
+            if self.on_gpus { self.coordinator_bytes } else { self.total_bytes } <= memory,
             Limit,
             "the job needs about {} of memory ({} for each worker, {} for the coordinator), but this machine \
              has {}; use a smaller `batch`, a smaller model or fewer workers",
@@ -81,13 +93,9 @@ impl Footprint {
     }
 }
 
-fn phase_footprint(
-    job: &Job,
-    phase: &Phase,
-    workers: usize,
-    linker: Linker,
-) -> Result<PhaseFootprint> {
-    let plan = Plan::new(job, phase)?;
+fn phase_footprint(job: &Job, phase: &Phase, layout: &Layout) -> Result<PhaseFootprint> {
+    let (workers, linker, device) = (layout.workers, layout.linker, layout.devices[0]);
+    let plan = Plan::new(job, phase)?.with_products_apart(!device.is_cpu());
     let gang = if phase.is_lockstep() { workers.min(phase.filled_shards()) } else { 1 };
     let seat = |rank| Seat { rank, workers: gang };
     let rows_in = |batch: usize| job.positions(phase, batch..batch + 1).len();
@@ -100,7 +108,7 @@ fn phase_footprint(
 
     let in_place: Vec<_> =
         share.in_place.iter().map(|&(output, input)| InPlace { output, input }).collect();
-    let estimate = croton_device::estimate(&share.graph, &in_place)?;
+    let estimate = croton_device::estimate_on(device.kind, &share.graph, &in_place)?;
     if let (Linker::Fast, Some(op)) = (linker, estimate.portable_ops.first()) {
         return Err(croton_graph::error!(
             Unsupported,

@@ -146,6 +146,8 @@ fn job(seed: u64, batch: usize, shards: usize) -> Job {
         phases: vec![phase],
         stop: None,
         keep: None,
+        names_shards: true,
+        gpu: None,
     }
 }
 

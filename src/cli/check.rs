@@ -25,11 +25,14 @@ pub struct Args {
 
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let layout = args.layout.with(Settings::default());
-    let (compiled, _) = args.job.compile(registry).map_err(Failure::Refused)?;
-    let footprint =
-        Footprint::of(&compiled.job, layout.workers, layout.linker).map_err(Failure::Refused)?;
+    let (mut compiled, _) = args.job.compile(registry).map_err(Failure::Refused)?;
+    if !layout.devices[0].is_cpu() {
+        // A job can be checked on a machine that lacks its GPU.
+        compiled.job.move_to_gpu(String::new());
+    }
+    let footprint = Footprint::of(&compiled.job, &layout).map_err(Failure::Refused)?;
     if as_json {
-        footprint.check_fits().map_err(Failure::Refused)?;
+        footprint.check_fits(None).map_err(Failure::Refused)?;
         return report(to_json(&compiled, &footprint));
     }
     let job = &compiled.job;
@@ -52,7 +55,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
         show_bytes(footprint.total_bytes),
         show_bytes(footprint.coordinator_bytes)
     ));
-    footprint.check_fits().map_err(Failure::Refused)
+    footprint.check_fits(None).map_err(Failure::Refused)
 }
 
 fn print_table<'a>(title: &str, rows: impl Iterator<Item = (&'a String, &'a TensorType)> + Clone) {

@@ -1,6 +1,7 @@
 //! The `croton` command.
 
 mod check;
+mod devices;
 pub mod display;
 mod inputs;
 mod inspect;
@@ -60,6 +61,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Compute a data file's count, mean, std, min and max, over its rows
     Stats(stats::Args),
+    /// List the devices here, and say why one is unusable
+    Devices,
     /// Start a coordinator
     Coordinator(processes::CoordinatorArgs),
     /// Start a worker that joins a coordinator
@@ -151,6 +154,7 @@ pub fn run(registry: &Arc<Registry>) -> u8 {
         Command::Verify(args) => verify::run(&args, registry, json),
         Command::Inspect(args) => inspect::run(&args, json),
         Command::Stats(args) => stats::run(&args, json),
+        Command::Devices => devices::run(json),
         // Links get a thread of their own, and so stay alive while the core computes an `after`.
         Command::Coordinator(args) => block_on_with(
             Builder::new_multi_thread().worker_threads(1),

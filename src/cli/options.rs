@@ -5,6 +5,7 @@ use std::{
     io::Read,
     num::NonZero,
     path::{Path, PathBuf},
+    str::FromStr,
     sync::Arc,
     time::Duration,
 };
@@ -12,9 +13,9 @@ use std::{
 use clap::Args;
 use croton_coordinator::core::Settings;
 use croton_data::Reader;
-use croton_device::Linker;
+use croton_device::{DeviceId, Linker, count_devices, describe_device};
 use croton_graph::{
-    Result, ensure, error,
+    Error, Result, ensure, error,
     job::{self, Compiled, JobFile},
     limits::MAX_JOB_BYTES,
     registry::Registry,
@@ -90,16 +91,23 @@ impl JobOptions {
 /// Refuses all that can be known to fail before any process starts.
 pub fn prepare(compiled: &Compiled, layout: &Layout) -> Result<Submission> {
     croton_device::validate_environment()?;
-    Footprint::of(&compiled.job, layout.workers, layout.linker)?.check_fits()?;
+    let (mut id, mut job) = (compiled.identity.clone(), compiled.job.clone());
+    let device = layout.devices[0];
+    let mut gpu_bytes = None;
+    if !device.is_cpu() {
+        let gpu = describe_device(device)?;
+        gpu_bytes = Some(gpu.memory_bytes / layout.workers.div_ceil(layout.devices.len()) as u64);
+        job.move_to_gpu(gpu.detail);
+        // Its bits are not the CPU's, so it is another job.
+        id =
+            blake3::hash(format!("{id} on {}", device.kind.name()).as_bytes()).to_hex().to_string();
+    }
+    Footprint::of(&job, layout)?.check_fits(gpu_bytes)?;
     // Decoding here finds a damaged file early, and spares each worker the work.
     let used = compiled.job.phases.iter().map(|phase| &compiled.job.datasets[phase.dataset]);
     used.flat_map(|dataset| dataset.columns.values())
         .try_for_each(|column| Reader::open(column).map(drop))?;
-    Ok(Submission {
-        id: compiled.identity.clone(),
-        job: Arc::new(compiled.job.clone()),
-        workers: layout.workers,
-    })
+    Ok(Submission { id, job: Arc::new(job), workers: layout.workers })
 }
 
 fn count(text: &str) -> Result<usize, String> {
@@ -120,14 +128,41 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZero::get)
 }
 
+#[derive(Clone, Copy)]
+pub struct DeviceChoice {
+    first: DeviceId,
+    is_numbered: bool,
+}
+
+impl FromStr for DeviceChoice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self { first: text.parse()?, is_numbered: text.contains(':') })
+    }
+}
+
+impl DeviceChoice {
+    /// At least one. Only those of the first one's model give its bits.
+    pub fn for_workers(self, workers: usize) -> Vec<DeviceId> {
+        let Self { first, is_numbered } = self;
+        let count =
+            if is_numbered || workers == 1 { 1 } else { count_devices(first.kind).unwrap_or(1) };
+        let model = |device| describe_device(device).ok().map(|found| found.detail);
+        let others = (1..count).map(|index| DeviceId { index, ..first });
+        let alike = others.filter(|&other| model(other) == model(first));
+        [first].into_iter().chain(alike).take(workers).collect()
+    }
+}
+
 #[derive(Args)]
 pub struct DeviceOptions {
     /// Threads in each worker [default: the cores, shared out]
     #[arg(long, value_name = "N", value_parser = count)]
     threads: Option<usize>,
-    /// What the workers compute on
-    #[arg(long, default_value = "cpu", value_parser = ["cpu"])]
-    device: String,
+    /// cpu, cuda or opencl. Workers take a GPU each in turn, unless one is named, as in cuda:1
+    #[arg(long, default_value = "cpu")]
+    device: DeviceChoice,
     /// auto, fast, reference (op by op), or check (both, compared)
     #[arg(long, default_value = "auto")]
     linker: Linker,
@@ -136,7 +171,7 @@ pub struct DeviceOptions {
 impl DeviceOptions {
     pub fn config(&self, workers: usize) -> croton_device::Config {
         croton_device::Config {
-            device: croton_device::DeviceId::CPU,
+            device: self.device.first,
             threads: self.threads.unwrap_or((cores() / workers).clamp(1, MOST)),
             linker: self.linker,
         }
@@ -156,7 +191,8 @@ impl LayoutOptions {
     pub fn with(&self, Settings { heartbeat_timeout, commit_interval }: Settings) -> Layout {
         let workers = self.workers;
         let croton_device::Config { threads, linker, .. } = self.device.config(workers);
-        Layout { workers, threads, linker, heartbeat_timeout, commit_interval }
+        let devices = self.device.device.for_workers(workers);
+        Layout { workers, devices, threads, linker, heartbeat_timeout, commit_interval }
     }
 }
 

@@ -28,6 +28,9 @@ pub struct Args {
     /// Start over, and discard what the folder holds of an earlier run
     #[arg(long)]
     fresh: bool,
+    /// Go on with another GPU model or other library versions than the job began on
+    #[arg(long)]
+    any_gpu: bool,
     #[command(flatten)]
     timing: TimingOptions,
 }
@@ -45,6 +48,9 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
         .check_spared(file_names(&submission.job).map(|name| out.join(name)))
         .map_err(Failure::Refused)?;
     let out = OutFolder::claim(&out, &submission, args.fresh).map_err(Failure::Refused)?;
+    if let Some(gpu) = &submission.job.gpu {
+        out.hold_to_gpu(gpu, args.any_gpu).map_err(Failure::Refused)?;
+    }
 
     let mut display = ProgressDisplay::new(submission.job.clone());
     let results = run_to_the_end(submission, &layout, &out, &mut display);

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{
     Ended, Failure,
     display::Distance,
-    options::{self, JobOptions},
+    options::{self, DeviceChoice, JobOptions},
     print,
     run::run_to_the_end,
     say,
@@ -30,6 +30,9 @@ const VICTIMS: [&[Role]; 4] = [
 pub struct Args {
     #[command(flatten)]
     job: JobOptions,
+    /// cpu, cuda or opencl, or one GPU, as in cuda:1
+    #[arg(long, default_value = "cpu")]
+    device: DeviceChoice,
 }
 
 struct Killer {
@@ -77,6 +80,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     {
         let layout = Layout {
             workers,
+            devices: args.device.for_workers(workers),
             threads: threads.max(1),
             linker: Linker::Auto,
             heartbeat_timeout,

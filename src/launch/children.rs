@@ -80,18 +80,20 @@ impl Children {
         let own = if is_replaced { "/proc/self/exe".into() } else { own };
         let mut command = Command::new(self.program.as_ref().unwrap_or(&own));
         command.arg0(PROGRAM_NAME);
-        let Layout { threads, linker, heartbeat_timeout, commit_interval, .. } = &self.layout;
+        let Layout { devices, threads, linker, heartbeat_timeout, commit_interval, .. } =
+            &self.layout;
         match role {
             Role::Coordinator => command
                 .args(["coordinator", "--state"])
                 .arg(std::path::absolute(&self.state)?)
                 .arg(format!("--heartbeat-timeout={}", heartbeat_timeout.as_secs_f64()))
                 .arg(format!("--commit-interval={}", commit_interval.as_secs_f64())),
-            Role::Worker(_) => command
+            Role::Worker(index) => command
                 .args(["worker", "--cluster"])
                 .arg(std::path::absolute(self.cluster_file())?)
                 .args([
                     format!("--name={role}"),
+                    format!("--device={}", devices[index % devices.len()]),
                     format!("--threads={threads}"),
                     format!("--linker={linker}"),
                 ]),

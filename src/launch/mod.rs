@@ -8,15 +8,17 @@ mod supervisor;
 use std::time::Duration;
 
 pub use children::{Role, is_child};
-use croton_device::Linker;
+use croton_device::{DeviceId, Linker};
 pub use keeper::{Happening, Keeper};
 pub use out_folder::OutFolder;
 pub use supervisor::{Finish, Observer, supervise};
 
-/// The processes to start. None of it changes a result.
+/// The processes to start. Only the kind of device changes a result.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub workers: usize,
+    /// At least one. The workers take them in turn.
+    pub devices: Vec<DeviceId>,
     pub threads: usize,
     pub linker: Linker,
     pub heartbeat_timeout: Duration,

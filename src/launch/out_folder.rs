@@ -15,6 +15,8 @@ use crate::results::{RESULT, file_names};
 const STATE: &str = ".state";
 const LOCK: &str = "run.lock";
 const JOB_ID: &str = "job";
+/// The GPU model and library versions that the job began on.
+const GPU: &str = "gpu";
 /// The names of the job's result files, a line each, so that `--fresh` knows what to remove.
 const OUTPUTS: &str = "outputs";
 
@@ -59,6 +61,22 @@ impl OutFolder {
         Ok(folder)
     }
 
+    /// Records the job's GPU. Refuses another than it began on, unless `any` will do.
+    pub fn hold_to_gpu(&self, gpu: &str, any: bool) -> Result<()> {
+        let (file, shown) = (self.state().join(GPU), self.path.display());
+        let unusable = |cause: io::Error| error!(Data, "cannot use {}: {cause}", file.display());
+        match if_there(fs::read_to_string(&file)).map_err(unusable)? {
+            Some(held) if held.trim() == gpu => Ok(()),
+            Some(held) if !any => Err(error!(
+                Value,
+                "the job in {shown} began on {}, but this is {gpu}, which may give other bits; add \
+                 --any-gpu to go on, or --fresh to start over",
+                held.trim()
+            )),
+            _ => croton_data::publish_file(&file, |out| writeln!(out, "{gpu}").map_err(unusable)),
+        }
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -79,6 +97,7 @@ impl OutFolder {
             if_there(fs::remove_file(self.path.join(name)))?;
         }
         DiskStore::erase(&self.state())?;
+        if_there(fs::remove_file(self.state().join(GPU)))?;
         if_there(fs::remove_file(self.state().join(JOB_ID))).map(drop)
     }
 }

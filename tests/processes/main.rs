@@ -3,6 +3,7 @@
 mod digests;
 mod disk;
 mod faults;
+mod gpu;
 mod harness;
 mod membership;
 mod refusals;

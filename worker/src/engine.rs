@@ -1,7 +1,7 @@
 //! The actor that owns the device and runs spans, on a thread of its own.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{HashMap, VecDeque, hash_map::Entry},
     sync::Arc,
     time::Instant,
 };
@@ -9,7 +9,7 @@ use std::{
 use croton_data::Order;
 use croton_device::Executor;
 use croton_graph::{
-    Array, Element, ErrorKind, Result,
+    Array, Element, Error, ErrorKind, Result,
     accumulator::{Forest, Statistic, Subtree},
     ensure, error,
     job::{Job, Phase, Role},
@@ -27,9 +27,12 @@ use crate::{
     desk::Desk,
     errands::Errands,
     peers::Peers,
-    step::{Batch, Columns, Step},
+    step::{Batch, Columns, Started, Step},
     variables::Variables,
 };
+
+/// Steps that a GPU is given beyond the one whose outputs are awaited, so that it never runs dry.
+const STEPS_AHEAD: usize = 8;
 
 pub enum Task {
     Load(Submission),
@@ -91,6 +94,11 @@ impl Engine {
                         None => Err(error!(Interrupted, "a span came before its job")),
                     };
                     self.desk.set_computing(false);
+                    if let Err(error) = &result
+                        && self.executor.is_broken()
+                    {
+                        return tracing::error!("{error}");
+                    }
                     // If the link is broken, the coordinator replays the span without being told.
                     _ = reports.post(match result {
                         Ok(result) => Report::Result(result),
@@ -116,10 +124,20 @@ impl Engine {
             .filter(|_| span.versions.len() == job.variables.len() && span.rank < span.peers.len());
         let phase = phase.ok_or_else(|| error!(Value, "the span does not fit its job"))?;
         let seat = Seat { rank: span.rank, workers: span.peers.len() };
+        if let Some(gpu) = &job.gpu {
+            let own = self.executor.describe().detail;
+            ensure!(
+                own == *gpu,
+                Value,
+                "the job runs on {gpu}, but a worker has {own}; stop that worker"
+            );
+        }
 
         loaded.steps.retain(|key, _| key.0 != span.phase || key.1 == seat);
         if let Entry::Vacant(entry) = loaded.plans.entry(span.phase) {
-            entry.insert(Plan::new(&job, phase)?);
+            entry.insert(
+                Plan::new(&job, phase)?.with_products_apart(!self.executor.device().is_cpu()),
+            );
         }
         let wanted =
             loaded.variables.missing(loaded.plans[&span.phase].holdings(seat)?, &span.versions);
@@ -139,11 +157,12 @@ impl Engine {
         _ = reports.post(Report::Ended(SpanEnded { fence, span: span.id, seconds }));
 
         let ended = Instant::now();
-        let mut slices = Vec::new();
+        let mut copies = Vec::new();
         for variable in phase.updated() {
             loaded.variables.set_version(variable, Some(span.next_version));
-            slices.push(loaded.variables.snapshot(&mut self.executor, &job, variable, seat)?);
+            copies.push(loaded.variables.snapshot(&mut self.executor, &job, variable, seat)?);
         }
+        let slices = copies.into_iter().map(|finish| finish()).collect::<Result<Vec<_>>>()?;
         // No loss follows a pass's last update. Testing there alone keeps the verdict free of timing.
         if span.batches.end == phase.batches && phase.roles.contains(&Role::Loss) {
             check_for_nan(&job, phase, span, &slices)?;
@@ -174,6 +193,15 @@ impl Engine {
         );
         let mut harvest = Harvest::new(phase, span);
         let (mut step, steps_per_batch) = (span.step, u64::from(phase.is_lockstep()));
+        let ahead = if self.executor.device().is_cpu() { 0 } else { STEPS_AHEAD };
+        let mut queued = VecDeque::new();
+        let locate = |error: Error, step: u64, index: usize| match error.kind {
+            ErrorKind::Interrupted => error,
+            _ => error.within(format_args!(
+                "at step {step} (phase `{}`, epoch {}, batch {index})",
+                phase.name, span.epoch
+            )),
+        };
         for index in span.batches.clone() {
             self.desk.check(span.fence)?;
             let positions = job.positions(phase, index..index + 1);
@@ -199,19 +227,20 @@ impl Engine {
                 stream,
             };
             let mut exchange = self.peers.for_step(span, step);
-            let outputs =
-                compiled.run(&mut self.executor, &batch, &mut loaded.variables, &mut exchange);
-            let kept =
-                outputs.and_then(
-                    |outputs| if seat.rank == 0 { harvest.add(index, outputs) } else { Ok(()) },
-                );
-            kept.map_err(|error| match error.kind {
-                ErrorKind::Interrupted => error,
-                _ => error.within(format_args!(
-                    "at step {step} (phase `{}`, epoch {}, batch {index})",
-                    phase.name, span.epoch
-                )),
-            })?;
+            let (variables, columns) = (&mut loaded.variables, &mut loaded.columns);
+            let started =
+                compiled.start(&mut self.executor, &batch, variables, columns, &mut exchange);
+            let is_last = started.is_err() || index + 1 == span.batches.end;
+            queued.push_back((index, step, started));
+            let due = queued.len().saturating_sub(if is_last { 0 } else { ahead });
+            for (index, step, started) in queued.drain(..due) {
+                let outputs = started.and_then(Started::finish);
+                outputs
+                    .and_then(
+                        |outputs| if seat.rank == 0 { harvest.add(index, outputs) } else { Ok(()) },
+                    )
+                    .map_err(|error| locate(error, step, index))?;
+            }
             harvest.rows_read += compiled.rows() as u64;
             step += steps_per_batch;
             self.desk.finish_batch(span.fence, step);

@@ -10,6 +10,7 @@ mod engine;
 mod errands;
 mod membership;
 mod peers;
+mod resident;
 pub mod routine;
 mod step;
 mod variables;

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use croton_data::{Order, Reader};
-use croton_device::{Buffer, Executor, InPlace, Program};
+use croton_device::{Buffer, Executor, InPlace, Pending, Program};
 use croton_graph::{
     Array, Result, ensure, error,
     job::{Job, Phase, Role},
@@ -12,26 +12,42 @@ use croton_graph::{
     reference::Exchange,
 };
 
-use crate::variables::Variables;
+use crate::{resident, variables::Variables};
 
-/// The columns that this worker has opened, by dataset and name.
+/// A dataset, and the name of one of its columns.
+type ColumnKey = (usize, Arc<str>);
+
+/// The columns that this worker has opened.
 #[derive(Default)]
-pub struct Columns(HashMap<(usize, Arc<str>), Arc<Reader>>);
+pub struct Columns {
+    readers: HashMap<ColumnKey, Arc<Reader>>,
+    /// Those that stay on the device, whole.
+    resident: Vec<(ColumnKey, Buffer)>,
+}
 
 impl Columns {
-    fn open(&mut self, job: &Job, dataset: usize, name: &Arc<str>) -> Result<Arc<Reader>> {
-        let key = (dataset, name.clone());
-        if !self.0.contains_key(&key) {
-            let column = job.datasets[dataset].columns.get(&**name);
+    fn open(&mut self, job: &Job, key @ (dataset, name): &ColumnKey) -> Result<Arc<Reader>> {
+        if !self.readers.contains_key(key) {
+            let column = job.datasets[*dataset].columns.get(&**name);
             let column =
                 column.ok_or_else(|| error!(Value, "the dataset has no column `{name}`"))?;
-            self.0.insert(key.clone(), Arc::new(Reader::open(column)?));
+            self.readers.insert(key.clone(), Arc::new(Reader::open(column)?));
         }
-        Ok(self.0[&key].clone())
+        Ok(self.readers[key].clone())
+    }
+
+    /// Gives the column's place among the resident ones.
+    fn upload(&mut self, executor: &mut Executor, job: &Job, key: ColumnKey) -> Result<usize> {
+        if let Some(place) = self.resident.iter().position(|column| column.0 == key) {
+            return Ok(place);
+        }
+        let buffer = resident::upload(executor, &*self.open(job, &key)?)?;
+        self.resident.push((key, buffer));
+        Ok(self.resident.len() - 1)
     }
 
     pub fn check_unchanged(&self) -> Result<()> {
-        self.0.values().try_for_each(|reader| reader.check_unchanged())
+        self.readers.values().try_for_each(|reader| reader.check_unchanged())
     }
 }
 
@@ -75,6 +91,7 @@ impl Fresh {
 
 enum Feed {
     Variable(usize),
+    Resident(usize),
     Fresh(Fresh, Buffer),
 }
 
@@ -82,8 +99,19 @@ pub struct Step {
     program: Program,
     feeds: Vec<Feed>,
     /// The roles of the outputs that come back to the host: all but the updates.
-    roles: Vec<Role>,
+    roles: Arc<[Role]>,
     rows: Range<usize>,
+}
+
+/// A step that the device may still be working on.
+pub struct Started(Pending, Arc<[Role]>);
+
+impl Started {
+    /// Gives the outputs other than the updates.
+    pub fn finish(self) -> Result<Vec<(Role, Array)>> {
+        let outputs = self.0.wait()?.into_iter().map(Array::with_canonical_nans);
+        Ok(self.1.iter().copied().zip(outputs).collect())
+    }
 }
 
 impl Step {
@@ -91,11 +119,17 @@ impl Step {
         executor: &mut Executor,
         job: &Job,
         phase: &Phase,
-        share: Share,
+        mut share: Share,
         columns: &mut Columns,
     ) -> Result<Self> {
         let variables: HashMap<_, _> =
             job.variables.iter().map(|variable| variable.name.as_str()).zip(0..).collect();
+        let gathers = resident::is_worthwhile(executor, job, phase);
+        if gathers {
+            let total = job.datasets[phase.dataset].rows;
+            share.graph = resident::gathering(&share.graph, share.rows.len(), total)?;
+            share.in_place.iter_mut().for_each(|(_, input)| *input += 1);
+        }
         let mut feeds = Vec::new();
         for (input, ty) in share.graph.inputs() {
             let fresh = match input {
@@ -103,7 +137,15 @@ impl Step {
                     feeds.push(Feed::Variable(variables[&**name]));
                     continue;
                 }
-                Input::Column(name) => Fresh::Column(columns.open(job, phase.dataset, name)?),
+                Input::Column(name) if gathers && resident::can_stay(ty) => {
+                    let key = (phase.dataset, name.clone());
+                    feeds.push(Feed::Resident(columns.upload(executor, job, key)?));
+                    continue;
+                }
+                Input::Column(name) => {
+                    Fresh::Column(columns.open(job, &(phase.dataset, name.clone()))?)
+                }
+                rows if gathers && *rows == resident::ROWS => Fresh::Row,
                 Input::Row => Fresh::Row,
                 Input::Step => Fresh::Step,
                 Input::Epoch => Fresh::Epoch,
@@ -127,35 +169,35 @@ impl Step {
         self.rows.len()
     }
 
-    /// Updates the variables in place, and gives the other outputs.
-    pub fn run(
+    /// Updates the variables in place.
+    pub fn start(
         &mut self,
         executor: &mut Executor,
         batch: &Batch<'_>,
         variables: &mut Variables,
+        columns: &mut Columns,
         exchange: &mut dyn Exchange,
-    ) -> Result<Vec<(Role, Array)>> {
+    ) -> Result<Started> {
         let rows: Vec<_> =
             self.rows.clone().map(|row| batch.order.row(batch.first_position + row)).collect();
         let mut held = variables.buffers();
+        let mut resident =
+            Vec::from_iter(columns.resident.iter_mut().map(|column| Some(&mut column.1)));
         let mut inputs = Vec::with_capacity(self.feeds.len());
         for feed in &mut self.feeds {
             inputs.push(match feed {
                 Feed::Variable(index) => held[*index]
                     .take()
                     .ok_or_else(|| error!(Value, "variable {index} is not held"))?,
+                Feed::Resident(place) => resident[*place]
+                    .take()
+                    .ok_or_else(|| error!(Value, "a column is read twice"))?,
                 Feed::Fresh(fresh, buffer) => {
                     executor.write(buffer, &mut |into| fresh.write(batch, &rows, into))?;
                     buffer
                 }
             });
         }
-        let outputs = executor.run(&mut self.program, &mut inputs, exchange)?;
-        Ok(self
-            .roles
-            .iter()
-            .copied()
-            .zip(outputs.into_iter().map(Array::with_canonical_nans))
-            .collect())
+        Ok(Started(executor.start(&mut self.program, &mut inputs, exchange)?, self.roles.clone()))
     }
 }

@@ -76,23 +76,26 @@ impl Variables {
         self.0.iter_mut().map(|copy| copy.as_mut().map(|copy| &mut copy.buffer)).collect()
     }
 
-    /// Reads the elements of a variable that this seat answers for.
+    /// Starts to copy the elements of a variable that this seat answers for, and gives what ends that.
     pub fn snapshot(
         &self,
         executor: &mut Executor,
         job: &Job,
         variable: usize,
         seat: Seat,
-    ) -> Result<Slice> {
+    ) -> Result<impl FnOnce() -> Result<Slice> + Send + use<>> {
         let ty = job.variables[variable].ty();
         let copy = self.0[variable]
             .as_ref()
             .ok_or_else(|| error!(Value, "variable {variable} is not held"))?;
         let own = seat.slice_of(ty.count().fixed()?);
         let offset = |element: usize| (element - copy.elements.start) * ty.dtype.size();
-        let bytes = executor.read(&copy.buffer, offset(own.start)..offset(own.end))?;
-        let elements = Array::from_bytes(ty.dtype, [own.len()], bytes)?.with_canonical_nans();
-        Ok(Slice { variable, start: own.start, elements })
+        let reading = executor.start_read(&copy.buffer, offset(own.start)..offset(own.end))?;
+        let dtype = ty.dtype;
+        Ok(move || {
+            let elements = Array::from_bytes(dtype, [own.len()], reading.wait()?)?;
+            Ok(Slice { variable, start: own.start, elements: elements.with_canonical_nans() })
+        })
     }
 
     pub fn bytes(&self) -> u64 {

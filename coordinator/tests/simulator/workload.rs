@@ -187,6 +187,8 @@ impl Workload {
             phases,
             stop: None,
             keep: None,
+            names_shards: true,
+            gpu: None,
         };
 
         let watched = job.phases.iter().position(|phase| phase.when == When::Epoch);

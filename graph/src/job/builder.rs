@@ -103,8 +103,10 @@ impl JobSpec<'_> {
         let stop = stop.transpose().under("stop")?;
         let keep = self.keep.as_ref().map(|(goal, score)| self.keep(*goal, score, &mut variables));
         let keep = keep.transpose().under("keep")?;
+        let (variables, names_shards) = (variables.list, self.shards.is_some());
         let Self { seed, epochs, precision, datasets, .. } = self;
-        let mut job = Job { seed, epochs, variables: variables.list, datasets, phases, stop, keep };
+        let mut job =
+            Job { seed, epochs, variables, datasets, phases, stop, keep, names_shards, gpu: None };
         settle_graphs(&mut job, precision)?;
         Ok(job)
     }

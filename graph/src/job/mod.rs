@@ -37,6 +37,12 @@ pub struct Job {
     /// may read variables, accumulators, `step` and `epoch`.
     pub stop: Option<Graph>,
     pub keep: Option<Keep>,
+    /// Whether the user chose the number of shards.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub names_shards: bool,
+    /// The GPU model and library versions that every worker must have, if it runs on GPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -140,6 +146,14 @@ impl Phase {
 }
 
 impl Job {
+    /// Ties the job to one kind of GPU. There, a batch is one shard unless the user chose otherwise.
+    pub fn move_to_gpu(&mut self, gpu: String) {
+        self.gpu = Some(gpu);
+        if !self.names_shards {
+            self.phases.iter_mut().for_each(|phase| phase.shards = 1);
+        }
+    }
+
     /// The random stream that initializers draw from.
     pub fn initial_stream(&self) -> u64 {
         initial_stream(self.seed)

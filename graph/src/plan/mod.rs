@@ -72,6 +72,7 @@ pub struct Plan {
     /// The input node of each variable that the phase reads or sets, by the variable's index.
     variables: Vec<(usize, Value)>,
     demand: Demand,
+    products_apart: bool,
 }
 
 impl Plan {
@@ -100,7 +101,14 @@ impl Plan {
             shard_rows: batch.div_ceil(*shards),
             variables,
             demand,
+            products_apart: false,
         })
+    }
+
+    /// Has each shard's products and convolutions made on their own. A GPU needs that: the order of
+    /// its sums follows from their shapes, which must not depend on how many shards a worker holds.
+    pub fn with_products_apart(self, products_apart: bool) -> Self {
+        Self { products_apart, ..self }
     }
 
     /// Rows in every shard but the last.

@@ -217,11 +217,7 @@ impl<'a> Writer<'a> {
             match *pieces {
                 Pieces::Along(_) if own_shards.is_empty() => {}
                 Pieces::Along(axis) => {
-                    let rows = self.rows_of(self.seat.rank);
-                    let inputs = self.cut_inputs(index, cut, rows.clone())?;
-                    let op =
-                        self.bound.nodes()[index].op.restricted(&self.part(value, axis, rows)?);
-                    let made = self.push(op, &inputs)?[value.output];
+                    let made = self.write_rows(value, cut, axis)?;
                     self.forms(value).rows = Some(made);
                     self.send(made, value, own_shards.clone(), self.audience(value))?;
                 }
@@ -239,6 +235,20 @@ impl<'a> Writer<'a> {
             }
         }
         Ok(())
+    }
+
+    /// This worker's rows of a split value.
+    fn write_rows(&mut self, value: Value, cut: &Cut, axis: usize) -> Result<Value> {
+        let (op, own) = (&self.bound.nodes()[value.node].op, self.seat.run_of(self.shards));
+        let apart = self.plan.products_apart && matches!(op, Op::Matmul(_) | Op::Convolution(_));
+        let (together, mut parts) = (if apart { 1 } else { own.len() }, Vec::new());
+        for first in own.step_by(together) {
+            let rows = self.rows_in(first..first + together);
+            let inputs = self.cut_inputs(value.node, cut, rows.clone())?;
+            let op = op.restricted(&self.part(value, axis, rows)?);
+            parts.push(self.push(op, &inputs)?[value.output]);
+        }
+        self.join(&parts, axis)
     }
 
     fn write_partial(

@@ -56,8 +56,9 @@ impl RunningJob {
     pub(crate) fn start(job: &Job, cluster: Option<Arc<Cluster>>) -> Result<Self> {
         let config = job.bindings.device.config().clone();
         let Settings { heartbeat_timeout, commit_interval } = Settings::default();
-        let (threads, linker) = (config.threads, config.linker);
-        let at_home = Layout { workers: 1, threads, linker, heartbeat_timeout, commit_interval };
+        let (devices, threads, linker) = (vec![config.device], config.threads, config.linker);
+        let at_home =
+            Layout { workers: 1, devices, threads, linker, heartbeat_timeout, commit_interval };
         let submission = prepare(
             &job.compiled,
             cluster.as_ref().and_then(|own| own.layout.as_ref()).unwrap_or(&at_home),

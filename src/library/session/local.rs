@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     Linker, Result,
-    cli::options::cores,
+    cli::options::{DeviceChoice, cores},
     launch::{Happening, Keeper, Layout},
     library::error::failure,
 };
@@ -56,6 +56,7 @@ pub fn local(workers: usize) -> Result<Session> {
 #[must_use]
 pub struct LocalBuilder {
     workers: usize,
+    device: String,
     threads: Option<usize>,
     linker: Linker,
     program: Option<PathBuf>,
@@ -64,7 +65,12 @@ pub struct LocalBuilder {
 impl LocalBuilder {
     /// With this many worker processes.
     pub fn new(workers: usize) -> Self {
-        Self { workers, threads: None, linker: Linker::Auto, program: None }
+        Self { workers, device: "cpu".into(), threads: None, linker: Linker::Auto, program: None }
+    }
+
+    /// What the workers compute on, as `--device` names it. By default `cpu`.
+    pub fn device(self, name: &str) -> Self {
+        Self { device: name.into(), ..self }
     }
 
     /// Threads in each worker. By default the cores are shared out.
@@ -84,7 +90,7 @@ impl LocalBuilder {
 
     /// Starts the processes, and waits until all workers have joined.
     pub fn start(self) -> Result<Session> {
-        let Self { workers, threads, linker, program } = self;
+        let Self { workers, device, threads, linker, program } = self;
         let threads = threads.unwrap_or((cores() / workers.max(1)).max(1));
         for (what, count) in [("workers", workers), ("threads", threads)] {
             ensure!(
@@ -94,8 +100,11 @@ impl LocalBuilder {
             );
         }
         let Settings { heartbeat_timeout, commit_interval } = Settings::default();
+        let (devices, linker) =
+            (device.parse::<DeviceChoice>()?.for_workers(workers), linker.inner());
+        croton_device::describe_device(devices[0])?;
         let layout =
-            Layout { workers, threads, linker: linker.inner(), heartbeat_timeout, commit_interval };
+            Layout { workers, devices, threads, linker, heartbeat_timeout, commit_interval };
         let outside = || env::var_os("CROTON_BIN").map_or("croton".into(), PathBuf::from);
         let program = program.or_else(|| (!IS_HOST.load(Relaxed)).then(outside));
         program.iter().try_for_each(|program| check_release(program))?;

@@ -1,0 +1,32 @@
+//! `croton devices`.
+
+use serde_json::json;
+
+use super::{Ended, report, source::print_aligned};
+use crate::footprint::show_bytes;
+
+pub fn run(as_json: bool) -> Ended {
+    let (mut objects, mut lines) = (Vec::new(), Vec::new());
+    for (device, description) in croton_device::devices() {
+        let name = device.to_string();
+        match description {
+            Ok(found) => {
+                let (detail, bytes) = (found.detail, found.memory_bytes);
+                objects.push(
+                    json!({"name": name, "usable": true, "detail": detail, "memory_bytes": bytes}),
+                );
+                lines.push(vec![name, show_bytes(bytes), detail]);
+            }
+            Err(error) => {
+                let reason = error.message.trim_start_matches(&format!("cannot use {name}: "));
+                objects.push(json!({"name": name, "usable": false, "reason": reason}));
+                lines.push(vec![name, "unusable".into(), reason.into()]);
+            }
+        }
+    }
+    if as_json {
+        return report(json!({"devices": objects}));
+    }
+    print_aligned(&lines);
+    Ok(())
+}
