@@ -7,7 +7,7 @@
 //! | keep state between calls | [`shared`], [`accumulator`], and a [`function`] of [`input`]s |
 //! | take gradients | [`grad`] |
 //! | train or take statistics over data | a [`Job`] of [`Phase`]s |
-//! | use worker processes | a [`Session`] from [`local`] |
+//! | use worker processes | a [`Session`] from [`local`] or [`connect`] |
 //! | add an op | [`CustomOp`] and [`Registry`] |
 //! | wire ops together by name | [`Network`] and [`Scope`] |
 //!
@@ -57,7 +57,7 @@ pub use library::{
     random::seed,
     registry::{OpInfo, ParameterInfo, Registry},
     scope::{Scope, ScopeGuard},
-    session::{LocalBuilder, Session, SessionGuard, local},
+    session::{LocalBuilder, Session, SessionGuard, connect, local},
     state::{
         Accumulator, AccumulatorBuilder, IntoShared, Shared, SharedBuilder, accumulator, shared,
     },

@@ -7,7 +7,10 @@ use croton_graph::{
     call::{Feed, Function, Holder},
     ensure, error,
 };
-use croton_proto::calls::{Entry, Reply};
+use croton_proto::{
+    calls::{Entry, PRIVATE_MARK, Reply},
+    jobs::SharedStatus,
+};
 
 /// Clients whose last reply is kept. The one that has been silent longest makes room.
 const RECEIPTS: usize = 65_536;
@@ -75,6 +78,19 @@ impl Ledger {
         self.entries.get(name).ok_or_else(|| {
             error!(Value, "the cluster has no variable or accumulator `{name}`; create it first")
         })
+    }
+
+    /// All that clients share by name.
+    pub fn list(&self) -> Vec<SharedStatus> {
+        let public = self.entries.iter().filter(|(name, _)| !name.contains(PRIVATE_MARK));
+        let status = |(name, entry): (&String, &Entry)| {
+            let holds = match &entry.holder {
+                Holder::Accumulator(gauge) => format!("{} accumulator", gauge.kind),
+                Holder::Variable { .. } => entry.ty().map_or("nothing".into(), |ty| ty.to_string()),
+            };
+            SharedStatus { name: name.clone(), holds, version: entry.version }
+        };
+        public.map(status).collect()
     }
 
     pub(crate) fn types<'a>(

@@ -8,8 +8,8 @@
 pub mod core;
 mod driver;
 pub mod ledger;
-mod results;
+mod queue;
 pub mod state;
 pub mod store;
 
-pub use driver::drive;
+pub use driver::{Setup, drive};

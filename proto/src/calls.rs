@@ -8,6 +8,9 @@ use croton_graph::{
 };
 use serde::{Deserialize, Serialize};
 
+/// Marks the names that one client has made up for its own use.
+pub const PRIVATE_MARK: char = '#';
+
 /// A client has one question out at a time, and may ask it again on any link until it is answered.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ask {

@@ -6,6 +6,7 @@ pub mod calls;
 mod cluster_file;
 mod frames;
 pub mod grpc;
+pub mod jobs;
 mod link;
 mod messages;
 pub mod route;

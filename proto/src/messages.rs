@@ -3,9 +3,19 @@
 use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
-use croton_graph::{Array, Error, accumulator::Subtree, job::Job, ops::Channel};
+use croton_graph::{
+    Array, Error,
+    accumulator::Subtree,
+    job::{Job, When},
+    ops::Channel,
+};
 
-use crate::calls::{Ask, Errand, Reply, Returned};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    calls::{Ask, Errand, Reply, Returned},
+    jobs::{Account, Order},
+};
 
 /// A worker's number, for as long as its link to one coordinator lasts.
 pub type WorkerId = u64;
@@ -56,7 +66,7 @@ pub struct Submission {
     pub workers: usize,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Named {
     pub name: String,
     pub value: Array,
@@ -231,11 +241,12 @@ pub struct Nothing;
 /// From a client to the coordinator.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Request {
-    /// Starts, resumes or follows a job.
+    /// Starts, resumes or follows a job that no later coordinator will know of.
     Submit(Submission),
-    /// Commits what has been done, and does no more.
+    /// Commits what has been done of that job, and does no more.
     Stop,
     Ask(Ask),
+    Order(Order),
     /// Asks to be told of workers that fall silent.
     Watch,
 }
@@ -255,6 +266,7 @@ pub enum Notice {
     Rows(Rows),
     Done(Outcome),
     Reply(Reply),
+    Account(Result<Account, Error>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -268,8 +280,28 @@ pub struct Progress {
     pub commits: u64,
 }
 
+impl Progress {
+    /// The job's batches that are finished, and in all, unless `stop` ends it sooner.
+    pub fn batches_of(&self, job: &Job) -> (u64, u64) {
+        let current = job.phases.get(self.phase).map(|phase| phase.when);
+        let (mut done, mut total) = (self.batches as u64, 0u64);
+        for (index, phase) in job.phases.iter().enumerate() {
+            let earlier = u64::from(index < self.phase);
+            let passes = match (phase.when, current) {
+                (When::Epoch, Some(When::Epoch)) => self.epoch + earlier,
+                (when, Some(current)) if when == current => earlier,
+                (When::End, Some(_)) | (When::Epoch, Some(When::Start)) => 0,
+                _ => job.passes_of(phase),
+            };
+            done = done.saturating_add(passes.saturating_mul(phase.batches as u64));
+            total = total.saturating_add(job.passes_of(phase).saturating_mul(phase.batches as u64));
+        }
+        (done, total)
+    }
+}
+
 /// One finished pass of a phase.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     pub phase: String,
     pub epoch: u64,

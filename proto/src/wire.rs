@@ -14,6 +14,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     calls::{Ask, Errand, Reply, Returned},
+    jobs::{Account, Order},
     messages::*,
     pb,
 };
@@ -170,8 +171,8 @@ macro_rules! enums {
 enums! {
     Report in report { Hello, Need, Ended, Result, Failed, Returned; Drain }
     Command in command { Welcome, Load, Run, Values, Call, Abort; Dismiss }
-    Request in request { Submit, Ask; Stop, Watch }
-    Notice in notice { Progress, Pass, Message, Silent, Stopped, Failed, Rows, Done, Reply; }
+    Request in request { Submit, Ask, Order; Stop, Watch }
+    Notice in notice { Progress, Pass, Message, Silent, Stopped, Failed, Rows, Done, Reply, Account; }
 }
 
 macro_rules! messages {
@@ -279,6 +280,8 @@ trait Cbor: Serialize + DeserializeOwned {
 }
 
 impl Cbor for Ask {}
+impl Cbor for Order {}
+impl Cbor for Result<Account> {}
 impl Cbor for Reply {}
 impl Cbor for Errand {}
 impl Cbor for Returned {}

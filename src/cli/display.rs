@@ -2,40 +2,12 @@
 
 use std::sync::Arc;
 
-use croton_graph::{
-    Array, Scalar,
-    job::{Job, When},
-};
-use croton_proto::{Notice, Pass, Progress};
+use croton_graph::{Array, Scalar, job::Job};
+use croton_proto::{Named, Notice, Pass, Progress};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::say;
 use crate::launch::{Observer, Role};
-
-/// How far a job has come, in batches.
-pub struct Distance {
-    pub done: u64,
-    pub total: u64,
-}
-
-impl Distance {
-    pub fn of(job: &Job, at: &Progress) -> Self {
-        let current = job.phases.get(at.phase).map(|phase| phase.when);
-        let (mut done, mut total) = (at.batches as u64, 0u64);
-        for (index, phase) in job.phases.iter().enumerate() {
-            let earlier = u64::from(index < at.phase);
-            let passes = match (phase.when, current) {
-                (When::Epoch, Some(When::Epoch)) => at.epoch + earlier,
-                (when, Some(current)) if when == current => earlier,
-                (When::End, Some(_)) | (When::Epoch, Some(When::Start)) => 0,
-                _ => job.passes_of(phase),
-            };
-            done = done.saturating_add(passes.saturating_mul(phase.batches as u64));
-            total = total.saturating_add(job.passes_of(phase).saturating_mul(phase.batches as u64));
-        }
-        Self { done, total }
-    }
-}
 
 /// A number, a short vector, or else the tensor's type.
 pub fn show_value(value: &Array) -> String {
@@ -53,6 +25,11 @@ pub fn show_value(value: &Array) -> String {
         [..=8] => format!("[{}]", value.scalars().map(element).collect::<Vec<_>>().join(", ")),
         _ => value.ty().to_string(),
     }
+}
+
+/// Each with its name, and a gap after it.
+pub fn show_values(all: &[Named]) -> String {
+    all.iter().map(|own| format!("{} {}  ", own.name, show_value(&own.value))).collect()
 }
 
 pub struct ProgressDisplay {
@@ -77,7 +54,7 @@ impl ProgressDisplay {
     }
 
     fn show_progress(&mut self, at: &Progress) {
-        let Distance { done, total } = Distance::of(&self.job, at);
+        let (done, total) = at.batches_of(&self.job);
         self.bar.set_length(total);
         self.bar.set_position(done);
         if let Some(phase) = self.job.phases.get(at.phase) {
@@ -100,10 +77,7 @@ impl ProgressDisplay {
     fn show_pass(&self, Pass { phase, epoch, seconds, accumulators, .. }: &Pass) {
         let width =
             self.job.phases.iter().map(|phase| phase.name.chars().count()).max().unwrap_or(0);
-        let values: String = accumulators
-            .iter()
-            .map(|own| format!("{} {}  ", own.name, show_value(&own.value)))
-            .collect();
+        let values = show_values(accumulators);
         self.line(format_args!(
             "epoch {}/{}  {phase:width$}  {values}({seconds:.2} s)",
             epoch + 1,

@@ -1,8 +1,9 @@
 //! The `croton` command.
 
 mod check;
+mod cluster;
 mod devices;
-pub mod display;
+mod display;
 mod inputs;
 mod inspect;
 pub mod options;
@@ -63,10 +64,12 @@ enum Command {
     Stats(stats::Args),
     /// List the devices here, and say why one is unusable
     Devices,
-    /// Start a coordinator
+    /// Start a standing coordinator
     Coordinator(processes::CoordinatorArgs),
     /// Start a worker that joins a coordinator
     Worker(processes::WorkerArgs),
+    #[command(flatten)]
+    Cluster(cluster::Command),
 }
 
 /// Why a command did not succeed.
@@ -160,6 +163,7 @@ pub fn run(registry: &Arc<Registry>) -> u8 {
             Builder::new_multi_thread().worker_threads(1),
             processes::coordinate(args, registry.clone(), supervised),
         ),
+        Command::Cluster(command) => cluster::run(command, registry, json),
         Command::Worker(args) => block_on(processes::work(args, registry.clone(), supervised)),
     };
     let (code, status, message) = match ended {

@@ -2,7 +2,10 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
-use croton_coordinator::store::{DiskStore, MemoryStore, Store};
+use croton_coordinator::{
+    Setup,
+    store::{DiskStore, MemoryStore, Store},
+};
 use croton_graph::{ErrorKind, Result, error, registry::Registry};
 use croton_proto::{ClusterFile, Token, grpc::Listener, route::Route};
 use tokio::{
@@ -24,6 +27,9 @@ pub struct CoordinatorArgs {
     /// The loopback address to listen on; port 0 takes a free one
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0")]
     listen: SocketAddr,
+    /// A folder under which jobs may read their data; give it again for more
+    #[arg(long = "data-root", value_name = "DIR")]
+    data_roots: Vec<PathBuf>,
     /// Keep commits in memory only
     #[arg(long)]
     volatile: bool,
@@ -53,7 +59,7 @@ pub fn exit_with_the_parent() {
 }
 
 /// Resolves at the first SIGTERM or SIGINT.
-fn asked_to_end() -> Result<impl Future<Output = ()>> {
+pub fn asked_to_end() -> Result<impl Future<Output = ()>> {
     let listen = |kind| {
         signal(kind).map_err(|cause| error!(Unsupported, "cannot listen for signals: {cause}"))
     };
@@ -94,14 +100,19 @@ async fn open(args: &CoordinatorArgs) -> Result<(Box<dyn Store>, Listener, Clust
 
 pub async fn coordinate(args: CoordinatorArgs, registry: Arc<Registry>, supervised: bool) -> Ended {
     let asked_to_end = asked_to_end().map_err(Failure::Refused)?;
+    let roots = args.data_roots.iter().map(|root| {
+        root.canonicalize()
+            .map_err(|cause| error!(Data, "cannot use --data-root {}: {cause}", root.display()))
+    });
+    let data_roots = roots.collect::<Result<_>>().map_err(Failure::Refused)?;
+    let setup = Setup { settings: args.timing.settings(), registry, data_roots };
     let (store, listener, cluster) = open(&args).await.map_err(Failure::Refused)?;
     if supervised {
         print(READY);
     }
     let (arrivals, arrived) = mpsc::channel(64);
     let serving = tokio::spawn(listener.serve_coordinator(cluster.token, arrivals));
-    let driving =
-        croton_coordinator::drive(args.timing.settings(), store, registry, arrived, asked_to_end);
+    let driving = croton_coordinator::drive(setup, store, arrived, asked_to_end);
     tokio::select! {
         biased;
         Ok(error) = serving => Err(Failure::Failed(error)),

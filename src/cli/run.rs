@@ -35,15 +35,21 @@ pub struct Args {
     timing: TimingOptions,
 }
 
+/// The characters of a job's id that people see.
+pub const SHORT_ID: usize = 12;
+
+pub fn default_out(name: &str, id: &str) -> PathBuf {
+    // A name that came from a cluster must not lead elsewhere.
+    let folder = format!("{name}-{}", id.get(..SHORT_ID).unwrap_or(id)).replace('/', "-");
+    Path::new("runs").join(folder)
+}
+
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let layout = args.layout.with(args.timing.settings());
     let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
     let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy();
-    let out = args
-        .out
-        .clone()
-        .unwrap_or_else(|| Path::new("runs").join(format!("{name}-{}", &submission.id[..12])));
+    let out = args.out.clone().unwrap_or_else(|| default_out(&name, &submission.id));
     inputs
         .check_spared(file_names(&submission.job).map(|name| out.join(name)))
         .map_err(Failure::Refused)?;
@@ -55,7 +61,10 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let mut display = ProgressDisplay::new(submission.job.clone());
     let results = run_to_the_end(submission, &layout, &out, &mut display);
     drop(display);
-    let results = results?;
+    show_results(results?, &out, as_json)
+}
+
+pub fn show_results(results: Results, out: &OutFolder, as_json: bool) -> Ended {
     if as_json {
         return report(json::results(&results));
     }

@@ -10,7 +10,6 @@ use serde_json::json;
 
 use super::{
     Ended, Failure,
-    display::Distance,
     options::{self, DeviceChoice, JobOptions},
     print,
     run::run_to_the_end,
@@ -59,7 +58,7 @@ impl Observer for Killer {
             }
             _ => return Vec::new(),
         };
-        let Distance { done, total } = Distance::of(&self.job, &at);
+        let (done, total) = at.batches_of(&self.job);
         if self.taken == self.turns
             || (done as f64) < total as f64 * (self.taken + 1) as f64 / (self.turns + 1) as f64
         {

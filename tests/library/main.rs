@@ -1,6 +1,7 @@
 //! The public library, used as a program outside the project would use it.
 
 mod accumulators;
+mod cluster;
 mod custom_ops;
 mod examples;
 mod functions;

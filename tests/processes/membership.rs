@@ -32,7 +32,8 @@ struct Cluster {
 
 impl Cluster {
     fn submit(case: Case, overrides: &[String], workers: usize) -> Self {
-        let options = "coordinator --state state --heartbeat-timeout 2 --commit-interval 0.03";
+        let options =
+            "coordinator --state state --data-root . --heartbeat-timeout 2 --commit-interval 0.03";
         let coordinator = Running::start(&mut case.croton(options));
         let file =
             eventually("it listens", || ClusterFile::read(&case.path("state/cluster.json")).ok());

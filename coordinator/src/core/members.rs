@@ -6,7 +6,7 @@ use std::{
 };
 
 use croton_graph::{Error, error};
-use croton_proto::{Hello, Pulse, Report, WorkerId};
+use croton_proto::{Hello, Pulse, Report, WorkerId, jobs::WorkerStatus};
 
 use super::Time;
 
@@ -48,6 +48,15 @@ impl Members {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Member> {
         self.all.values()
+    }
+
+    pub(super) fn list(&self) -> Vec<(WorkerId, WorkerStatus)> {
+        let status = |(&worker, Member { hello, pulse, .. }): (_, &Member)| {
+            let (name, device) = (hello.name.clone(), hello.device.clone());
+            let (is_busy, is_draining) = (!pulse.waiting, self.draining.contains(&worker));
+            (worker, WorkerStatus { name, device, is_busy, is_draining })
+        };
+        self.all.iter().map(status).collect()
     }
 
     /// Names a custom op of `ops` that the worker does not have.

@@ -19,6 +19,7 @@ use croton_graph::{Error, job::Job};
 use croton_proto::{
     Command, Fence, Notice, Pulse, Report, Submission, Welcome, WorkerId,
     calls::{Ask, Reply},
+    jobs::WorkerStatus,
 };
 
 pub use self::recovery::RECOVERY_BUDGET;
@@ -153,6 +154,15 @@ impl Core {
     /// The running job's state, with the spans that are in but not yet durable.
     pub fn state(&self) -> Option<&State> {
         self.run.as_ref().map(Run::state)
+    }
+
+    pub fn workers(&self) -> Vec<(WorkerId, WorkerStatus)> {
+        self.members.list()
+    }
+
+    /// With the changes that are not yet durable.
+    pub fn ledger(&self) -> &Ledger {
+        self.calls.ledger()
     }
 
     /// A check that is long overdue means that this process was stopped or starved. It could hear

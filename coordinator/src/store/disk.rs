@@ -8,15 +8,16 @@ use std::{
     collections::BTreeSet,
     fs::{self, File, TryLockError},
     io,
+    ops::Range,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use croton_graph::{Array, Error, Result, ensure, error, job::Job};
-use croton_proto::Pass;
+use croton_proto::{Pass, jobs::Listing};
 
 use super::{
-    Commit, CommitError, LedgerFile, Loaded, Store,
+    Commit, CommitError, LedgerFile, Loaded, Store, catalogue,
     log::Log,
     record::StateRecord,
     tensor_file::{self, TensorFile},
@@ -44,12 +45,12 @@ fn term_of(file: &str) -> Option<u64> {
     file.strip_prefix("commit-")?.split_once("-term-")?.1.split_once('.')?.0.parse().ok()
 }
 
-fn sync_folder(folder: &Path) -> io::Result<()> {
+pub(super) fn sync_folder(folder: &Path) -> io::Result<()> {
     File::open(folder)?.sync_all()
 }
 
 /// Creates a folder and its missing parents so that they survive a power cut.
-fn create_durably(folder: &Path) -> io::Result<()> {
+pub(super) fn create_durably(folder: &Path) -> io::Result<()> {
     let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
     fs::create_dir_all(folder)?;
     missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)
@@ -80,6 +81,14 @@ fn unusable(folder: &Path, cause: &io::Error) -> Error {
         _ => "",
     };
     error!(Data, "cannot use the state folder {}: {cause}{remedy}", folder.display())
+}
+
+/// An id names a folder.
+fn check_id(id: &str) -> Result<()> {
+    let plain =
+        !id.is_empty() && id.len() <= 128 && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    ensure!(plain, Value, "a job's id must be letters and digits, but got `{id}`");
+    Ok(())
 }
 
 fn refusal(folder: &Path, cause: &io::Error) -> CommitError {
@@ -217,10 +226,7 @@ impl Store for DiskStore {
     }
 
     fn load(&mut self, id: &str, job: &Job) -> Result<Loaded> {
-        let plain = !id.is_empty()
-            && id.len() <= 128
-            && id.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        ensure!(plain, Value, "a job's id must be letters and digits, but got `{id}`");
+        check_id(id)?;
         let mut loaded = Loaded::default();
         let mut usable = 0;
         for (commit, record) in
@@ -255,8 +261,37 @@ impl Store for DiskStore {
         Ok(())
     }
 
-    fn passes(&mut self, id: &str, count: u64) -> Result<Vec<Pass>> {
-        self.log.passes(id, count).map_err(|cause| unusable(&self.folder, &cause))
+    fn passes(&mut self, id: &str, numbers: Range<u64>) -> Result<Vec<Pass>> {
+        self.log.passes(id, numbers).map_err(|cause| unusable(&self.folder, &cause))
+    }
+
+    fn list(&mut self, listing: &Listing, job: Option<&Job>) -> Result<()> {
+        check_id(&listing.id)?;
+        let listed = self
+            .log
+            .check_term()
+            .and_then(|()| catalogue::list(&self.folder_of(&listing.id), listing, job));
+        listed.map_err(|cause| unusable(&self.folder, &cause))
+    }
+
+    fn listings(&mut self) -> Result<Vec<Listing>> {
+        catalogue::listings(&self.folder.join(JOBS)).map_err(|cause| unusable(&self.folder, &cause))
+    }
+
+    fn job(&mut self, id: &str) -> Result<Job> {
+        let job = catalogue::job(&self.folder_of(id)).map_err(|cause| {
+            error!(Data, "cannot read the stored job: {cause}; remove it, and submit it again")
+        })?;
+        job.validate().map(|()| job)
+    }
+
+    fn remove(&mut self, id: &str) -> Result<()> {
+        // In this order, a crash leaves at worst files that nothing refers to.
+        let folder = self.folder_of(id);
+        let removed = self.log.check_term().and_then(|()| catalogue::unlist(&folder));
+        let removed =
+            removed.and_then(|()| self.log.forget(id)).and_then(|()| fs::remove_dir_all(&folder));
+        removed.map_err(|cause| unusable(&self.folder, &cause))
     }
 
     fn rows(&mut self, id: &str, chunk: &Chunk) -> Result<Vec<Array>> {

@@ -1,6 +1,6 @@
 //! The SQLite database that says which commits exist. A commit is made when its row is.
 
-use std::{io, path::Path};
+use std::{io, ops::Range, path::Path};
 
 use croton_proto::Pass;
 use rusqlite::{Connection, ErrorCode, TransactionBehavior, params};
@@ -110,6 +110,10 @@ impl Log {
         self.term
     }
 
+    pub(super) fn check_term(&self) -> io::Result<()> {
+        check_term(&self.database, self.term)
+    }
+
     /// A job's commits, the latest first. A record that is damaged is an error in its place.
     pub(super) fn commits(
         &self,
@@ -167,22 +171,23 @@ impl Log {
         log.commit().map_err(io_error)
     }
 
-    pub(super) fn passes(&self, job: &str, count: u64) -> io::Result<Vec<Pass>> {
-        let query =
-            "SELECT record, blake3 FROM passes WHERE job = ? AND number < ? ORDER BY number";
+    pub(super) fn passes(&self, job: &str, numbers: Range<u64>) -> io::Result<Vec<Pass>> {
+        let query = "SELECT record, blake3 FROM passes WHERE job = ? AND number >= ? AND number < ? ORDER BY number";
+        let [first, end] =
+            [numbers.start, numbers.end].map(|own| own.try_into().unwrap_or(i64::MAX));
         let mut query = self.database.prepare(query).map_err(io_error)?;
-        let rows = query.query_map(params![job, count as i64], |row| {
+        let rows = query.query_map(params![job, first, end], |row| {
             Ok((row.get::<_, Vec<u8>>(0)?, row.get::<_, Vec<u8>>(1)?))
         });
         let pass = |row: rusqlite::Result<(Vec<u8>, Vec<u8>)>| {
             let (record, checksum) = row.map_err(io_error)?;
             checked::<PassRecord>(&record, &checksum).map(Pass::from)
         };
-        let passes = rows.map_err(io_error)?.map(pass).collect::<io::Result<Vec<_>>>()?;
-        if passes.len() as u64 != count {
-            let message = format!("its log holds {} of {count} passes", passes.len());
-            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
-        }
-        Ok(passes)
+        rows.map_err(io_error)?.map(pass).collect()
+    }
+
+    pub(super) fn forget(&mut self, job: &str) -> io::Result<()> {
+        self.forget_after(job, 0)?;
+        self.database.execute("DELETE FROM passes WHERE job = ?", [job]).map(drop).map_err(io_error)
     }
 }

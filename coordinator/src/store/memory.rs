@@ -1,9 +1,9 @@
 //! A store that lasts as long as its process.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use croton_graph::{Array, Result, error, job::Job};
-use croton_proto::Pass;
+use croton_proto::{Pass, jobs::Listing};
 
 use super::{Commit, CommitError, Loaded, Store};
 use crate::state::{Chunk, CommitId, State};
@@ -13,6 +13,8 @@ struct Kept {
     last: Option<(u64, State)>,
     rows: BTreeMap<CommitId, Vec<Array>>,
     passes: Vec<Pass>,
+    listing: Option<Listing>,
+    job: Option<Job>,
 }
 
 #[derive(Clone)]
@@ -56,15 +58,29 @@ impl Store for MemoryStore {
         Ok(())
     }
 
-    fn passes(&mut self, id: &str, count: u64) -> Result<Vec<Pass>> {
-        Ok(self
-            .jobs
-            .get(id)
-            .into_iter()
-            .flat_map(|kept| &kept.passes)
-            .take(count as usize)
-            .cloned()
-            .collect())
+    fn passes(&mut self, id: &str, numbers: Range<u64>) -> Result<Vec<Pass>> {
+        let all = self.jobs.get(id).into_iter().flat_map(|kept| &kept.passes);
+        Ok(all.take(numbers.end as usize).skip(numbers.start as usize).cloned().collect())
+    }
+
+    fn list(&mut self, listing: &Listing, job: Option<&Job>) -> Result<()> {
+        let kept = self.jobs.entry(listing.id.clone()).or_default();
+        (kept.listing, kept.job) = (Some(listing.clone()), job.cloned().or(kept.job.take()));
+        Ok(())
+    }
+
+    fn listings(&mut self) -> Result<Vec<Listing>> {
+        Ok(self.jobs.values().filter_map(|kept| kept.listing.clone()).collect())
+    }
+
+    fn job(&mut self, id: &str) -> Result<Job> {
+        let job = self.jobs.get(id).and_then(|kept| kept.job.clone());
+        job.ok_or_else(|| error!(Value, "there is no job {id}"))
+    }
+
+    fn remove(&mut self, id: &str) -> Result<()> {
+        self.jobs.remove(id);
+        Ok(())
     }
 
     fn rows(&mut self, id: &str, chunk: &Chunk) -> Result<Vec<Array>> {

@@ -1,5 +1,6 @@
 //! Where commits are kept: in a state folder, or in memory.
 
+mod catalogue;
 mod disk;
 mod ledger_file;
 mod log;
@@ -7,8 +8,10 @@ mod memory;
 mod record;
 mod tensor_file;
 
-use croton_graph::{Array, Error, Result, job::Job};
-use croton_proto::Pass;
+use std::ops::Range;
+
+use croton_graph::{Array, Error, Result, ensure, job::Job};
+use croton_proto::{Pass, jobs::Listing};
 pub use disk::DiskStore;
 pub use ledger_file::LedgerFile;
 pub use memory::MemoryStore;
@@ -65,8 +68,32 @@ pub trait Store: Send {
     /// Makes the commit durable, all of it or none. It must follow the last one of its job.
     fn commit(&mut self, job: &Job, commit: &Commit) -> Result<(), CommitError>;
 
-    /// The first `count` passes of a job.
-    fn passes(&mut self, id: &str, count: u64) -> Result<Vec<Pass>>;
+    /// Those of a job's committed passes whose numbers are in the range.
+    fn passes(&mut self, id: &str, numbers: Range<u64>) -> Result<Vec<Pass>>;
+
+    /// The passes of a job that is known to have made `count`.
+    fn all_passes(&mut self, id: &str, count: u64) -> Result<Vec<Pass>> {
+        let passes = self.passes(id, 0..count)?;
+        let (found, remedy) =
+            (passes.len() as u64, "restore it from a copy, or start over with --fresh");
+        ensure!(
+            found == count,
+            Data,
+            "the state folder is damaged: its log holds {found} of {count} passes; {remedy}"
+        );
+        Ok(passes)
+    }
+
+    /// Makes a listing durable, and with a new one, its job.
+    fn list(&mut self, listing: &Listing, job: Option<&Job>) -> Result<()>;
+
+    fn listings(&mut self) -> Result<Vec<Listing>>;
+
+    /// A listed job.
+    fn job(&mut self, id: &str) -> Result<Job>;
+
+    /// Deletes a listed job, with its commits.
+    fn remove(&mut self, id: &str) -> Result<()>;
 
     fn rows(&mut self, id: &str, chunk: &Chunk) -> Result<Vec<Array>>;
 }

@@ -223,7 +223,7 @@ impl Oracle {
         let Workload { id, job, .. } = &self.workload;
         self.check_state(state);
         assert_eq!(state.position, None, "the job is done before its end");
-        let passes = store.passes(id, state.passes).unwrap().into_iter();
+        let passes = store.all_passes(id, state.passes).unwrap().into_iter();
         let passes: Vec<_> = passes.map(|pass| Pass { seconds: 0.0, ..pass }).collect();
         assert_eq!(passes, self.passes, "the stored passes are wrong");
 

@@ -245,7 +245,7 @@ fn two_damaged_commits_are_refused_and_left_as_they_are() {
 fn lost_passes_are_noticed() {
     let (folder, mut store) = Folder::filled();
     assert_eq!(folder.log().execute("DELETE FROM passes WHERE number = 0", []), Ok(1));
-    let message = store.passes(&folder.job.workload.id, 2).unwrap_err().message;
+    let message = store.all_passes(&folder.job.workload.id, 2).unwrap_err().message;
     assert!(message.contains("1 of 2 passes") && message.contains("--fresh"), "{message}");
 }
 

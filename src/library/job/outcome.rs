@@ -70,6 +70,10 @@ impl Outcome {
         Self(Arc::new(Finished { results, variables, accumulators, folder, files }))
     }
 
+    pub(super) fn summaries(&self) -> &[Named] {
+        &self.0.results.outcome.summaries
+    }
+
     /// A BLAKE3 hash, in hex, over the final variables, accumulators and written rows.
     pub fn digest(&self) -> &str {
         &self.0.results.digest

@@ -2,27 +2,32 @@
 
 use std::{
     future::pending,
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    sync::{Arc, Condvar, Mutex, PoisonError, mpsc::sync_channel},
     time::Duration,
 };
 
-use croton_coordinator::{core::Settings, store::MemoryStore};
-use croton_graph::ops::guarded;
-use croton_proto::{Notice, Request, Submission, route::Route};
+use croton_coordinator::{Setup, core::Settings, store::MemoryStore};
+use croton_graph::{job::Compiled, ops::guarded};
+use croton_proto::{Notice, Submission, jobs::Order, route::Route};
 use tokio::sync::{Notify, mpsc};
 
 use super::{Bindings, Job, Outcome, Pass};
 use crate::{
     Result,
-    cli::{display::Distance, options::prepare},
+    cli::options::prepare,
     launch::{Layout, OutFolder},
     library::{
         error::failure,
         lock,
-        session::{Cluster, client::Contact, runtime::runtime},
+        session::{
+            Cluster,
+            client::Contact,
+            follow::Followed,
+            runtime::{runtime, wait},
+        },
         state::{Cell, home},
     },
-    results::{Results, RowFiles, file_names},
+    results::file_names,
 };
 
 /// How far a job has come.
@@ -59,18 +64,34 @@ impl RunningJob {
         let (devices, threads, linker) = (vec![config.device], config.threads, config.linker);
         let at_home =
             Layout { workers: 1, devices, threads, linker, heartbeat_timeout, commit_interval };
-        let submission = prepare(
-            &job.compiled,
-            cluster.as_ref().and_then(|own| own.layout.as_ref()).unwrap_or(&at_home),
-        )?;
+        let Compiled { job: own, identity: id, .. } = &*job.compiled;
+        let submission = match cluster.as_ref().map(|cluster| cluster.layout.as_ref()) {
+            // A standing cluster's machines are not this one.
+            Some(None) => Submission { id: id.clone(), job: Arc::new(own.clone()), workers: 1 },
+            layout => prepare(&job.compiled, layout.flatten().unwrap_or(&at_home))?,
+        };
         let (runtime, watch, claim) =
             (runtime()?, Arc::new(Watch::default()), Claim::on(&job.bindings)?);
+        let mut followed = Followed::Attached(submission.clone());
+        if let Some(contact) =
+            cluster.iter().find(|own| own.layout.is_none()).map(|own| own.contact.clone())
+        {
+            let Submission { id, job, .. } = submission.clone();
+            followed = Followed::Listed(id.clone(), job.clone());
+            // Once this returns, the job outlives the program.
+            let (answer, answered) = sync_channel(1);
+            let order = Order::Enqueue { id, name: "program".into(), job };
+            runtime.spawn(async move { answer.send(contact.order(order).await) });
+            wait(&answered)?;
+        }
         let own = watch.clone();
         let follow = move || {
             let end = guarded(|| {
                 let outcome = runtime.block_on(async {
                     match cluster {
-                        Some(cluster) => follow(&cluster.contact, submission, &own).await,
+                        Some(cluster) => {
+                            follow(&cluster.contact, &followed, &submission, &own).await
+                        }
                         None => run_at_home(config, submission, &own).await,
                     }
                 });
@@ -122,7 +143,7 @@ impl Claim {
         Ok(Self(bindings.clone()))
     }
 
-    fn settle(self, (outcome, summaries): (Outcome, Vec<croton_proto::Named>)) -> Result<Outcome> {
+    fn settle(self, outcome: Outcome) -> Result<Outcome> {
         let values = self
             .0
             .variables
@@ -130,7 +151,7 @@ impl Claim {
             .filter_map(|(name, cell)| Some((cell, outcome.variables().get(name)?.0.clone())));
         Cell::set_all(values)?;
         for (feed, cell) in &self.0.feeds {
-            let parts = summaries.iter().filter(|part| part.name == feed.name);
+            let parts = outcome.summaries().iter().filter(|part| part.name == feed.name);
             cell.feed(feed.clone(), parts.map(|part| part.value.clone()).collect())?;
         }
         Ok(outcome)
@@ -143,14 +164,12 @@ impl Drop for Claim {
     }
 }
 
-type Ended = Result<(Outcome, Vec<croton_proto::Named>)>;
-
 /// Runs a coordinator and a worker in this process, for this one job.
 async fn run_at_home(
     device: croton_device::Config,
     submission: Submission,
     watch: &Watch,
-) -> Ended {
+) -> Result<Outcome> {
     let (arrivals, arrived) = mpsc::channel(4);
     let registry = Arc::new(submission.job.linked_ops());
     let worker = croton_worker::Options {
@@ -160,66 +179,39 @@ async fn run_at_home(
         device,
         on_joining: || (),
     };
-    let store = Box::new(MemoryStore::new(1));
+    let setup = Setup { settings: Settings::default(), registry, data_roots: vec!["/".into()] };
+    let (store, followed) = (Box::new(MemoryStore::new(1)), Followed::Attached(submission.clone()));
     let contact = Contact::new(Route::Within(arrivals));
     tokio::select! {
-        ended = follow(&contact, submission, watch) => ended,
-        Err(error) = croton_coordinator::drive(Settings::default(), store, registry, arrived, pending()) => Err(error.into()),
+        ended = follow(&contact, &followed, &submission, watch) => ended,
+        Err(error) = croton_coordinator::drive(setup, store, arrived, pending()) => Err(error.into()),
         Err(error) = croton_worker::run(worker, pending()) => Err(error.into()),
     }
 }
 
-/// Submits the job, and again to each new coordinator, until it ends.
-async fn follow(contact: &Contact, submission: Submission, watch: &Watch) -> Ended {
+async fn follow(
+    contact: &Contact,
+    followed: &Followed,
+    submission: &Submission,
+    watch: &Watch,
+) -> Result<Outcome> {
     let folder = tempfile::Builder::new().prefix("croton-results-").tempdir();
     let folder =
         folder.map_err(|cause| failure!(Data, "cannot make a folder for results: {cause}"))?;
-    let out = OutFolder::claim(folder.path(), &submission, false)?;
-    let (job, mut is_cancelled, mut commits) = (submission.job.clone(), false, 0);
-    let cancelled = || failure!(Interrupted, "the job was cancelled");
-    for lost_links in 0.. {
-        let mut link = tokio::select! {
-            link = contact.dial() => link?,
-            () = watch.cancel.notified() => break,
-        };
-        let mut rows = RowFiles::new(job.clone(), &out);
-        _ = link.outbox.post(Request::Submit(submission.clone()));
-        loop {
-            let notice = tokio::select! {
-                notice = link.inbox.recv() => notice,
-                () = watch.cancel.notified() => {
-                    is_cancelled = true;
-                    _ = link.outbox.post(Request::Stop);
-                    continue;
-                }
-            };
-            match notice {
-                Some(Notice::Progress(at)) => {
-                    if at.commits > std::mem::replace(&mut commits, at.commits) {
-                        contact.note_progress();
-                    }
-                    let (Distance { done, total }, mut progress) =
-                        (Distance::of(&job, &at), lock(&watch.progress));
-                    (progress.step, progress.fraction) = (at.step, done as f64 / total as f64);
-                }
-                Some(Notice::Pass(pass)) => lock(&watch.progress).passes.push(Pass::of(&pass)),
-                Some(Notice::Rows(new)) => rows.add(new)?,
-                Some(Notice::Failed(error)) => return Err(error.into()),
-                Some(Notice::Done(mut outcome)) => {
-                    outcome.recoveries += lost_links;
-                    let summaries = std::mem::take(&mut outcome.summaries);
-                    let mut progress = lock(&watch.progress);
-                    (progress.step, progress.fraction) = (outcome.steps, 1.0);
-                    drop(progress);
-                    let results = Results::publish(outcome, &mut rows, folder.path())?;
-                    let files = file_names(&job).map(String::from).collect();
-                    return Ok((Outcome::new(results, folder, files), summaries));
-                }
-                None | Some(Notice::Stopped(_)) if is_cancelled => return Err(cancelled()),
-                None | Some(Notice::Stopped(_)) => break,
-                Some(_) => {}
+    let (out, job) = (OutFolder::claim(folder.path(), submission, false)?, &submission.job);
+    let observe = |notice: &Notice| {
+        let mut progress = lock(&watch.progress);
+        match notice {
+            Notice::Progress(at) => {
+                let (done, total) = at.batches_of(job);
+                (progress.step, progress.fraction) = (at.step, done as f64 / total as f64);
             }
+            Notice::Pass(pass) => progress.passes.push(Pass::of(pass)),
+            Notice::Done(outcome) => (progress.step, progress.fraction) = (outcome.steps, 1.0),
+            _ => {}
         }
-    }
-    Err(cancelled())
+    };
+    let results = contact.follow(followed, &out, observe, watch.cancel.notified()).await?;
+    let results = results.ok_or_else(|| failure!(Interrupted, "the job was cancelled"))?;
+    Ok(Outcome::new(results, folder, file_names(job).map(String::from).collect()))
 }

@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
         mpsc::SyncSender,
     },
     time::Duration,
@@ -24,6 +24,8 @@ use crate::{Error, Result, library::error::failure};
 
 /// How long a coordinator may stay away.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// The same, for one that has never answered, and so may not exist.
+const FIRST_PATIENCE: Duration = Duration::from_secs(5);
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
 
@@ -35,27 +37,34 @@ pub(crate) struct Contact {
     pub end: Arc<OnceLock<Error>>,
     /// Rises whenever the cluster gets something done.
     pub progress: Arc<AtomicU64>,
+    pub has_answered: Arc<AtomicBool>,
 }
 
 impl Contact {
     pub fn new(route: Route) -> Self {
-        Self { route, end: Arc::default(), progress: Arc::default() }
+        Self { route, end: Arc::default(), progress: Arc::default(), has_answered: Arc::default() }
     }
 
     pub fn note_progress(&self) {
         self.progress.fetch_add(1, Relaxed);
     }
 
+    /// Keeps a client from spinning on a link that breaks at once.
+    pub async fn rest(&self) {
+        sleep(FIRST_RETRY).await;
+    }
+
     /// Opens a link, and waits for a coordinator that is being restarted.
     pub async fn dial(&self) -> Result<Link<Request, Notice>> {
         let (started, mut retry) = (Instant::now(), FIRST_RETRY);
+        let patience = if self.has_answered.load(Relaxed) { PATIENCE } else { FIRST_PATIENCE };
         loop {
             let link = self.route.as_client().await;
             self.end.get().cloned().map_or(Ok(()), Err)?;
             match link {
                 Err(error)
-                    if error.kind == ErrorKind::Interrupted && started.elapsed() < PATIENCE => {}
-                settled => return Ok(settled?),
+                    if error.kind == ErrorKind::Interrupted && started.elapsed() < patience => {}
+                settled => return Ok(settled.inspect(|_| self.has_answered.store(true, Relaxed))?),
             }
             sleep(retry).await;
             retry = LONGEST_RETRY.min(retry * 2);
@@ -103,6 +112,6 @@ async fn put(
             }
         }
         *link = None;
-        sleep(FIRST_RETRY).await;
+        contact.rest().await;
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use croton_graph::ensure;
 use croton_proto::{
     Token,
-    calls::{Answer, Entry, Question},
+    calls::{Answer, Entry, PRIVATE_MARK, Question},
 };
 use tokio::sync::mpsc;
 
@@ -57,8 +57,14 @@ impl Cluster {
 
     /// Its name at the coordinator.
     pub fn key(&self, cell: &Cell) -> String {
-        let private =
-            || format!("{}#{}-{}", cell.name.as_deref().unwrap_or_default(), cell.id, self.client);
+        let private = || {
+            format!(
+                "{}{PRIVATE_MARK}{}-{}",
+                cell.name.as_deref().unwrap_or_default(),
+                cell.id,
+                self.client
+            )
+        };
         self.public_name(cell).map_or_else(private, String::from)
     }
 

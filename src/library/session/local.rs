@@ -134,6 +134,7 @@ impl LocalBuilder {
         });
         let processes = Processes { leash: Some(leash), has_ended };
         wait(&is_ready)?;
+        contact.has_answered.store(true, Relaxed);
         Ok(Session::over(Cluster::new(contact, Some(layout))?, Some(processes)))
     }
 }

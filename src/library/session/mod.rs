@@ -2,6 +2,7 @@
 
 pub(crate) mod client;
 mod cluster;
+pub(crate) mod follow;
 pub(crate) mod local;
 pub(crate) mod runtime;
 
@@ -9,26 +10,41 @@ use std::{
     cell::RefCell,
     fmt,
     marker::PhantomData,
+    path::Path,
     sync::{Arc, Mutex},
 };
 
 pub(crate) use cluster::Cluster;
 use croton_graph::ensure;
+use croton_proto::{calls::Question, route::Route};
 pub use local::{LocalBuilder, local};
 
-use self::local::Processes;
-use super::lock;
+use self::{client::Contact, local::Processes};
+use super::{error::failure, lock};
 use crate::{Job, Outcome, Result, RunningJob};
 
 /// Where functions and jobs run, and where shared variables live. Clones are the same session.
 ///
-/// The default runs everything in this process, with no socket. [`local`] starts worker processes.
-/// A program gives the same bits in each.
+/// The default runs everything in this process, with no socket. [`local`] starts worker processes,
+/// and [`connect`] uses a standing cluster's. A program gives the same bits in each.
 ///
 /// A variable or accumulator joins the current session when it is first used there. When that
 /// session is closed or dropped, it comes back to this process with its last value.
 #[derive(Clone, Default)]
 pub struct Session(Option<Arc<Open>>);
+
+/// Joins the standing cluster that a coordinator's `cluster.json` describes.
+///
+/// There, a named variable or accumulator is shared with every client that uses its name: the first
+/// creates it, and the others take the value that it has. It stays when they leave, as do their jobs.
+pub fn connect(cluster_file: impl AsRef<Path>) -> Result<Session> {
+    let path = cluster_file.as_ref();
+    let path = std::path::absolute(path)
+        .map_err(|cause| failure!(Data, "cannot find {}: {cause}", path.display()))?;
+    let cluster = Cluster::new(Contact::new(Route::File(path)), None)?;
+    cluster.ask(Question::Get(Vec::new()))?;
+    Ok(Session::over(cluster, None))
+}
 
 struct Open {
     cluster: Arc<Cluster>,

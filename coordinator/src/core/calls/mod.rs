@@ -54,6 +54,10 @@ impl Calls {
         Self { ledger, ..Self::default() }
     }
 
+    pub(super) fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
     pub(super) fn deadline(&self) -> Option<Time> {
         self.replies.deadline()
     }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use croton_graph::{Result, error, job::Job};
 use croton_proto::{Named, Notice, Outbox, Outcome, Rows};
 
-use crate::{driver::SharedStore, state::State};
+use super::storekeeper::Storekeeper;
+use crate::state::State;
 
 /// Sends the written rows in order, a span's worth at a time, and then the outcome.
-pub(crate) async fn send(
-    store: SharedStore,
+pub(super) async fn send(
+    store: Storekeeper,
     id: String,
     job: Arc<Job>,
     state: State,
@@ -23,7 +24,7 @@ pub(crate) async fn send(
 }
 
 async fn send_rows(
-    store: &SharedStore,
+    store: &Storekeeper,
     id: &str,
     state: &State,
     client: &Outbox<Notice>,
@@ -39,7 +40,7 @@ async fn send_rows(
     Ok(())
 }
 
-async fn outcome(store: &SharedStore, id: String, job: &Job, state: State) -> Result<Outcome> {
+async fn outcome(store: &Storekeeper, id: String, job: &Job, state: State) -> Result<Outcome> {
     let model = job
         .variables
         .iter()
@@ -61,7 +62,7 @@ async fn outcome(store: &SharedStore, id: String, job: &Job, state: State) -> Re
             .collect(),
         accumulators,
         summaries,
-        passes: store.with(move |store| store.passes(&id, state.passes)).await?,
+        passes: store.with(move |store| store.all_passes(&id, state.passes)).await?,
         phases: state.tally.phases,
         workers: state.tally.workers.into_values().collect(),
     })

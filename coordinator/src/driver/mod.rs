@@ -1,0 +1,279 @@
+//! The actor that connects the core to links, the clock and the store. It never waits on a send.
+
+mod orders;
+mod results;
+mod storekeeper;
+mod turns;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use croton_graph::{Error, Result, error, job::Job, registry::Registry};
+use croton_proto::{Command, Link, Notice, Outbox, Request, WorkerId, grpc::Arrival};
+use tokio::{
+    sync::mpsc,
+    task::{AbortHandle, JoinSet},
+    time::{Instant, sleep_until},
+};
+
+use self::{storekeeper::Storekeeper, turns::Known};
+use crate::{
+    core::{ClientId, Core, Effect, Event, Settings},
+    ledger::Changes,
+    queue::Queue,
+    state::State,
+    store::{Commit, LedgerFile, Store},
+};
+
+const MAILBOX: usize = 256;
+/// The shortest turn of a job while others wait, in commit intervals.
+const TURN_IN_COMMITS: u32 = 4;
+/// Time for the last notices to leave before the process ends. Nothing is lost without them.
+const LAST_WORDS: std::time::Duration = std::time::Duration::from_millis(50);
+
+pub struct Setup {
+    pub settings: Settings,
+    /// For the custom ops in what the coordinator computes itself.
+    pub registry: Arc<Registry>,
+    /// The folders, with no link in their paths, under which jobs may read.
+    pub data_roots: Vec<PathBuf>,
+}
+
+enum Message {
+    Event(Event),
+    Request(ClientId, Request),
+    ClientLeft(ClientId),
+    /// What follows from some work of the store's.
+    Sequel(Box<dyn FnOnce(&mut Driver) + Send>),
+}
+
+struct Driver {
+    setup: Setup,
+    core: Core,
+    started: Instant,
+    store: Storekeeper,
+    ledger_file: Option<Arc<Mutex<LedgerFile>>>,
+    mailbox: mpsc::Sender<Message>,
+    tasks: JoinSet<()>,
+    workers: BTreeMap<WorkerId, (Outbox<Command>, AbortHandle)>,
+    clients: BTreeMap<ClientId, Outbox<Notice>>,
+    /// The clients that keep the workers running.
+    watchers: BTreeSet<ClientId>,
+    links: u64,
+    jobs: BTreeMap<String, Known>,
+    /// The number of the latest listed job.
+    listed: u64,
+    queue: Queue,
+    /// The job that the core has.
+    running: Option<Arc<Job>>,
+    fatal: Option<Error>,
+}
+
+/// Coordinates whoever arrives. Once `shutdown` resolves, it commits the running job and returns.
+/// It fails if one of its tasks does.
+pub async fn drive(
+    setup: Setup,
+    mut store: Box<dyn Store>,
+    mut arrivals: mpsc::Receiver<Arrival>,
+    shutdown: impl Future<Output = ()>,
+) -> Result<()> {
+    let (mailbox, mut messages) = mpsc::channel(MAILBOX);
+    let ((ledger, ledger_file), mut listings) = (store.ledger()?, store.listings()?);
+    let core = Core::new(setup.settings, store.term(), ledger);
+    let (store, mut store_failed) = Storekeeper::start(store)?;
+    let (tasks, workers, clients, watchers, links, jobs, listed, running, fatal) =
+        Default::default();
+    let mut driver = Driver {
+        queue: Queue::new(setup.settings.commit_interval * TURN_IN_COMMITS),
+        started: Instant::now(),
+        ledger_file: ledger_file.map(|file| Arc::new(Mutex::new(file))),
+        setup,
+        core,
+        store,
+        mailbox,
+        tasks,
+        workers,
+        clients,
+        watchers,
+        links,
+        jobs,
+        listed,
+        running,
+        fatal,
+    };
+    listings.sort_by_key(|listing| listing.number);
+    listings.into_iter().for_each(|listing| driver.take_up(listing));
+
+    let (mut shutdown, mut ending) = (std::pin::pin!(shutdown), false);
+    loop {
+        if ending {
+            driver.queue.withdraw_all();
+        }
+        driver.take_turns();
+        driver.fatal.take().map_or(Ok(()), Err)?;
+        if ending && driver.queue.current().is_none() {
+            break;
+        }
+        // Pulses that are already here count before any deadline does.
+        tokio::select! {
+            biased;
+            () = &mut shutdown, if !ending => ending = true,
+            Some(message) = messages.recv() => driver.receive(message),
+            arrival = arrivals.recv() => match arrival {
+                Some(arrival) => driver.admit(arrival),
+                None => return Ok(()),
+            },
+            Some(ended) = driver.tasks.join_next() => {
+                if let Some(failure) = ended.err().filter(|failure| failure.is_panic()) {
+                    return Err(error!(Interrupted, "the coordinator failed: {failure}"));
+                }
+            }
+            _ = &mut store_failed => return Err(error!(Interrupted, "the store's thread failed")),
+            () = sleep_until(driver.started + driver.core.deadline()) => driver.handle(Event::Deadline),
+        }
+    }
+    tokio::time::sleep(LAST_WORDS).await;
+    Ok(())
+}
+
+impl Driver {
+    /// Posts everything that comes in on a link, and then `last`.
+    fn listen<Out: Send + 'static, In: Send + 'static>(
+        &mut self,
+        mut link: Link<Out, In>,
+        wrap: impl Fn(In) -> Message + Send + 'static,
+        last: Option<Message>,
+    ) -> AbortHandle {
+        let mailbox = self.mailbox.clone();
+        self.tasks.spawn(async move {
+            // The whole link lives here, since dropping its unused half would close it.
+            let link = &mut link;
+            while let Some(incoming) = link.inbox.recv().await {
+                _ = mailbox.send(wrap(incoming)).await;
+            }
+            if let Some(last) = last {
+                _ = mailbox.send(last).await;
+            }
+        })
+    }
+
+    /// Has the store do some work, and goes on with its result once that is there.
+    fn after<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut dyn Store) -> T + Send + 'static,
+        sequel: impl FnOnce(&mut Self, T) + Send + 'static,
+    ) {
+        let (done, mailbox) = (self.store.with(work), self.mailbox.clone());
+        self.tasks.spawn(async move {
+            let result = done.await;
+            _ = mailbox.send(Message::Sequel(Box::new(|driver| sequel(driver, result)))).await;
+        });
+    }
+
+    fn admit(&mut self, arrival: Arrival) {
+        let id = self.links;
+        self.links += 1;
+        match arrival {
+            Arrival::Worker(link) => {
+                let (outbox, wrap) =
+                    (link.outbox.clone(), move |report| Message::Event(Event::Report(id, report)));
+                let task = self.listen(link, wrap, Some(Message::Event(Event::LinkBroken(id))));
+                self.workers.insert(id, (outbox, task));
+            }
+            Arrival::Pulses(link) => {
+                _ = self.listen(link, |pulse| Message::Event(Event::Pulse(pulse)), None)
+            }
+            Arrival::Client(link) => {
+                self.clients.insert(id, link.outbox.clone());
+                self.listen(
+                    link,
+                    move |request| Message::Request(id, request),
+                    Some(Message::ClientLeft(id)),
+                );
+            }
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::Event(event) => self.handle(event),
+            Message::Request(client, Request::Submit(submission)) => {
+                self.attach(client, submission)
+            }
+            Message::Request(client, Request::Stop) => self.detach(client),
+            Message::Request(client, Request::Ask(ask)) => self.handle(Event::Ask(client, ask)),
+            Message::Request(client, Request::Order(order)) => self.obey(client, order),
+            Message::Request(client, Request::Watch) => _ = self.watchers.insert(client),
+            Message::ClientLeft(client) => {
+                self.clients.remove(&client);
+                self.watchers.remove(&client);
+                self.jobs.values_mut().for_each(|known| _ = known.followers.remove(&client));
+            }
+            Message::Sequel(sequel) => sequel(self),
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        let worker = match &event {
+            Event::Report(worker, _) | Event::LinkBroken(worker) => Some(*worker),
+            Event::Pulse(pulse) => Some(pulse.worker),
+            _ => None,
+        };
+        let _entered =
+            tracing::debug_span!("coordinator", job = self.queue.current(), worker).entered();
+        let effects = self.core.handle(self.started.elapsed(), event);
+        let next: Vec<_> =
+            effects.into_iter().filter_map(|effect| self.carry_out(effect)).collect();
+        next.into_iter().for_each(|event| self.handle(event));
+    }
+
+    /// Gives the event that follows at once, if one does.
+    fn carry_out(&mut self, effect: Effect) -> Option<Event> {
+        match effect {
+            Effect::Send(worker, command) => {
+                return self
+                    .workers
+                    .get(&worker)?
+                    .0
+                    .post(command)
+                    .err()
+                    .map(|_| Event::LinkBroken(worker));
+            }
+            Effect::Disconnect(worker) => self.workers.remove(&worker)?.1.abort(),
+            Effect::Commit(commit) => self.commit(self.running.clone()?, commit),
+            Effect::Notify(notice) => self.notify(notice),
+            Effect::End(ending) => self.end_turn(ending),
+            Effect::Record(changes) => match self.ledger_file.clone() {
+                Some(file) => self.record(file, changes),
+                None => return Some(Event::Recorded(Ok(()))),
+            },
+            // A client that misses its reply asks again.
+            Effect::Reply(client, reply) => {
+                _ = self.clients.get(&client)?.post(Notice::Reply(reply))
+            }
+            Effect::Quit(error) => self.fatal = Some(error),
+        }
+        None
+    }
+
+    fn commit(&mut self, job: Arc<Job>, commit: Arc<Commit>) {
+        let write = move |store: &mut dyn Store| {
+            let (started, State { step, .. }) = (Instant::now(), &commit.state);
+            let result = store.commit(&job, &commit);
+            tracing::debug!(number = commit.id.number, step, took = ?started.elapsed(), "commit");
+            result
+        };
+        self.after(write, |driver, result| driver.handle(Event::Committed(result)));
+    }
+
+    fn record(&mut self, file: Arc<Mutex<LedgerFile>>, changes: Arc<Changes>) {
+        let mailbox = self.mailbox.clone();
+        self.tasks.spawn_blocking(move || {
+            let result = file.lock().unwrap_or_else(PoisonError::into_inner).record(&changes);
+            _ = mailbox.blocking_send(Message::Event(Event::Recorded(result)));
+        });
+    }
+}

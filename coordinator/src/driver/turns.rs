@@ -1,0 +1,228 @@
+//! The jobs that the coordinator knows, and giving each its turn with the core.
+
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
+
+use croton_graph::{Result, ensure, error, job::Job};
+use croton_proto::{
+    Notice, Progress, Submission,
+    jobs::{Listing, Remark, Standing},
+};
+
+use super::{Driver, results};
+use crate::{
+    core::{ClientId, Ending, Event},
+    state::State,
+    store::Store,
+};
+
+/// Messages that are kept for a job's log.
+const REMARKS: usize = 10_000;
+
+#[derive(Default)]
+pub(super) struct Known {
+    /// Of a job that outlives its clients. The store has the job itself.
+    pub(super) listing: Option<Listing>,
+    /// Of a job whose client brings it again to each new coordinator.
+    attached: Option<Submission>,
+    pub(super) followers: BTreeSet<ClientId>,
+    pub(super) remarks: Vec<Remark>,
+    progress: Progress,
+}
+
+/// Refuses a job that reads a file outside `roots`, wherever links lead.
+pub(super) fn check_reach(job: &Job, roots: &[PathBuf]) -> Result<()> {
+    if roots.iter().any(|root| root.parent().is_none()) {
+        return Ok(());
+    }
+    let columns = job.datasets.iter().flat_map(|dataset| dataset.columns.values());
+    for path in columns.flat_map(|column| column.paths()) {
+        let real = path.canonicalize().ok();
+        ensure!(
+            real.is_some_and(|real| roots.iter().any(|root| real.starts_with(root))),
+            Data,
+            "{} is not a file under any --data-root of the coordinator; move it under one, or start \
+             the coordinator with another",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+/// The number of a job's last commit, its state then, and what was wrong with any later one.
+pub(super) fn last_state(
+    store: &mut dyn Store,
+    id: &str,
+    job: &Job,
+) -> Result<(u64, State, Vec<String>)> {
+    let loaded = store.load(id, job)?;
+    let (commits, state) =
+        loaded.last.map_or_else(|| State::initial(job).map(|new| (0, new)), Ok)?;
+    Ok((commits, state, loaded.damage))
+}
+
+impl Driver {
+    pub(super) fn attach(&mut self, client: ClientId, submission: Submission) {
+        self.queue.add(&submission.id);
+        let known = self.jobs.entry(submission.id.clone()).or_default();
+        known.attached.get_or_insert(submission);
+        known.followers.insert(client);
+    }
+
+    /// Stops the jobs that the client brought.
+    pub(super) fn detach(&mut self, client: ClientId) {
+        let own = self
+            .jobs
+            .iter()
+            .filter(|(_, known)| known.attached.is_some() && known.followers.contains(&client));
+        Vec::from_iter(own.map(|(id, _)| id.clone())).iter().for_each(|id| self.withdraw(id));
+    }
+
+    pub(super) fn withdraw(&mut self, id: &str) {
+        self.queue.withdraw(id);
+        if let Some(known) = self.jobs.get(id).filter(|_| self.queue.current() != Some(id)) {
+            self.part_with(id, &Ending::Stopped(known.progress));
+        }
+    }
+
+    /// Ends the current turn if it is over, and starts the next if there is none.
+    pub(super) fn take_turns(&mut self) {
+        if self.queue.must_stop(self.started.elapsed()) {
+            self.handle(Event::Stop);
+        }
+        let Some(id) = self.queue.begin(self.started.elapsed()) else { return };
+        self.set_standing(&id, Standing::Running);
+        let attached = self.jobs.get(&id).and_then(|known| known.attached.clone());
+        let (registry, roots) = (self.setup.registry.clone(), self.setup.data_roots.clone());
+        let load = move |store: &mut dyn Store| {
+            let stored = || {
+                store.job(&id).map(|job| Submission { id: id.clone(), job: job.into(), workers: 1 })
+            };
+            let mut submission = attached.map_or_else(stored, Ok)?;
+            check_reach(&submission.job, &roots)?;
+            Arc::make_mut(&mut submission.job).link(&registry);
+            Ok((last_state(store, &id, &submission.job)?, submission))
+        };
+        self.after(load, |driver, loaded: Result<_>| match loaded {
+            Ok(((commits, state, damage), submission)) => {
+                for damage in damage {
+                    driver.notify(Notice::Message(format!(
+                        "{damage}; going back to the one before it"
+                    )));
+                }
+                driver.queue.note_start(driver.started.elapsed());
+                driver.running = Some(submission.job.clone());
+                driver.handle(Event::Start { submission, state: Box::new(state), commits });
+            }
+            Err(error) => driver.end_turn(Ending::Failed(error)),
+        });
+    }
+
+    /// A client that is too slow misses the notice; what matters comes again in the results.
+    pub(super) fn notify(&mut self, notice: Notice) {
+        let mut hearers = match &notice {
+            Notice::Silent(_) => self.watchers.clone(),
+            _ => BTreeSet::new(),
+        };
+        if let Notice::Message(message) = &notice {
+            tracing::info!("{message}");
+        }
+        if let Some(known) = self.queue.current().and_then(|id| self.jobs.get_mut(id)) {
+            hearers.extend(&known.followers);
+            match (&notice, &mut known.listing, &self.running) {
+                (Notice::Progress(at), listing, Some(job)) => {
+                    known.progress = *at;
+                    listing
+                        .iter_mut()
+                        .for_each(|own| (own.step, own.batches) = (at.step, at.batches_of(job)));
+                }
+                (Notice::Message(text), Some(_), _) if known.remarks.len() < REMARKS => {
+                    known.remarks.push(Remark { step: known.progress.step, text: text.clone() });
+                }
+                _ => {}
+            }
+        }
+        let links = hearers.iter().filter_map(|client| self.clients.get(client));
+        links.for_each(|link| _ = link.post(notice.clone()));
+    }
+
+    fn set_standing(&mut self, id: &str, standing: Standing) -> Option<&mut Listing> {
+        let listing = self.jobs.get_mut(id)?.listing.as_mut()?;
+        listing.standing = standing;
+        Some(listing)
+    }
+
+    pub(super) fn end_turn(&mut self, ending: Ending) {
+        if let Ending::Stopped(at) = ending {
+            self.notify(Notice::Progress(at));
+        }
+        self.running = None;
+        let Some(id) = self.queue.end(self.started.elapsed()) else { return };
+        let listed = self.jobs.get(&id).and_then(|known| known.listing.as_ref());
+        let standing = match &ending {
+            Ending::Done { .. } => Standing::Done,
+            Ending::Failed(error) => Standing::Failed(error.clone()),
+            Ending::Stopped(_) if listed.is_some_and(|own| own.standing == Standing::Cancelled) => {
+                Standing::Cancelled
+            }
+            Ending::Stopped(_) => Standing::Queued,
+        };
+        let goes_on = standing == Standing::Queued && self.queue.contains(&id);
+        if let Some(listing) = self.set_standing(&id, standing) {
+            if let Ending::Done { state, .. } = &ending {
+                (listing.step, listing.batches.0) = (state.step, listing.batches.1);
+            }
+            // If this is lost, the job gets another turn, and ends again in the same way.
+            let listing = listing.clone();
+            self.after(
+                move |store| store.list(&listing, None),
+                |_, saved| {
+                    saved.unwrap_or_else(|error| {
+                        tracing::warn!("a job's standing is not saved: {error}")
+                    });
+                },
+            );
+        }
+        if !goes_on {
+            self.queue.withdraw(&id);
+            self.part_with(&id, &ending);
+        }
+    }
+
+    /// Gives a job's followers their last notice.
+    fn part_with(&mut self, id: &str, ending: &Ending) {
+        let Some(known) = self.jobs.get_mut(id) else { return };
+        let followers = std::mem::take(&mut known.followers);
+        known.attached = None;
+        if known.listing.is_none() {
+            self.jobs.remove(id);
+        }
+        followers.into_iter().for_each(|client| self.tell_ending(client, ending));
+    }
+
+    pub(super) fn tell_ending(&mut self, client: ClientId, ending: &Ending) {
+        let Some(link) = self.clients.get(&client).cloned() else { return };
+        let last = match ending {
+            Ending::Done { id, job, state } => {
+                let (store, state) = (self.store.clone(), *state.clone());
+                self.tasks.spawn(results::send(store, id.clone(), job.clone(), state, link));
+                return;
+            }
+            Ending::Stopped(progress) => Notice::Stopped(*progress),
+            Ending::Failed(error) => Notice::Failed(error.clone()),
+        };
+        self.tasks.spawn(async move { _ = link.send(last).await });
+    }
+
+    /// The listed job whose id starts so.
+    pub(super) fn find(&self, start: &str) -> Result<Listing> {
+        let all = self.jobs.values().filter_map(|known| known.listing.as_ref());
+        let mut found = all.filter(|listing| !start.is_empty() && listing.id.starts_with(start));
+        match (found.next(), found.next()) {
+            (Some(only), None) => Ok(only.clone()),
+            (None, _) => {
+                Err(error!(Value, "there is no job `{start}`; `croton status` lists them"))
+            }
+            _ => Err(error!(Value, "several jobs' ids start with `{start}`; give more of it")),
+        }
+    }
+}

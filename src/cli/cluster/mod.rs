@@ -1,0 +1,102 @@
+//! The commands that are clients of a standing cluster.
+
+mod jobs;
+mod status;
+mod variables;
+
+use std::path::PathBuf;
+
+use croton_graph::{Error, ErrorKind, error, registry::Registry};
+use croton_proto::{
+    jobs::{Account, Order},
+    route::Route,
+};
+
+use super::{Ended, Failure, block_on};
+use crate::library::session::client::Contact;
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The coordinator's cluster.json
+    #[arg(long, value_name = "FILE", env = "CROTON_CLUSTER")]
+    cluster: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct OnJob {
+    /// The job's id, or any start of it that no other's has
+    job: String,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Add a job to a standing cluster's queue, and print its id
+    Submit(jobs::Submit),
+    /// List a cluster's jobs, workers, variables and accumulators
+    Status(Target),
+    /// Print a job's passes, and what happened to it
+    Logs(status::Logs),
+    /// Stop a job at its next commit
+    Cancel(OnJob),
+    /// Queue a cancelled or failed job again, from its last commit
+    Resume(OnJob),
+    /// Write a finished job's results to a folder
+    Fetch(jobs::Fetch),
+    /// Delete a job that is not under way, with its commits and results
+    Remove(OnJob),
+    /// Print or save a variable or an accumulator
+    Get(variables::Get),
+    /// Set or create a variable
+    Set(variables::Set),
+    /// Have a worker finish its work and leave
+    Drain(status::Drain),
+}
+
+/// The cluster was reached and said no, or it was not reached.
+fn failure(error: impl Into<Error>) -> Failure {
+    let error = error.into();
+    if error.kind == ErrorKind::Interrupted {
+        Failure::Failed(error)
+    } else {
+        Failure::Refused(error)
+    }
+}
+
+fn unexpected() -> Failure {
+    Failure::Failed(error!(Value, "the coordinator's answer does not fit the question"))
+}
+
+impl Target {
+    fn contact(&self) -> Contact {
+        Contact::new(Route::File(self.cluster.clone()))
+    }
+
+    fn order(&self, order: Order) -> Result<Account, Failure> {
+        block_on(async { self.contact().order(order).await.map_err(failure) })
+    }
+}
+
+pub fn run(command: Command, registry: &Registry, as_json: bool) -> Ended {
+    match command {
+        Command::Submit(args) => jobs::submit(&args, registry, as_json),
+        Command::Status(target) => status::status(&target, as_json),
+        Command::Logs(args) => status::logs(&args, as_json),
+        Command::Cancel(OnJob { job, target }) => {
+            status::show(target.order(Order::Cancel(job))?, as_json)
+        }
+        Command::Resume(OnJob { job, target }) => {
+            status::show(target.order(Order::Resume(job))?, as_json)
+        }
+        Command::Fetch(args) => jobs::fetch(&args, as_json),
+        Command::Remove(OnJob { job, target }) => {
+            status::show(target.order(Order::Remove(job))?, as_json)
+        }
+        Command::Get(args) => variables::get(&args, as_json),
+        Command::Set(args) => variables::set(&args, as_json),
+        Command::Drain(args) => {
+            status::show(args.target.order(Order::Drain(args.worker))?, as_json)
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! `croton status` and `croton logs`, and what the commands that change a job print.
+
+use std::{thread::sleep, time::Duration};
+
+use croton_proto::jobs::{Account, Listing, Order, Standing, Status};
+use serde_json::{Value, json};
+
+use super::{OnJob, Target, failure, unexpected};
+use crate::{
+    cli::{Ended, block_on, display::show_values, print, report, run::SHORT_ID},
+    results,
+};
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(300);
+
+#[derive(clap::Args)]
+pub struct Logs {
+    #[command(flatten)]
+    on: OnJob,
+    /// Go on printing until the job is no longer under way
+    #[arg(long, short, conflicts_with = "json")]
+    follow: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Drain {
+    /// The worker's name, as `status` lists it
+    pub worker: String,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+fn error_of(standing: &Standing) -> Option<&str> {
+    if let Standing::Failed(error) = standing { Some(&error.message) } else { None }
+}
+
+fn fraction(Listing { batches: (done, total), .. }: &Listing) -> f64 {
+    *done as f64 / *total.max(&1) as f64
+}
+
+fn job_json(job: &Listing) -> Value {
+    let Listing { id, name, standing, step, .. } = job;
+    let (status, error) = (standing.name(), error_of(standing));
+    json!({"id": id, "name": name, "status": status, "steps": step, "progress": fraction(job), "error": error})
+}
+
+fn job_cells(job: &Listing) -> Vec<String> {
+    let Listing { id, name, standing, step, .. } = job;
+    let (id, done) =
+        (id.chars().take(SHORT_ID).collect(), format!("{:.0}%", (100.0 * fraction(job)).floor()));
+    vec![id, name.clone(), standing.name().into(), done, step.to_string()]
+}
+
+fn print_table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) {
+    let rows: Vec<_> =
+        [header.iter().map(|&cell| cell.into()).collect()].into_iter().chain(rows).collect();
+    let width = |column: usize| {
+        rows.iter().map(|row: &Vec<String>| row[column].chars().count()).max().unwrap_or(0)
+    };
+    for row in &rows {
+        let cells =
+            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column)));
+        print(cells.collect::<String>().trim_end());
+    }
+}
+
+/// The answer to a change.
+pub fn show(account: Account, as_json: bool) -> Ended {
+    match (account, as_json) {
+        (Account::Job(job), true) => return report(job_json(&job)),
+        (Account::Job(job), false) => print(job_cells(&job).join("  ")),
+        (_, true) => return report(json!({"status": "done"})),
+        (_, false) => {}
+    }
+    Ok(())
+}
+
+pub fn status(target: &Target, as_json: bool) -> Ended {
+    let Account::Status(Status { jobs, workers, shared }) = target.order(Order::Status)? else {
+        return Err(unexpected());
+    };
+    let workers = workers.into_iter().map(|own| {
+        let state = if own.is_draining {
+            "draining"
+        } else if own.is_busy {
+            "busy"
+        } else {
+            "idle"
+        };
+        [own.name, own.device, state.into()]
+    });
+    if as_json {
+        let workers = workers
+            .map(|[name, device, state]| json!({"name": name, "device": device, "status": state}));
+        let shared = shared
+            .iter()
+            .map(|own| json!({"name": own.name, "holds": own.holds, "version": own.version}));
+        let jobs = Value::from_iter(jobs.iter().map(job_json));
+        return report(
+            json!({"jobs": jobs, "workers": Value::from_iter(workers), "shared": Value::from_iter(shared)}),
+        );
+    }
+    print_table(&["JOB", "NAME", "STATUS", "DONE", "STEPS"], jobs.iter().map(job_cells));
+    print("");
+    print_table(&["WORKER", "DEVICE", "STATUS"], workers.map(Vec::from));
+    if !shared.is_empty() {
+        print("");
+        let rows = shared.into_iter().map(|own| vec![own.name, own.holds, own.version.to_string()]);
+        print_table(&["SHARED", "HOLDS", "VERSION"], rows);
+    }
+    Ok(())
+}
+
+pub fn logs(Logs { on: OnJob { job, target }, follow }: &Logs, as_json: bool) -> Ended {
+    let (contact, mut seen_passes, mut seen) = (target.contact(), 0, Vec::new());
+    loop {
+        // A new coordinator starts its messages anew, so all are asked for, and the known ones skipped.
+        let order = Order::Logs { job: job.clone(), passes: seen_passes };
+        let Account::Log { standing, passes, messages } =
+            block_on(async { contact.order(order).await.map_err(failure) })?
+        else {
+            return Err(unexpected());
+        };
+        if as_json {
+            let messages = Value::from_iter(
+                messages.iter().map(|own| json!({"step": own.step, "text": own.text})),
+            );
+            let (passes, error) =
+                (Value::from_iter(passes.iter().map(results::json::pass)), error_of(&standing));
+            return report(
+                json!({"status": standing.name(), "passes": passes, "messages": messages, "error": error}),
+            );
+        }
+        let known = if messages.starts_with(&seen) { seen.len() } else { 0 };
+        let of_passes = passes.iter().map(|own| {
+            let (epoch, values) = (own.epoch + 1, show_values(&own.accumulators));
+            (own.step, format!("epoch {epoch}  {}  {values}({:.2} s)", own.phase, own.seconds))
+        });
+        let mut lines: Vec<_> = of_passes
+            .chain(messages[known..].iter().map(|own| (own.step, own.text.clone())))
+            .collect();
+        lines.sort_by_key(|(step, _)| *step);
+        lines.into_iter().for_each(|(_, line)| print(line));
+        (seen_passes, seen) = (seen_passes + passes.len() as u64, messages);
+        if !standing.is_active() {
+            print(
+                error_of(&standing)
+                    .map_or(standing.name().into(), |error| format!("failed: {error}")),
+            );
+        }
+        if !follow || !standing.is_active() {
+            return Ok(());
+        }
+        sleep(FOLLOW_INTERVAL);
+    }
+}

@@ -1,0 +1,100 @@
+//! A client's side of a job on a coordinator, from its submission to its results.
+
+use std::{pin::pin, sync::Arc};
+
+use croton_graph::job::Job;
+use croton_proto::{
+    Link, Notice, Request, Submission,
+    jobs::{Account, Order},
+};
+
+use super::client::Contact;
+use crate::{
+    Result,
+    launch::OutFolder,
+    library::error::failure,
+    results::{Results, RowFiles},
+};
+
+/// How a job comes to a coordinator.
+pub(crate) enum Followed {
+    /// This client brings it, and again to each new coordinator.
+    Attached(Submission),
+    /// The coordinator already keeps it, under this id.
+    Listed(String, Arc<Job>),
+}
+
+impl Contact {
+    /// Gives an order, and again if the link breaks before it is answered.
+    pub async fn order(&self, order: Order) -> Result<Account> {
+        loop {
+            let mut link = self.dial().await?;
+            _ = link.outbox.post(Request::Order(order.clone()));
+            if let Some(Notice::Account(account)) = link.inbox.recv().await {
+                return Ok(account?);
+            }
+            self.rest().await;
+        }
+    }
+
+    /// Follows a job to its end, and writes its results to `out`. Once `cancel` resolves, the job
+    /// stops at its next commit, and this gives nothing.
+    pub async fn follow(
+        &self,
+        followed: &Followed,
+        out: &OutFolder,
+        mut observe: impl FnMut(&Notice),
+        cancel: impl Future<Output = ()>,
+    ) -> Result<Option<Results>> {
+        let (job, opening, stop) = match followed {
+            Followed::Attached(own) => (&own.job, Request::Submit(own.clone()), Request::Stop),
+            Followed::Listed(id, job) => (
+                job,
+                Request::Order(Order::Follow(id.clone())),
+                Request::Order(Order::Cancel(id.clone())),
+            ),
+        };
+        let (mut cancel, mut is_cancelled, mut commits) = (pin!(cancel), false, 0);
+        for lost_links in 0.. {
+            let Link { outbox, mut inbox } = self.dial().await?;
+            let mut rows = RowFiles::new(job.clone(), out);
+            _ = outbox.post(opening.clone());
+            if is_cancelled {
+                _ = outbox.post(stop.clone());
+            }
+            loop {
+                let notice = tokio::select! {
+                    notice = inbox.recv() => notice,
+                    () = &mut cancel, if !is_cancelled => {
+                        is_cancelled = true;
+                        _ = outbox.post(stop.clone());
+                        continue;
+                    }
+                };
+                notice.iter().for_each(&mut observe);
+                match notice {
+                    Some(Notice::Progress(at)) if at.commits > commits => {
+                        commits = at.commits;
+                        self.note_progress();
+                    }
+                    Some(Notice::Rows(new)) => rows.add(new)?,
+                    Some(Notice::Stopped(_) | Notice::Failed(_)) if is_cancelled => {
+                        return Ok(None);
+                    }
+                    Some(Notice::Failed(error) | Notice::Account(Err(error))) => {
+                        return Err(error.into());
+                    }
+                    Some(Notice::Done(mut outcome)) => {
+                        outcome.recoveries += lost_links;
+                        return Ok(Some(Results::publish(outcome, &mut rows, out.path())?));
+                    }
+                    // The coordinator is ending, or the job was cancelled. The next link tells which.
+                    None | Some(Notice::Stopped(_)) => break,
+                    Some(_) => {}
+                }
+            }
+            self.rest().await;
+        }
+        Err(failure!(Interrupted, "the coordinator keeps dropping the link"))
+    }
+}

@@ -1,0 +1,305 @@
+//! A standing cluster, through its commands and `connect`.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    process::{Child, Command, Stdio},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use croton::{DType, ErrorKind, Job, Phase, Result, Session, Shared, accumulator, function, input};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{CROTON, assert_fails, floats, values};
+
+const JOB: &str = r#"
+epochs = 3
+graph = "w = shared(zeros([]))"
+data.d.x = "data/x.csv"
+[[phase]]
+data = "d"
+batch = 2
+update = { w = "w + cast(mean(x), 'float32') * uniform([])" }
+accumulate = { rows = "count()" }
+write = { "w.npy" = "x * w" }
+"#;
+const ENDLESS: &str = "--set epochs=1000000000";
+
+/// Killed when it is dropped.
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+struct Cluster {
+    coordinator: Option<Process>,
+    workers: Vec<Process>,
+    folder: TempDir,
+}
+
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(180), "never saw that {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+impl Cluster {
+    fn start(workers: usize) -> Self {
+        let mut cluster =
+            Self { coordinator: None, workers: Vec::new(), folder: tempfile::tempdir().unwrap() };
+        let folder = cluster.folder.path().to_owned();
+        fs::create_dir(folder.join("data")).unwrap();
+        fs::write(folder.join("data/x.csv"), "x\n1\n2\n3\n4\n5\n").unwrap();
+        fs::write(
+            folder.join("job.toml"),
+            JOB.replace("\"data/x.csv\"", "{ file = \"data/x.csv\", columns = \"x\" }"),
+        )
+        .unwrap();
+        cluster.restart();
+        eventually("it listens", || folder.join("state/cluster.json").exists());
+        cluster.workers = (0..workers).map(|nth| cluster.worker(nth)).collect();
+        cluster
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(CROTON);
+        command.args(arguments.split_whitespace()).current_dir(&self.folder);
+        command
+            .env("CROTON_CLUSTER", "state/cluster.json")
+            .env("CROTON_CACHE_DIR", self.folder.path().join("cache"));
+        command
+    }
+
+    fn spawn(&self, arguments: &str) -> Process {
+        Process(self.command(arguments).stderr(Stdio::null()).spawn().unwrap())
+    }
+
+    fn worker(&self, nth: usize) -> Process {
+        self.spawn(&format!("worker --threads 1 --name w{nth}"))
+    }
+
+    /// With SIGKILL for the one before.
+    fn restart(&mut self) {
+        self.coordinator = None;
+        self.coordinator =
+            Some(self.spawn("coordinator --state state --data-root data --commit-interval 0.03"));
+    }
+
+    /// What a command prints with `--json`, if it exits with this status.
+    #[track_caller]
+    fn ends(&self, status: i32, arguments: &str) -> Value {
+        let run = self.command(arguments).arg("--json").output().unwrap();
+        assert_eq!(run.status.code(), Some(status), "{arguments}: {run:?}");
+        serde_json::from_slice(&run.stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn json(&self, arguments: &str) -> Value {
+        self.ends(0, arguments)
+    }
+
+    #[track_caller]
+    fn refuses(&self, arguments: &str, words: &str) {
+        let error = self.ends(2, arguments)["error"].to_string();
+        assert!(error.contains(words), "{error}");
+    }
+
+    fn submit(&self, options: &str) -> String {
+        let run = self.command(&format!("submit job.toml {options}")).output().unwrap();
+        assert!(run.status.success(), "{run:?}");
+        String::from_utf8(run.stdout).unwrap().trim().into()
+    }
+
+    fn job(&self, id: &str) -> Value {
+        let all = self.json("status")["jobs"].as_array().unwrap().clone();
+        all.into_iter().find(|job| job["id"].as_str().unwrap().starts_with(id)).unwrap_or_default()
+    }
+
+    fn steps(&self, id: &str) -> u64 {
+        self.job(id)["steps"].as_u64().unwrap()
+    }
+
+    fn connect(&self) -> Result<Session> {
+        croton::connect(self.folder.path().join("state/cluster.json"))
+    }
+}
+
+#[test]
+fn the_queue_outlives_its_clients_and_its_coordinator() {
+    let mut cluster = Cluster::start(0);
+    let (first, second) = (cluster.submit(""), cluster.submit("--set seed=1"));
+    cluster.refuses(&format!("fetch {first}"), "add --wait");
+    cluster.restart();
+    cluster.workers = vec![cluster.worker(0), cluster.worker(1)];
+    for (id, options) in [(&first, ""), (&second, "--set seed=1")] {
+        let fetched = cluster.json(&format!("fetch {id} --wait --out {id}"));
+        assert_eq!(fetched["digest"], cluster.json(&format!("run job.toml {options}"))["digest"]);
+        assert!(cluster.folder.path().join(id).join("w.npy").is_file());
+    }
+    cluster.restart();
+    let again = cluster.json("submit job.toml --wait --out again");
+    assert_eq!(
+        (&again["digest"], &again["steps"]),
+        (&cluster.json(&format!("fetch {first}"))["digest"], &json!(9))
+    );
+    let log = cluster.json(&format!("logs {first}"));
+    assert_eq!(
+        (&log["status"], &log["passes"][2]["accumulators"]["rows"]),
+        (&json!("done"), &json!(5))
+    );
+
+    cluster.json(&format!("remove {first}"));
+    cluster.refuses(&format!("logs {first}"), "there is no job");
+    assert_eq!(fs::read_dir(cluster.folder.path().join("state/jobs")).unwrap().count(), 1);
+}
+
+#[test]
+fn jobs_take_turns_and_can_be_cancelled_and_resumed() {
+    let mut cluster = Cluster::start(2);
+    let (a, b) = (cluster.submit(ENDLESS), cluster.submit(&format!("{ENDLESS} --set seed=1")));
+    let short = cluster.json("submit job.toml --wait");
+    assert_eq!(short["digest"], cluster.json("run job.toml --out alone")["digest"]);
+    let before = [cluster.steps(&a), cluster.steps(&b)];
+    eventually("both go on", || cluster.steps(&a) > before[0] && cluster.steps(&b) > before[1]);
+
+    cluster.refuses(&format!("remove {a}"), "cancel it");
+    assert_eq!(cluster.json(&format!("cancel {a}"))["status"], "cancelled");
+    cluster.restart();
+    let (stopped_at, going) = (cluster.steps(&a), cluster.steps(&b));
+    eventually("the other goes on", || cluster.steps(&b) > going + 30);
+    assert_eq!((cluster.steps(&a), &cluster.job(&a)["status"]), (stopped_at, &json!("cancelled")));
+    assert!(cluster.json(&format!("get w --job {a}"))["value"].as_f64().unwrap() > 0.0);
+
+    cluster.json(&format!("resume {a}"));
+    cluster.json("drain w0");
+    assert!(cluster.workers[0].0.wait().unwrap().success());
+    eventually("it goes on, on one worker", || cluster.steps(&a) > stopped_at + 30);
+    assert_eq!(cluster.json("status")["workers"].as_array().unwrap().len(), 1);
+    cluster.refuses("drain w0", "no worker `w0`");
+}
+
+#[test]
+fn a_job_that_fails_or_reads_outside_its_roots_harms_no_other() {
+    let cluster = Cluster::start(1);
+    let (folder, other) = (cluster.folder.path(), cluster.submit(ENDLESS));
+    fs::write(folder.join("secret.csv"), "x\n1\n").unwrap();
+    std::os::unix::fs::symlink("../secret.csv", folder.join("data/link.csv")).unwrap();
+    for file in ["secret.csv", "data/link.csv", "data/../secret.csv"] {
+        cluster.refuses(&format!("submit job.toml --set data.d.x.file={file}"), "--data-root");
+    }
+    let failed =
+        cluster.ends(1, "submit job.toml --wait --set phase.0.accumulate.rows=sum(one_hot(row,2))");
+    assert!(failed["error"].as_str().unwrap().contains("one_hot"), "{failed}");
+    let status = cluster.json("status");
+    assert_eq!(
+        (&status["jobs"][1]["status"], &status["jobs"][1]["error"]),
+        (&json!("failed"), &failed["error"])
+    );
+    let steps = cluster.steps(&other);
+    eventually("the other goes on", || cluster.steps(&other) > steps);
+}
+
+#[test]
+fn clients_share_variables_by_name() -> Result<()> {
+    let cluster = Cluster::start(1);
+    let (first, second) = (cluster.connect()?, cluster.connect()?);
+    let named = |value: &[f64]| Shared::builder().name("w").build(value);
+    let (mine, yours, private) = (named(&[1.0])?, named(&[7.0, 7.0])?, croton::shared(0.5)?);
+    let grow = function(&[], &[&mine]).update(&mine, &mine + &private).build()?;
+    first.within(|| grow.run())?;
+    assert_eq!(second.within(|| values(&yours)), [1.5]);
+    yours.set_value([2.0, 3.0])?;
+    assert_eq!(floats(&grow.run()?[0]), [2.0, 3.0]);
+    assert_fails(
+        second.within(|| Shared::builder().name("w").build(1)?.get_value()),
+        ErrorKind::DType,
+        &["`w`"],
+    );
+
+    assert_eq!(
+        cluster.json("status")["shared"],
+        json!([{"name": "w", "holds": "float64 [2]", "version": 3}])
+    );
+    cluster.refuses("set w [1] --if-version 2", "version 3");
+    cluster.refuses("set w 1", "rank");
+    cluster.refuses("get v", "no variable");
+    cluster.json("set w [4,5,6] --if-version 3");
+    cluster.json("get w --out w.npy");
+    cluster.json("set copy w.npy");
+    assert_eq!(cluster.json("get copy")["value"], json!([4.0, 5.0, 6.0]));
+    first.close()?;
+    assert_eq!(
+        (values(&mine), values(&private), values(&yours)),
+        (vec![4.0, 5.0, 6.0], vec![0.5], vec![4.0, 5.0, 6.0])
+    );
+
+    let x = input("x", DType::Float64, &[None]);
+    let phase = Phase::new("p").data(&x, [1.0, 2.0]).batch(1).update(&yours, &yours + x.sum(..));
+    let job = Job::builder([phase]).build()?;
+    let digest = second.run(&job)?.digest().to_owned();
+    assert_eq!(cluster.json("get w")["value"], json!([7.0, 8.0, 9.0]));
+    assert_eq!(Session::default().run(&job)?.digest(), digest);
+    Ok(())
+}
+
+#[test]
+fn sixteen_clients_count_exactly_through_kills() {
+    const CLIENTS: usize = 16;
+    const CALLS: usize = 1000;
+    let mut cluster = Cluster::start(2);
+    let (sessions, done) =
+        (Vec::from_iter((0..CLIENTS).map(|_| cluster.connect().unwrap())), AtomicUsize::new(0));
+    let client = |session: &Session| -> Result<Vec<i64>> {
+        let _entered = session.enter();
+        let (n, seen) =
+            (Shared::builder().name("n").build(0)?, accumulator("sum").name("seen").build()?);
+        let x = input("x", DType::Int64, &[]);
+        let next = function(&[&x], &[&n]).update(&n, &n + 1).accumulate(&seen, &[&x]).build()?;
+        (0..CALLS)
+            .map(|call| next.call([call])?[0].item().inspect(|_| _ = done.fetch_add(1, Relaxed)))
+            .collect()
+    };
+    let (mut kills, mut old_values) = (0, BTreeSet::new());
+    thread::scope(|scope| {
+        let clients: Vec<_> =
+            sessions.iter().map(|session| scope.spawn(|| client(session))).collect();
+        while !clients.iter().all(|client| client.is_finished()) {
+            if done.load(Relaxed) > 700 * (kills + 1) {
+                match kills % 3 {
+                    2 => cluster.restart(),
+                    nth => cluster.workers[nth] = cluster.worker(nth),
+                }
+                kills += 1;
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+        old_values.extend(clients.into_iter().flat_map(|client| client.join().unwrap().unwrap()));
+    });
+    assert!(kills >= 15, "{kills} kills");
+    assert!(old_values.into_iter().eq(0..(CLIENTS * CALLS) as i64));
+    cluster.restart();
+    assert_eq!(cluster.json("get n")["value"], CLIENTS * CALLS);
+    assert_eq!(cluster.json("get seen")["value"], CLIENTS * CALLS * (CALLS - 1) / 2);
+}
+
+#[test]
+fn a_wrong_token_or_a_missing_cluster_is_named() {
+    let mut cluster = Cluster::start(0);
+    let path = cluster.folder.path().join("state/cluster.json");
+    let mut file: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    file["token"] = "wrong".into();
+    fs::write(cluster.folder.path().join("wrong.json"), file.to_string()).unwrap();
+    cluster.refuses("status --cluster wrong.json", "the token is wrong");
+    cluster.refuses("status --cluster none.json", "cannot read the cluster file");
+    cluster.coordinator = None;
+    assert_fails(cluster.connect(), ErrorKind::Interrupted, &["cannot reach 127.0.0.1"]);
+}
