@@ -70,6 +70,10 @@ pub use library::{
 pub use ndarray;
 pub use num_complex::Complex;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;
+
 /// Runs the `croton` command with this process's arguments.
 pub fn main() -> ExitCode {
     main_with(&Registry::default())

@@ -89,7 +89,7 @@ fn misuse_and_faulty_ops_are_errors() -> Result<()> {
     assert_fails(op!(shift(&x)).check(), ErrorKind::Value, &["no op `shift`"]);
     assert_fails(op!(ops => shift(&x, by = "a")).to_array(), ErrorKind::Value, &["`by`", "number"]);
     assert_fails(
-        grad(&op!(ops => shift(&x)).sum(..), &x).check(),
+        grad(&op!(ops => shift(&x)).sum(..), &x).to_array(),
         ErrorKind::Unsupported,
         &["no gradient"],
     );

@@ -35,7 +35,8 @@ epochs = 2
 seed = 5
 graph = """
 logits = linear(relu(linear(flatten(x) / 255, 16, name="fc1")), 10, name="fc2")
-loss, guess = mean(cross_entropy(logits, y)), argmax(logits, axis=1)
+loss = mean(cross_entropy(logits, y))
+guess = argmax(logits, axis=1)
 """
 data.train = { x = "t10k-images-idx3-ubyte.gz", y = "t10k-labels-idx1-ubyte.gz" }
 [[phase]]
@@ -44,7 +45,7 @@ batch = 128
 shuffle = true
 minimize = "loss"
 optimizer = { kind = "adam", lr = 1e-2 }
-accumulate = { loss = "mean(loss)" }
+accumulate = { loss = "mean(cross_entropy(logits, y))" }
 [[phase]]
 name = "test"
 data = "train"
