@@ -7,6 +7,7 @@
 //! | keep state between calls | [`shared`], [`accumulator`], and a [`function`] of [`input`]s |
 //! | take gradients | [`grad`] |
 //! | train or take statistics over data | a [`Job`] of [`Phase`]s |
+//! | read files, and split them | [`DataFile`], [`Dataset`] and [`SmallNorb`] |
 //! | use worker processes | a [`Session`] from [`local`] or [`connect`] |
 //! | add an op | [`CustomOp`] and [`Registry`] |
 //! | wire ops together by name | [`Network`] and [`Scope`] |
@@ -45,6 +46,7 @@ pub use library::{
     array::Array,
     buffer::Buffer,
     custom::{Attributes, Backward, CustomOp, Length, Output, TensorType},
+    data::{ColumnKey, DataFile, Dataset, NorbSet, SmallNorb, Split},
     device::{Device, IntoDevice},
     dtype::{DType, Element},
     error::{Error, ErrorKind, Result},

@@ -3,6 +3,7 @@
 pub(crate) mod array;
 pub(crate) mod buffer;
 pub(crate) mod custom;
+pub(crate) mod data;
 pub(crate) mod device;
 pub(crate) mod dtype;
 pub(crate) mod error;

@@ -3,6 +3,7 @@
 mod accumulators;
 mod cluster;
 mod custom_ops;
+mod data;
 mod examples;
 mod functions;
 mod jobs;

@@ -178,7 +178,7 @@ def test_written_tables_keep_their_order_dtypes_and_text(croton, rng):
     out = croton.run(job.replace("batch = 64", "batch = 64\nshuffle = true"), workers=3).out
 
     parquet = pq.read_table(out / "t.parquet")
-    frame = pd.read_csv(out / "t.csv", float_precision="round_trip")
+    frame = pd.read_csv(out / "t.csv")
     assert parquet.column_names == [*arrays, "pair", "label", "id"]
     assert list(frame) == [*arrays, "pair_0", "pair_1", "label", "id"]
     for name, values in {**arrays, "id": np.arange(rows)}.items():

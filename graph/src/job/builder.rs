@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{
-    Accumulator, After, Dataset, Goal, Job, JobSpec, Keep, Phase, PhaseSpec, Role, Variable, When,
-    default_shards,
+    Accumulator, After, Dataset, Goal, Job, JobSpec, Keep, Phase, PhaseSpec, Role, SOURCE_ROW,
+    Variable, When, default_shards,
     names::{check_name, check_written},
     phase::{declared, next_value},
     share_labels,
@@ -289,7 +289,9 @@ pub(super) fn find_dataset(datasets: &[Dataset], name: &str) -> Result<usize> {
 
 pub(super) fn check_rows(dataset: &Dataset) -> Checked<()> {
     let Dataset { name: set, rows, columns } = dataset;
-    for (name, column) in columns {
+    // A split's own column has the length of the user's, so those are the ones to name.
+    let mut columns = columns.iter().filter(|(name, _)| *name != SOURCE_ROW);
+    for (name, column) in columns.clone() {
         let own = column.shape.first();
         require!(own.is_some(), name, "column `{name}` is a single number, and has no rows");
         require!(
@@ -298,7 +300,7 @@ pub(super) fn check_rows(dataset: &Dataset) -> Checked<()> {
             "the columns of `{set}` must have the same number of rows, but `{name}` has {} and \
              `{}` has {rows}",
             column.shape[0],
-            columns.keys().next().unwrap_or(name)
+            columns.find(|(_, other)| other.rows() == *rows).map_or(name, |(name, _)| name)
         );
     }
     ensure!(*rows > 0, Data, "the dataset `{set}` has no rows");

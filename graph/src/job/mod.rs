@@ -17,7 +17,7 @@ mod validate;
 
 pub use accumulation::{Accumulation, Measure};
 pub use data::*;
-pub use file::{Compiled, JobFile, compile, evaluate};
+pub use file::{Compiled, JobFile, compile, evaluate, filter_of};
 pub use names::matches;
 pub use optimizer::{Method, Optimizer};
 use serde::{Deserialize, Serialize};

@@ -1,27 +1,27 @@
 //! The data of a phase.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
-use croton_data::Files;
-use croton_graph::{
-    DType,
-    job::{self, Resolver},
-};
+use croton_graph::job::{self, Resolver, SOURCE_ROW};
 
 use crate::{
-    Result, Value,
-    library::{error::failure, value::Leniency},
+    Array, DType, DataFile, Result, Value,
+    library::{data::files, value::Leniency},
 };
 
 /// An array whose first axis is a dataset's rows: values that travel with the job, or a file that
-/// workers read. Arrays, tensors and lists convert to it.
+/// workers read. Arrays, tensors, lists and [`DataFile`]s convert to it.
 #[derive(Clone, Debug)]
 pub struct Column(pub(crate) Source);
 
 #[derive(Clone, Debug)]
 pub(crate) enum Source {
     Values(Value),
-    Stored(Result<job::Column>),
+    Stored {
+        column: Result<job::Column>,
+        /// For a split's column, each row's index in its source.
+        source_rows: Option<job::Column>,
+    },
 }
 
 impl<T: Into<Value>> From<T> for Column {
@@ -34,18 +34,53 @@ impl Column {
     /// The array in a file, or in the files that a pattern matches. A job that is built with it
     /// reports any error.
     pub fn file(path: impl AsRef<Path>) -> Self {
-        let path = path.as_ref();
-        let text = path
-            .to_str()
-            .ok_or_else(|| failure!(Data, "{} is not UTF-8; rename it", path.display()));
-        Self(Source::Stored(text.and_then(|text| Ok(Files::new(".").describe(&text.into())?))))
+        DataFile::new(path).into()
+    }
+
+    pub(crate) fn stored(column: Result<job::Column>) -> Self {
+        Self(Source::Stored { column, source_rows: None })
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> Result<DType> {
+        Ok(DType::of(self.describe()?.dtype))
+    }
+
+    /// The length of each axis, rows first.
+    pub fn shape(&self) -> Result<Vec<usize>> {
+        Ok(self.describe()?.shape)
+    }
+
+    /// For a table's text column, the text of each code. In a job, the columns of one input share
+    /// their codes: those of all their texts, sorted.
+    pub fn labels(&self) -> Result<Option<Vec<String>>> {
+        Ok(self.describe()?.words().map(|words| words.to_vec()))
+    }
+
+    /// Reads all of it into memory.
+    pub fn read(&self) -> Result<Array> {
+        Ok(Array(files().load(&self.describe()?)?))
+    }
+
+    pub(crate) fn describe(&self) -> Result<job::Column> {
+        match &self.0 {
+            Source::Values(values) => Ok(values.to_array(None)?.into()),
+            Source::Stored { column, .. } => column.clone(),
+        }
+    }
+
+    /// The first of a dataset's columns that comes from a split says what `row` is.
+    pub(crate) fn add_source_rows(&self, columns: &mut BTreeMap<String, job::Column>) {
+        if let Source::Stored { source_rows: Some(rows), .. } = &self.0 {
+            columns.entry(SOURCE_ROW.into()).or_insert_with(|| rows.clone());
+        }
     }
 
     /// Values are converted as a function's arguments are. A file keeps its own dtype.
-    pub(super) fn for_input(&self, dtype: DType) -> Result<job::Column> {
+    pub(super) fn for_input(&self, dtype: croton_graph::DType) -> Result<job::Column> {
         match &self.0 {
             Source::Values(values) => Ok(values.admit(dtype, Leniency::default())?.into()),
-            Source::Stored(column) => column.clone(),
+            Source::Stored { column, .. } => column.clone(),
         }
     }
 }

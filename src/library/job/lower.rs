@@ -68,6 +68,7 @@ impl Lowering {
                 "an input is given two columns"
             );
             let namesakes = earlier().filter(|other| other.input_name() == input.input_name());
+            column.add_source_rows(&mut columns);
             let (name, column, rows) = bound(input, column, namesakes.count())?;
             tracer.bind(input, rows);
             columns.insert(name, column);

@@ -36,6 +36,11 @@ impl Dataset {
         Self { name: name.into(), rows: rows.unwrap_or(0), columns }
     }
 
+    /// Checks that it has rows, and equally many in each column.
+    pub fn check(&self) -> Result<()> {
+        Ok(super::builder::check_rows(self)?)
+    }
+
     /// What stands for `row` in a split, whose rows are not where they were.
     pub(super) fn source_row(&self) -> Result<Option<Expr>> {
         let ty = TensorType::new(DType::Int64, [Len::batch()]);

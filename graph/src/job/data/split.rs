@@ -8,7 +8,7 @@ use super::{Column, ColumnSource, Dataset, Resolver, SOURCE_ROW};
 use crate::{
     DType, Expr, Graph, Len, Result, TensorType, ensure, error,
     functions::rewrite::Rewriter,
-    job::builder::{check_rows, column_types},
+    job::builder::column_types,
     ops::{Input, Op, Pieces, Source},
     plan::simplify,
 };
@@ -60,7 +60,7 @@ impl Selection {
 
 impl Split {
     pub fn apply(&self, from: &Dataset, name: &str, resolver: &dyn Resolver) -> Result<Dataset> {
-        check_rows(from)?;
+        from.check()?;
         let filter = self.filter.as_ref().map(|keeps| Filter::new(keeps, from)).transpose()?;
         let selection = Selection { rows: from.rows, filter, permute: self.permute };
         let (count, after) = match selection.filter {

@@ -17,7 +17,7 @@ use document::{Item, Toml};
 use init::Init;
 use phases::Reader;
 use scopes::Scopes;
-pub use snippet::evaluate;
+pub use snippet::{evaluate, filter_of};
 
 use super::{
     Goal, Job, JobSpec, PhaseSpec, Refusal, Resolver,
