@@ -3,8 +3,8 @@
 use std::fs;
 
 use croton::{
-    Array, Column, DType, DataFile, Dataset, Job, NorbSet, Phase, Result, Session, SmallNorb, Split,
-    input, row,
+    Array, Column, DType, DataFile, Dataset, Job, NorbSet, Phase, Result, Session, SmallNorb,
+    Split, input, row,
 };
 
 #[test]
