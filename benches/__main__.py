@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import faults, hardware, mlp, moments
+from . import call, faults, hardware, mlp, moments
 from .harness import ROOT, BenchError, Settings, find_fashion_mnist
 
 WORKLOADS: dict[str, Callable[[Settings], None]] = {
@@ -16,6 +16,9 @@ WORKLOADS: dict[str, Callable[[Settings], None]] = {
     "moments": moments.run,
     "scaling": moments.scaling,
     "csv": moments.csv,
+    "call": call.run,
+    "tiny": call.in_process,
+    "loop": call.loop,
     "faults": faults.costs,
     "kills": faults.kills,
     "growth": faults.growth,

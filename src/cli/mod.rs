@@ -14,6 +14,7 @@ mod stats;
 mod verify;
 
 use std::{
+    ffi::OsString,
     fmt::Display,
     io::{Write, stderr, stdout},
     process::ExitCode,
@@ -138,10 +139,14 @@ pub fn main(registry: &Arc<Registry>) -> ExitCode {
 
 /// Gives the exit status.
 pub fn run(registry: &Arc<Registry>) -> u8 {
-    let Cli { command, json, supervised } = match Cli::try_parse() {
+    run_with(registry, &Vec::from_iter(std::env::args_os()))
+}
+
+pub fn run_with(registry: &Arc<Registry>, arguments: &[OsString]) -> u8 {
+    let Cli { command, json, supervised } = match Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(usage) => {
-            if usage.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            if usage.use_stderr() && arguments.iter().any(|argument| argument == "--json") {
                 print(json!({"status": "refused", "error": usage.render().to_string()}));
             }
             usage.exit()

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::Layout;
-use crate::cli::READY;
+use crate::{binding::INTERPRETER, cli::READY};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -73,13 +73,23 @@ impl Children {
         self.state.join(ClusterFile::NAME)
     }
 
-    fn command(&self, role: Role) -> std::io::Result<Command> {
+    fn croton(&self) -> std::io::Result<Command> {
+        if let (None, Some(interpreter)) = (&self.program, INTERPRETER.get()) {
+            let mut command = Command::new(&interpreter.command.0);
+            command.args(&interpreter.command.1);
+            return Ok(command);
+        }
         // The link to this very program still works after its file is replaced by a new build.
         let own = std::env::current_exe()?;
         let is_replaced = cfg!(target_os = "linux") && !own.exists();
         let own = if is_replaced { "/proc/self/exe".into() } else { own };
         let mut command = Command::new(self.program.as_ref().unwrap_or(&own));
         command.arg0(PROGRAM_NAME);
+        Ok(command)
+    }
+
+    fn command(&self, role: Role) -> std::io::Result<Command> {
+        let mut command = self.croton()?;
         let Layout { devices, threads, linker, heartbeat_timeout, commit_interval, .. } =
             &self.layout;
         match role {

@@ -1,17 +1,32 @@
-"""Runs jobs through the real binary, which CROTON_BIN names."""
+"""Runs jobs through the real binary, which CROTON_BIN names, and through the Python package."""
 
+import importlib
 import json
 import os
 import subprocess
+import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, settings
 from safetensors.numpy import load_file
 
 DEBUG_BUILD = Path(__file__).parents[2] / "target/debug/croton"
 BINARY = Path(os.environ.get("CROTON_BIN", DEBUG_BUILD)).resolve()
+
+# The same examples in every run. CROTON_TEST_EXAMPLES asks for more of them.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("CROTON_TEST_EXAMPLES", 40)),
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
 
 
 @dataclass
@@ -79,3 +94,59 @@ def croton(tmp_path):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def package():
+    """Imported here, so that tests of the binary alone do not need `scripts/python`."""
+    return importlib.import_module("croton")
+
+
+@pytest.fixture
+def scope(package):
+    with package.Scope() as fresh:
+        yield fresh
+
+
+@pytest.fixture(scope="module")
+def cluster(package):
+    session = package.local(workers=2, threads=1)
+    yield session
+    session.close()
+
+
+@pytest.fixture(params=["in process", "on workers"])
+def session(request, package, scope):
+    is_local = request.param == "on workers"
+    with (request.getfixturevalue("cluster") if is_local else package.Session()).within() as own:
+        yield own
+
+
+@dataclass
+class Python:
+    """Starts interpreters that find the package."""
+
+    folder: Path
+    env: dict
+
+    def start(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        command = [sys.executable, *arguments]
+        return subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **options)
+
+    def script(self, code, **options):
+        (self.folder / "script.py").write_text(textwrap.dedent(code))
+        return self.start("script.py", **options)
+
+    def finish(self, process):
+        try:
+            out, errors = process.communicate(timeout=120)
+        finally:
+            process.kill()
+        assert process.returncode == 0, errors
+        return out
+
+
+@pytest.fixture
+def python(tmp_path, package):
+    return Python(tmp_path, os.environ | {"PYTHONPATH": str(Path(package.__file__).parents[1])})

@@ -1,10 +1,18 @@
 //! The library's own tokio runtime. Callers wait on channels to it, so they may be inside theirs.
 
-use std::sync::{LazyLock, mpsc};
+use std::{
+    sync::{
+        LazyLock,
+        mpsc::{self, RecvTimeoutError},
+    },
+    time::Duration,
+};
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
-use crate::{Result, library::error::failure};
+use crate::{Result, binding::INTERPRETER, library::error::failure};
+
+const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
 
 pub(crate) fn runtime() -> Result<&'static Handle> {
     static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
@@ -16,5 +24,16 @@ pub(crate) fn runtime() -> Result<&'static Handle> {
 
 /// Waits for a task's answer.
 pub(crate) fn wait<T>(answer: &mpsc::Receiver<Result<T>>) -> Result<T> {
-    answer.recv().map_err(|_| failure!(Interrupted, "the session is closed"))?
+    loop {
+        match answer.recv_timeout(INTERRUPT_CHECK) {
+            Ok(answer) => return answer,
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(failure!(Interrupted, "the session is closed"));
+            }
+            Err(_) if INTERPRETER.get().is_some_and(|own| (own.is_interrupted)()) => {
+                return Err(failure!(Interrupted, "the wait for the cluster was interrupted"));
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! Calls of registered ops, by name.
 
-use std::{panic::Location, sync::Arc};
+use std::sync::Arc;
 
 use croton_graph::{
     self as graph, Kind as Family, ensure,
@@ -120,7 +120,7 @@ impl Call {
 
     #[track_caller]
     pub(crate) fn of(name: &str, definition: Result<Definition>) -> Self {
-        let (name, place) = (name.into(), Location::caller());
+        let (name, place) = (name.into(), Place::caller());
         Self { name, place, definition, positional: Vec::new(), keywords: Vec::new() }
     }
 

@@ -1,6 +1,6 @@
 //! Gradients.
 
-use std::{borrow::Borrow, panic::Location};
+use std::borrow::Borrow;
 
 use croton_graph::{
     Expr, Operand, autodiff, ensure,
@@ -34,7 +34,7 @@ pub fn grad(loss: &Tensor, target: &Tensor) -> Tensor {
 /// [`grad`] for each of `targets`, from one backward pass.
 #[track_caller]
 pub fn grads(loss: &Tensor, targets: &[impl Borrow<Tensor>]) -> Vec<Tensor> {
-    gradients(loss, targets, Location::caller())
+    gradients(loss, targets, Place::caller())
         .unwrap_or_else(|error| targets.iter().map(|_| Tensor::of(Err(error.clone()))).collect())
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     ops::{Range, RangeFrom, RangeFull, RangeTo},
-    panic::Location,
     sync::Arc,
 };
 
@@ -166,13 +165,13 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn get(&self, items: impl AsRef<[Index]>) -> Self {
-        indexed(self, items.as_ref(), Location::caller())
+        indexed(self, items.as_ref(), Place::caller())
     }
 
     /// `self[items] = value`, as in NumPy: the value is converted, and broadcast to the selection.
     #[track_caller]
     pub fn set_at(&self, items: impl AsRef<[Index]>, value: impl Into<Value>) -> Result<&Self> {
-        let (value, place) = (value.into(), Location::caller());
+        let (value, place) = (value.into(), Place::caller());
         self.overwrite(&value, |ty, old| {
             let all = op!(arange(ty.count().fixed()?)).reshape(&self.shape()?[..]);
             let targets = indexed(&all, items.as_ref(), place).to_array()?.0;

@@ -1,6 +1,6 @@
 //! The commonest ops, as methods. [`op!`](crate::op) reaches all the others.
 
-use std::{ops::RangeFull, panic::Location};
+use std::ops::RangeFull;
 
 use croton_graph::{
     Expr,
@@ -8,7 +8,7 @@ use croton_graph::{
     registry::{Argument, FromArgument},
 };
 
-use super::call::built;
+use super::{call::built, node::Place};
 use crate::{Call, DType, Tensor, Value, op};
 
 /// The axes of a reduction: `..` for all, one integer, or several.
@@ -118,7 +118,7 @@ impl Tensor {
     /// A new tensor with the same value.
     #[track_caller]
     pub fn copy(&self) -> Self {
-        built("copy", Location::caller(), vec![self.node()], |x| Ok(x[0].clone()))
+        built("copy", Place::caller(), vec![self.node()], |x| Ok(x[0].clone()))
     }
 
     /// With its axes in the given order, and in another dtype if one is given.
@@ -141,7 +141,7 @@ impl Tensor {
     /// batch. It can be part of a shape.
     #[track_caller]
     pub fn length(&self, axis: i64) -> Self {
-        built("length", Location::caller(), vec![self.node()], move |x| {
+        built("length", Place::caller(), vec![self.node()], move |x| {
             let x = Expr::from_argument(&x[0])?;
             Ok(Argument::from(x.shape()[resolve_axis(axis, x.rank())?].clone()))
         })

@@ -8,13 +8,13 @@ mod initializer;
 mod methods;
 pub(crate) mod node;
 mod operators;
+pub(crate) mod place;
 pub(crate) mod read;
 mod symbols;
 pub(crate) mod trace;
 
 use std::{
     fmt,
-    panic::Location,
     sync::{Arc, Mutex},
 };
 
@@ -73,7 +73,7 @@ impl Tensor {
     /// Credits a failure to `op` at the caller's line.
     #[track_caller]
     fn made_by(op: &str, make: impl FnOnce(Place) -> Result<Arc<Node>>) -> Self {
-        let place = Location::caller();
+        let place = Place::caller();
         Self::of(make(place).map_err(|error| error.within(format_args!("{op} at {place}"))))
     }
 

@@ -5,7 +5,6 @@
 
 use std::{
     collections::BTreeMap,
-    panic::Location,
     sync::{
         Arc, LazyLock, Mutex, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -19,6 +18,7 @@ use croton_graph::{
     registry::{Argument, Definition, FromArgument, List},
 };
 
+pub(crate) use super::place::Place;
 use super::{history::Load, trace::Tracer};
 use crate::{
     Buffer, Device, Error, Result,
@@ -27,7 +27,6 @@ use crate::{
 
 pub(crate) type Source = LazyLock<Result<Buffer>, Box<dyn FnOnce() -> Result<Buffer> + Send>>;
 pub(crate) type Build = Box<dyn Fn(&[Argument]) -> Result<Argument> + Send + Sync>;
-pub(crate) type Place = &'static Location<'static>;
 
 /// Rises whenever any variable's type changes, which is when the types in nodes may be stale.
 static RESIZES: AtomicU64 = AtomicU64::new(0);

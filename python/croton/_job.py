@@ -1,0 +1,203 @@
+"""Jobs and their phases."""
+
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Self, TypeAlias
+
+from . import _croton, _custom
+from ._accumulator import Accumulator, Fed, feed
+from ._data import native_column
+from ._errors import count, expect, optional_count
+from ._function import assignments
+from ._optimizer import Optimizer
+from ._shared import Shared, optional_flag
+from ._tensor import Tensor, handle_of, wrap
+from ._values import Operand, pairs
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Expression: TypeAlias = Tensor | str
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Phase:
+    """One pass over a dataset, with the keys of a job file's `[[phase]]`.
+
+    `data` maps each input to its rows: an array, a path, a `Column`, or a pandas or Arrow table.
+    `name` is by default "train" if the phase updates variables, and "evaluate" if not.
+
+    `accumulate` maps a name to a tensor whose outermost op says what to take over the whole pass,
+    as in `{"loss": loss.mean()}`, or an `Accumulator` to the rows that it is fed. `write` maps a
+    file's name to a tensor, or to a table's columns by name. `after` sets variables at the end of
+    the pass, from `accumulated` or from an expression such as "stats.mean".
+    """
+
+    data: Mapping[Tensor, Any]
+    _: KW_ONLY
+    name: str | None = None
+    when: Literal["epoch", "start", "end"] = "epoch"
+    batch: int | None = None
+    steps: int | None = None
+    shuffle: bool = False
+    training: bool | None = None
+    minimize: Tensor | None = None
+    optimizer: Optimizer | None = None
+    variables: Sequence[str | Shared] | None = None
+    update: dict[Shared, Operand] = field(default_factory=dict)
+    accumulate: dict[str | Accumulator, Fed] = field(default_factory=dict)
+    write: dict[str, Tensor | Mapping[str, Tensor]] = field(default_factory=dict)
+    after: dict[Shared, Operand | str] = field(default_factory=dict)
+
+    def accumulated(self, name: str) -> Tensor:
+        """The value of one of its accumulators after its pass, for `after`, `stop` and `keep`."""
+        # The tensor refers to the phase by name, so a job must not choose another.
+        self.name = self._preferred_name()
+        return wrap(self._native(self.name).accumulated(name))
+
+    def _preferred_name(self) -> str:
+        updates = self.minimize is not None or len(pairs(self.update)) > 0
+        return self.name or ("train" if updates else "evaluate")
+
+    def _objective(self) -> tuple[_croton.Tensor, _croton.Optimizer] | None:
+        if self.minimize is None and self.optimizer is None:
+            return None
+        if self.minimize is None or self.optimizer is None:
+            raise ValueError("`minimize` and `optimizer` go together, as in `optimizer=adam()`")
+        optimizer = expect(self.optimizer, Optimizer, "`optimizer`")
+        return handle_of(self.minimize, "`minimize`"), optimizer._optimizer
+
+    def _native(self, name: str) -> _croton.Phase:
+        data = pairs(expect(self.data, Mapping, "`data`, from inputs to their rows,"))  # type: ignore[type-abstract]
+        measured, written = pairs(self.accumulate), pairs(self.write)
+        keys = {
+            "name": name,
+            "data": [
+                (handle_of(own, "a key of `data`"), native_column(rows, own.name, own))
+                for own, rows in data
+            ],
+            "when": self.when,
+            "batch": optional_count(self.batch, "`batch`"),
+            "steps": optional_count(self.steps, "`steps`"),
+            "shuffle": bool(self.shuffle),
+            "training": optional_flag(self.training),
+            "minimize": self._objective(),
+            "variables": None if self.variables is None else _patterns(self.variables),
+            "update": assignments(self.update, "update"),
+            "accumulate": _named({key: own for key, own in measured if isinstance(key, str)}),
+            "feeds": [feed(key, own) for key, own in measured if not isinstance(key, str)],
+            "write": _named({file: own for file, own in written if not isinstance(own, Mapping)}),
+            "tables": [(file, _named(own)) for file, own in written if isinstance(own, Mapping)],
+            "after": assignments(self.after, "after"),
+        }
+        return _croton.Phase(keys)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(own.name for own in self.data)
+        return f"Phase({self._preferred_name()!r} over {inputs}, batch={self.batch})"
+
+
+def _named(tensors: Mapping[str, object]) -> list[tuple[str, _croton.Tensor]]:
+    return [(name, handle_of(own, f"the value for {name!r}")) for name, own in tensors.items()]
+
+
+def _patterns(variables: Sequence[str | Shared]) -> list[str]:
+    given = [variables] if isinstance(variables, str | Shared) else variables
+    patterns = [own.name if isinstance(own, Shared) else own for own in given]
+    if any(pattern.startswith("#") for pattern in patterns):
+        raise ValueError("`variables` goes by name; give each variable in it a `name`")
+    return patterns
+
+
+def _names(phases: Sequence[Phase]) -> list[str]:
+    """Default names that would clash get a number: "train", "train2", …"""
+    taken, names = {phase.name for phase in phases}, []
+    for phase in phases:
+        stem = phase._preferred_name()
+        candidates = (f"{stem}{n}" if n > 1 else stem for n in itertools.count(1))
+        names.append(phase.name or next(name for name in candidates if name not in taken))
+        taken.add(names[-1])
+    return names
+
+
+def _start(init: PathLike | Mapping[str, Any] | None) -> tuple[PathLike, list[str]] | None:
+    if not isinstance(init, Mapping):
+        return None if init is None else (os.fspath(init), [])
+    if not {"file"} <= init.keys() <= {"file", "skip"}:
+        raise ValueError(f"`init` takes `file`, and perhaps `skip`, but got {list(init)}")
+    return os.fspath(init["file"]), _patterns(init.get("skip", []))
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, Mapping):
+        items = ", ".join(f"{_toml(key)} = {_toml(own)}" for key, own in value.items())
+        return f"{{{items}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, str | os.PathLike):
+        escaped = (f"\\u{ord(c):04x}" if c in '"\\' or c < " " else c for c in os.fspath(value))
+        return f'"{"".join(escaped)}"'
+    return str(value).lower()
+
+
+class Job:
+    """Phases over datasets, with the top-level keys of a job file.
+
+    It records its data and its variables' values when it is made, and so gives the same digest each
+    time that it runs, in any session. `stop` is a tensor made from `Phase.accumulated`, or an
+    expression such as "valid.loss < 0.1". `keep` is `{"max": score}` or `{"min": score}`.
+    """
+
+    def __init__(
+        self,
+        phases: Sequence[Phase],
+        *,
+        seed: int = 0,
+        epochs: int = 1,
+        shards: int | None = None,
+        precision: Literal["float32", "tf32", "bfloat16"] = "float32",
+        init: PathLike | Mapping[str, Any] | None = None,
+        stop: Expression | None = None,
+        keep: Mapping[str, Expression] | None = None,
+    ) -> None:
+        if isinstance(phases, Phase):
+            raise TypeError("`phases` must be a list; put the phase in brackets")
+        if keep is not None and not (isinstance(keep, Mapping) and [*keep] in (["max"], ["min"])):
+            raise ValueError('`keep` must be {"max": score} or {"min": score}')
+        phases = [expect(phase, Phase, "a phase") for phase in phases]
+        keys = {
+            "phases": list(map(Phase._native, phases, _names(phases))),
+            "seed": count(seed, "`seed`"),
+            "epochs": count(epochs, "`epochs`"),
+            "shards": optional_count(shards, "`shards`"),
+            "precision": precision,
+            "init": _start(init),
+            "stop": stop,
+            "keep_max": (keep or {}).get("max"),
+            "keep_min": (keep or {}).get("min"),
+        }
+        self._job = _croton.Job(keys)
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        data_dir: PathLike | None = None,
+        set: Mapping[str, object] | None = None,
+    ) -> Self:
+        """Reads a job file, or a saved job. `set` changes keys: `{"phase.0.batch": 64}`."""
+        settings = [f"{key}={_toml(value)}" for key, value in (set or {}).items()]
+        job = object.__new__(cls)
+        job._job = _croton.Job.load(path, data_dir, settings, _custom.registry())
+        return job
+
+    def save(self, path: PathLike) -> None:
+        """Saves it as one file, which every command takes in place of a job file.
+
+        Arrays are saved in it. Data files are named by their full paths, and must stay as they are.
+        """
+        self._job.save(path)
+
+    def __repr__(self) -> str:
+        return repr(self._job)

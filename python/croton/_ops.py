@@ -1,0 +1,792 @@
+"""The ops. python/write_ops.py writes this file from the op registry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from . import _calls
+from ._dtypes import DTypeLike
+from ._values import Operand
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+__all__ = [
+    "abs", "add", "all", "any", "arange", "argmax", "argmin", "array", "astype", "avg_pool2d",
+    "batch_norm", "binary_cross_entropy_with_logits", "bitwise_and", "bitwise_or", "bitwise_xor",
+    "broadcast_to", "cast", "ceil", "clip", "concat", "concatenate", "confusion", "conv2d",
+    "convolution", "cos", "cov", "cross_entropy", "cumsum", "divide", "dot", "dropout", "elu",
+    "embedding", "equal", "erf", "example_wise_mean", "exp", "expand_dims", "expm1", "eye",
+    "flatten", "flip", "floor", "floor_divide", "full", "full_like", "gelu", "greater",
+    "greater_equal", "histogram", "huber_loss", "invert", "isfinite", "isinf", "isnan", "l1_loss",
+    "layer_norm", "leaky_relu", "less", "less_equal", "linear", "log", "log10", "log1p", "log2",
+    "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mod", "moveaxis", "mse_loss",
+    "multiply", "negative", "normal", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad",
+    "power", "prod", "relu", "reshape", "round", "scaled_dot_product_attention", "sigmoid", "sign",
+    "silu", "sin", "softmax", "softplus", "sqrt", "square", "squeeze", "stack", "std",
+    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tanh", "transpose",
+    "tril", "triu", "uniform", "var", "where", "zeros", "zeros_like",
+]
+
+
+def add(a: Operand, b: Operand) -> Tensor:
+    """`a + b`."""
+    return _calls.call("add", a, b)
+
+
+def subtract(a: Operand, b: Operand) -> Tensor:
+    """`a - b`."""
+    return _calls.call("subtract", a, b)
+
+
+def multiply(a: Operand, b: Operand) -> Tensor:
+    """`a * b`."""
+    return _calls.call("multiply", a, b)
+
+
+def divide(a: Operand, b: Operand) -> Tensor:
+    """`a / b`, always a float."""
+    return _calls.call("divide", a, b)
+
+
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """`a // b`, rounded down. An integer tensor divided by zero gives 0."""
+    return _calls.call("floor_divide", a, b)
+
+
+def mod(a: Operand, b: Operand) -> Tensor:
+    """`a % b`, with the sign of `b`."""
+    return _calls.call("mod", a, b)
+
+
+def power(a: Operand, b: Operand) -> Tensor:
+    """`a ** b`. Constant powers from -4 to 4 are multiplications, and 0.5 is `sqrt`."""
+    return _calls.call("power", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    """The smaller of each pair, or NaN if either is."""
+    return _calls.call("minimum", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    """The larger of each pair, or NaN if either is."""
+    return _calls.call("maximum", a, b)
+
+
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """`x`, raised to `min` and then lowered to `max`."""
+    return _calls.call("clip", x, min=min, max=max)
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    """`a` where the condition holds, and `b` elsewhere."""
+    return _calls.call("where", condition, a, b)
+
+
+def equal(a: Operand, b: Operand) -> Tensor:
+    """`a == b`."""
+    return _calls.call("equal", a, b)
+
+
+def not_equal(a: Operand, b: Operand) -> Tensor:
+    """`a != b`."""
+    return _calls.call("not_equal", a, b)
+
+
+def less(a: Operand, b: Operand) -> Tensor:
+    """`a < b`."""
+    return _calls.call("less", a, b)
+
+
+def less_equal(a: Operand, b: Operand) -> Tensor:
+    """`a <= b`."""
+    return _calls.call("less_equal", a, b)
+
+
+def greater(a: Operand, b: Operand) -> Tensor:
+    """`a > b`."""
+    return _calls.call("greater", a, b)
+
+
+def greater_equal(a: Operand, b: Operand) -> Tensor:
+    """`a >= b`."""
+    return _calls.call("greater_equal", a, b)
+
+
+def bitwise_and(a: Operand, b: Operand) -> Tensor:
+    """`a & b`, for bools and integers."""
+    return _calls.call("bitwise_and", a, b)
+
+
+def bitwise_or(a: Operand, b: Operand) -> Tensor:
+    """Bitwise or, which is also an operator, for bools and integers."""
+    return _calls.call("bitwise_or", a, b)
+
+
+def bitwise_xor(a: Operand, b: Operand) -> Tensor:
+    """`a ^ b`, for bools and integers."""
+    return _calls.call("bitwise_xor", a, b)
+
+
+def logical_and(a: Operand, b: Operand) -> Tensor:
+    """Whether both are other than zero."""
+    return _calls.call("logical_and", a, b)
+
+
+def logical_or(a: Operand, b: Operand) -> Tensor:
+    """Whether either is other than zero."""
+    return _calls.call("logical_or", a, b)
+
+
+def logical_xor(a: Operand, b: Operand) -> Tensor:
+    """Whether exactly one is other than zero."""
+    return _calls.call("logical_xor", a, b)
+
+
+def logical_not(x: Operand) -> Tensor:
+    """Whether `x` is zero."""
+    return _calls.call("logical_not", x)
+
+
+def negative(x: Operand) -> Tensor:
+    """`-x`."""
+    return _calls.call("negative", x)
+
+
+def invert(x: Operand) -> Tensor:
+    """`~x`: not, for bools, and every bit flipped, for integers."""
+    return _calls.call("invert", x)
+
+
+def abs(x: Operand) -> Tensor:
+    """The absolute value."""
+    return _calls.call("abs", x)
+
+
+def sign(x: Operand) -> Tensor:
+    """-1, 0 or 1."""
+    return _calls.call("sign", x)
+
+
+def floor(x: Operand) -> Tensor:
+    """Rounds down."""
+    return _calls.call("floor", x)
+
+
+def ceil(x: Operand) -> Tensor:
+    """Rounds up."""
+    return _calls.call("ceil", x)
+
+
+def round(x: Operand) -> Tensor:
+    """Rounds to the nearest whole number, and a half to the even one."""
+    return _calls.call("round", x)
+
+
+def sqrt(x: Operand) -> Tensor:
+    """The square root."""
+    return _calls.call("sqrt", x)
+
+
+def square(x: Operand) -> Tensor:
+    """`x * x`."""
+    return _calls.call("square", x)
+
+
+def exp(x: Operand) -> Tensor:
+    """e to the power `x`."""
+    return _calls.call("exp", x)
+
+
+def expm1(x: Operand) -> Tensor:
+    """`exp(x) - 1`, accurate near 0."""
+    return _calls.call("expm1", x)
+
+
+def log(x: Operand) -> Tensor:
+    """The natural logarithm. That of `softmax(x)`, `sigmoid(x)` or `1 - sigmoid(x)` is computed
+    from `x`, and stays finite."""
+    return _calls.call("log", x)
+
+
+def log1p(x: Operand) -> Tensor:
+    """`log(1 + x)`, accurate near 0."""
+    return _calls.call("log1p", x)
+
+
+def log2(x: Operand) -> Tensor:
+    """The logarithm in base 2."""
+    return _calls.call("log2", x)
+
+
+def log10(x: Operand) -> Tensor:
+    """The logarithm in base 10."""
+    return _calls.call("log10", x)
+
+
+def sin(x: Operand) -> Tensor:
+    """The sine, of radians."""
+    return _calls.call("sin", x)
+
+
+def cos(x: Operand) -> Tensor:
+    """The cosine, of radians."""
+    return _calls.call("cos", x)
+
+
+def tanh(x: Operand) -> Tensor:
+    """The hyperbolic tangent."""
+    return _calls.call("tanh", x)
+
+
+def erf(x: Operand) -> Tensor:
+    """The error function."""
+    return _calls.call("erf", x)
+
+
+def isnan(x: Operand) -> Tensor:
+    """Whether it is NaN."""
+    return _calls.call("isnan", x)
+
+
+def isinf(x: Operand) -> Tensor:
+    """Whether it is infinite."""
+    return _calls.call("isinf", x)
+
+
+def isfinite(x: Operand) -> Tensor:
+    """Whether it is neither infinite nor NaN."""
+    return _calls.call("isfinite", x)
+
+
+def cast(x: Operand, dtype: DTypeLike) -> Tensor:
+    """`x` in another dtype. Integers wrap; floats truncate and saturate, and NaN gives 0."""
+    return _calls.call("cast", x, dtype)
+
+
+def astype(x: Operand, dtype: DTypeLike) -> Tensor:
+    """`cast`, under NumPy's name."""
+    return _calls.call("astype", x, dtype)
+
+
+def sum(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """The sum along one axis, a list of them, or all. Integers widen to 64 bits."""
+    return _calls.call("sum", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def prod(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """The product. Integers widen to 64 bits."""
+    return _calls.call("prod", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def mean(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """The mean."""
+    return _calls.call("mean", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def var(
+    x: Operand,
+    axis: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    axes: Any = None,
+) -> Tensor:
+    """The variance: squared deviations from the mean, over the count less `ddof`."""
+    return _calls.call("var", x, axis=_calls.either(axis, axes), ddof=ddof, keepdims=keepdims)
+
+
+def std(
+    x: Operand,
+    axis: Any = None,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    *,
+    axes: Any = None,
+) -> Tensor:
+    """The square root of `var`."""
+    return _calls.call("std", x, axis=_calls.either(axis, axes), ddof=ddof, keepdims=keepdims)
+
+
+def min(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """The smallest element. Ties share the gradient evenly."""
+    return _calls.call("min", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def max(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """The largest element. Ties share the gradient evenly."""
+    return _calls.call("max", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def any(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """Whether some element is other than zero."""
+    return _calls.call("any", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def all(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """Whether every element is other than zero."""
+    return _calls.call("all", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def argmin(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """The index of the first smallest element; with no axis, in the flattened tensor."""
+    return _calls.call("argmin", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def argmax(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """The index of the first largest element; with no axis, in the flattened tensor."""
+    return _calls.call("argmax", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def cumsum(x: Operand, axis: Any = None) -> Tensor:
+    """Running sums; with no axis, of the flattened tensor."""
+    return _calls.call("cumsum", x, axis=axis)
+
+
+def logsumexp(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+    """`log(sum(exp(x)))`, without overflow."""
+    return _calls.call("logsumexp", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+
+
+def cov(x: Operand, ddof: Any = 1) -> Tensor:
+    """The float64 covariances of the columns of `x`, whose rows are the observations."""
+    return _calls.call("cov", x, ddof=ddof)
+
+
+def histogram(x: Operand, bins: Any, low: Any, high: Any) -> Tensor:
+    """How many elements fall in each of `bins` equal bins. Each holds its lower edge, and the last
+    its upper edge too."""
+    return _calls.call("histogram", x, bins, low, high)
+
+
+def confusion(y: Operand, guess: Operand, classes: Any) -> Tensor:
+    """A matrix whose entry `[i, j]` counts the elements of class `i` that were taken for `j`."""
+    return _calls.call("confusion", y, guess, classes)
+
+
+def example_wise_mean(x: Operand) -> Tensor:
+    """The float64 mean, element by element, of `x` in all calls or steps so far. Each use has its
+    own state, and the first call fixes the shape."""
+    return _calls.call("example_wise_mean", x)
+
+
+def reshape(x: Operand, shape: Any) -> Tensor:
+    """The same elements in another shape. One length may be -1."""
+    return _calls.call("reshape", x, shape)
+
+
+def flatten(x: Operand) -> Tensor:
+    """Merges all axes but the first."""
+    return _calls.call("flatten", x)
+
+
+def transpose(x: Operand, axes: Any = None) -> Tensor:
+    """Puts the axes in the given order, or reverses them, as `x.T` does."""
+    return _calls.call("transpose", x, axes=axes)
+
+
+def swapaxes(x: Operand, axis1: Any, axis2: Any) -> Tensor:
+    """Swaps two axes."""
+    return _calls.call("swapaxes", x, axis1, axis2)
+
+
+def moveaxis(x: Operand, source: Any, destination: Any) -> Tensor:
+    """Moves axes to new positions, and keeps the others in order."""
+    return _calls.call("moveaxis", x, source, destination)
+
+
+def squeeze(x: Operand, axis: Any = None) -> Tensor:
+    """Removes axes of length 1: the given ones, or all. Never the batch's."""
+    return _calls.call("squeeze", x, axis=axis)
+
+
+def expand_dims(x: Operand, axis: Any) -> Tensor:
+    """Adds axes of length 1."""
+    return _calls.call("expand_dims", x, axis)
+
+
+def broadcast_to(x: Operand, shape: Any) -> Tensor:
+    """Repeats `x` to fill the shape."""
+    return _calls.call("broadcast_to", x, shape)
+
+
+def concat(arrays: Iterable[Operand], axis: Any = 0) -> Tensor:
+    """Joins a list of tensors along an axis that they have."""
+    return _calls.call("concat", arrays, axis=axis)
+
+
+def concatenate(arrays: Iterable[Operand], axis: Any = 0) -> Tensor:
+    """`concat`, under NumPy's older name."""
+    return _calls.call("concatenate", arrays, axis=axis)
+
+
+def stack(arrays: Iterable[Operand], axis: Any = 0) -> Tensor:
+    """Joins a list of tensors along a new axis."""
+    return _calls.call("stack", arrays, axis=axis)
+
+
+def pad(x: Operand, pad_width: Any, constant_values: Operand = 0) -> Tensor:
+    """Surrounds `x` with a constant. The width is a number, a pair `[before, after]`, or a pair for
+    each axis."""
+    return _calls.call("pad", x, pad_width, constant_values=constant_values)
+
+
+def flip(x: Operand, axis: Any = None) -> Tensor:
+    """Reverses the order along the given axes, or all."""
+    return _calls.call("flip", x, axis=axis)
+
+
+def tril(x: Operand, k: Any = 0) -> Tensor:
+    """Zeros what is above diagonal `k` of the last two axes."""
+    return _calls.call("tril", x, k=k)
+
+
+def triu(x: Operand, k: Any = 0) -> Tensor:
+    """Zeros what is below diagonal `k` of the last two axes."""
+    return _calls.call("triu", x, k=k)
+
+
+def take(x: Operand, indices: Operand, axis: Any = None) -> Tensor:
+    """The slices at `indices` along an axis; with no axis, of the flattened tensor."""
+    return _calls.call("take", x, indices, axis=axis)
+
+
+def take_along_axis(x: Operand, indices: Operand, axis: Any = -1) -> Tensor:
+    """For each position on the other axes, the elements at its own `indices` along this one."""
+    return _calls.call("take_along_axis", x, indices, axis=axis)
+
+
+def one_hot(labels: Operand, num_classes: Any, dtype: DTypeLike = "float32") -> Tensor:
+    """A new last axis that is 1 at each label, and 0 elsewhere. A label outside the classes is an
+    error."""
+    return _calls.call("one_hot", labels, num_classes, dtype=dtype)
+
+
+def matmul(a: Operand, b: Operand) -> Tensor:
+    """`a @ b`. A vector is taken as a row on the left and a column on the right; the leading axes
+    of stacks of matrices broadcast."""
+    return _calls.call("matmul", a, b)
+
+
+def dot(a: Operand, b: Operand) -> Tensor:
+    """Sums products over the last axis of `a` and the second to last, or only, axis of `b`."""
+    return _calls.call("dot", a, b)
+
+
+def outer(a: Operand, b: Operand) -> Tensor:
+    """The matrix of each element of `a` times each element of `b`."""
+    return _calls.call("outer", a, b)
+
+
+def zeros(shape: Any, dtype: DTypeLike = "float32") -> Tensor:
+    """A tensor of zeros."""
+    return _calls.call("zeros", shape, dtype=dtype)
+
+
+def ones(shape: Any, dtype: DTypeLike = "float32") -> Tensor:
+    """A tensor of ones."""
+    return _calls.call("ones", shape, dtype=dtype)
+
+
+def full(shape: Any, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor with one value throughout: float32 for a float, and int64 for an integer."""
+    return _calls.call("full", shape, fill_value, dtype=dtype)
+
+
+def zeros_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """Zeros with the shape and dtype of `x`."""
+    return _calls.call("zeros_like", x, dtype=dtype)
+
+
+def ones_like(x: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """Ones with the shape and dtype of `x`."""
+    return _calls.call("ones_like", x, dtype=dtype)
+
+
+def full_like(x: Operand, fill_value: Operand, dtype: DTypeLike | None = None) -> Tensor:
+    """One value throughout, with the shape and dtype of `x`."""
+    return _calls.call("full_like", x, fill_value, dtype=dtype)
+
+
+def array(values: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """A tensor of the numbers in a list: float32 for floats, and int64 for integers."""
+    return _calls.call("array", values, dtype=dtype)
+
+
+def arange(
+    start: Operand,
+    stop: Operand | None = None,
+    step: Operand = 1,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """`start, start + step, …` up to but without `stop`; with one argument, from 0 up to it."""
+    return _calls.call("arange", start, stop=stop, step=step, dtype=dtype)
+
+
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: DTypeLike = "float32") -> Tensor:
+    """An `N` by `M` matrix with ones on diagonal `k`; square by default."""
+    return _calls.call("eye", N, M=M, k=k, dtype=dtype)
+
+
+def uniform(
+    shape: Any,
+    low: Operand = 0.0,
+    high: Operand = 1.0,
+    dtype: DTypeLike = "float32",
+) -> Tensor:
+    """Numbers drawn evenly from `low` up to `high`: anew for each batch, or once inside
+    `shared`."""
+    return _calls.call("uniform", shape, low=low, high=high, dtype=dtype)
+
+
+def normal(
+    shape: Any,
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    dtype: DTypeLike = "float32",
+) -> Tensor:
+    """Normally distributed numbers: anew for each batch, or once inside `shared`."""
+    return _calls.call("normal", shape, mean=mean, std=std, dtype=dtype)
+
+
+def dropout(x: Operand, p: Any = 0.5, training: Operand | None = None) -> Tensor:
+    """While training, zeros each element with probability `p` and divides the others by `1 - p`."""
+    return _calls.call("dropout", x, p=p, training=training)
+
+
+def stop_gradient(x: Operand) -> Tensor:
+    """`x`, as a constant to gradients."""
+    return _calls.call("stop_gradient", x)
+
+
+def relu(x: Operand) -> Tensor:
+    """`x` where it is positive, and 0 elsewhere."""
+    return _calls.call("relu", x)
+
+
+def leaky_relu(x: Operand, negative_slope: Any = 0.01) -> Tensor:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    return _calls.call("leaky_relu", x, negative_slope=negative_slope)
+
+
+def elu(x: Operand, alpha: Any = 1.0) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    return _calls.call("elu", x, alpha=alpha)
+
+
+def sigmoid(x: Operand) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return _calls.call("sigmoid", x)
+
+
+def softplus(x: Operand) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return _calls.call("softplus", x)
+
+
+def silu(x: Operand) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return _calls.call("silu", x)
+
+
+def gelu(x: Operand, approximate: Any = "none") -> Tensor:
+    """`x` times the normal distribution function at `x`. `approximate="tanh"` is the faster
+    form."""
+    return _calls.call("gelu", x, approximate=approximate)
+
+
+def softmax(x: Operand, axis: Any = -1) -> Tensor:
+    """`exp(x)`, scaled to sum to 1 along an axis."""
+    return _calls.call("softmax", x, axis=axis)
+
+
+def log_softmax(x: Operand, axis: Any = -1) -> Tensor:
+    """The logarithm of `softmax`, without overflow."""
+    return _calls.call("log_softmax", x, axis=axis)
+
+
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    is_causal: bool = False,
+    scale: Any = None,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale) @ value`, where the scale is by default one over the square
+    root of the width. A bool mask says which keys each query sees, and a float one is added to the
+    scores. With `is_causal`, query `i` sees keys up to `i`. A query that sees no key gives NaN."""
+    return _calls.call(
+        "scaled_dot_product_attention",
+        query,
+        key,
+        value,
+        attn_mask=attn_mask,
+        is_causal=is_causal,
+        scale=scale,
+    )
+
+
+def cross_entropy(logits: Operand, labels: Operand, axis: Any = None) -> Tensor:
+    """Minus the log of the probability that `softmax(logits)` gives each label. Labels are classes
+    from 0, or probabilities shaped like the logits. Above rank 2 it needs `axis`."""
+    return _calls.call("cross_entropy", logits, labels, axis=axis)
+
+
+def binary_cross_entropy_with_logits(logits: Operand, target: Operand) -> Tensor:
+    """The cross-entropy between `sigmoid(logits)` and targets from 0 to 1, for each element."""
+    return _calls.call("binary_cross_entropy_with_logits", logits, target)
+
+
+def mse_loss(input: Operand, target: Operand) -> Tensor:
+    """The squared difference, for each element."""
+    return _calls.call("mse_loss", input, target)
+
+
+def l1_loss(input: Operand, target: Operand) -> Tensor:
+    """The absolute difference, for each element."""
+    return _calls.call("l1_loss", input, target)
+
+
+def huber_loss(input: Operand, target: Operand, delta: Any = 1.0) -> Tensor:
+    """Half the squared difference up to `delta`, and a straight line beyond, for each element."""
+    return _calls.call("huber_loss", input, target, delta=delta)
+
+
+def linear(x: Operand, out_features: Any, name: str, bias: bool = True) -> Tensor:
+    """`x @ NAME.weight.T + NAME.bias`, with a weight of shape [out, in]. Both start uniform within
+    one over the square root of `in`."""
+    return _calls.call("linear", x, out_features, name, bias=bias)
+
+
+def embedding(x: Operand, num_embeddings: Any, embedding_dim: Any, name: str) -> Tensor:
+    """The rows of `NAME.weight` at the integers in `x`. The weight starts standard normal."""
+    return _calls.call("embedding", x, num_embeddings, embedding_dim, name)
+
+
+def layer_norm(
+    x: Operand,
+    normalized_shape: Any = None,
+    *,
+    name: str,
+    eps: Any = 1e-5,
+    bias: bool = True,
+) -> Tensor:
+    """Standardises over the last axis, or the last axes given by their lengths, then applies
+    `NAME.weight` and `NAME.bias`."""
+    return _calls.call(
+        "layer_norm",
+        x,
+        normalized_shape=normalized_shape,
+        name=name,
+        eps=eps,
+        bias=bias,
+    )
+
+
+def batch_norm(
+    x: Operand,
+    name: str,
+    eps: Any = 1e-5,
+    momentum: Any = 0.1,
+    training: Operand | None = None,
+) -> Tensor:
+    """Standardises each channel, on axis 1, then applies `NAME.weight` and `NAME.bias`. While
+    training it uses the whole batch's statistics, and updates `NAME.running_mean`,
+    `NAME.running_var` and `NAME.num_batches_tracked`; otherwise it uses those."""
+    return _calls.call("batch_norm", x, name, eps=eps, momentum=momentum, training=training)
+
+
+def conv2d(
+    x: Operand,
+    out_channels: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    bias: bool = True,
+    *,
+    name: str,
+) -> Tensor:
+    """Convolves `[n, channels, height, width]` with `NAME.weight`, of shape [out_channels, channels
+    / groups, kernel height, kernel width], and adds `NAME.bias`. Both start uniform within one over
+    the square root of a filter's size. A size is one integer, or [height, width]; `padding` may
+    also be `"same"` or `"valid"`."""
+    return _calls.call(
+        "conv2d",
+        x,
+        out_channels,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        bias=bias,
+        name=name,
+    )
+
+
+def convolution(
+    x: Operand,
+    weight: Operand,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> Tensor:
+    """`conv2d` with any tensor as its weight, and no bias. As in PyTorch, the filters are not
+    flipped."""
+    return _calls.call(
+        "convolution",
+        x,
+        weight,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+    )
+
+
+def max_pool2d(
+    x: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest value in each window, as a float. The first maximum gets the gradient. `stride`
+    is by default `kernel_size`."""
+    return _calls.call(
+        "max_pool2d",
+        x,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
+
+
+def avg_pool2d(
+    x: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window. `stride` is by default `kernel_size`."""
+    return _calls.call(
+        "avg_pool2d",
+        x,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+    )

@@ -1,0 +1,78 @@
+"""What a finished job gives."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+
+from . import _croton
+from ._values import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One finished pass of a phase: a line of `metrics.jsonl`."""
+
+    phase: str
+    epoch: int
+    step: int
+    """The job's updates at its end."""
+    rows: int
+    seconds: float
+    accumulators: dict[str, Array]
+    """Those of up to 4,096 elements."""
+
+
+def _arrays(named: dict[str, _croton.Array]) -> dict[str, Array]:
+    return {name: array.copy() for name, array in named.items()}
+
+
+def passes_of(fields: "list[_croton.PassFields]") -> list[Pass]:
+    return [Pass(*own[:-1], _arrays(own[-1])) for own in fields]
+
+
+class Outcome:
+    """A finished job's results. Its files last as long as it does, unless they are saved."""
+
+    digest: str
+    """A BLAKE3 hash, in hex, over the final variables, accumulators and written rows."""
+    steps: int
+    """The updates that it made."""
+    seconds: float
+    """The time that its passes took."""
+    recoveries: int
+    """How often it went back to a commit, after losing a process or a link."""
+
+    def __init__(self, handle: _croton.Outcome) -> None:
+        self._outcome = handle
+        self.digest, self.steps, self.seconds, self.recoveries = handle.summary()
+
+    @cached_property
+    def variables(self) -> dict[str, Array]:
+        """The model's final variables, by name."""
+        return _arrays(self._outcome.variables())
+
+    @cached_property
+    def accumulators(self) -> dict[str, Array]:
+        """Each phase's last values, as "PHASE.NAME"."""
+        return _arrays(self._outcome.accumulators())
+
+    @cached_property
+    def passes(self) -> list[Pass]:
+        """Every pass, in order."""
+        return passes_of(self._outcome.passes())
+
+    def written(self, file: str) -> Array:
+        """Reads a file that a phase wrote."""
+        return self._outcome.written(file).copy()
+
+    def to_json(self) -> str:
+        """The text of `result.json`."""
+        return self._outcome.to_json()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Copies the files that `croton run` would leave into a folder."""
+        self._outcome.save(folder)
+
+    def __repr__(self) -> str:
+        numbers = [f"{name}={own:.6g}" for name, own in self.accumulators.items() if own.ndim == 0]
+        return f"Outcome({', '.join([f'steps={self.steps}', *numbers, f'digest={self.digest!r}'])})"

@@ -1,0 +1,65 @@
+//! Functions.
+
+use pyo3::prelude::*;
+
+use crate::{
+    array::all_to_numpy,
+    interpreter::{building, released},
+    state::{Accumulator, Shared},
+    tensor::{Operand, borrowed},
+    value::Given,
+};
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Parts {
+    inputs: Vec<Operand>,
+    outputs: Vec<Operand>,
+    updates: Vec<(Py<Shared>, Given)>,
+    givens: Vec<(Operand, Given)>,
+    feeds: Vec<(Py<Accumulator>, Vec<Operand>)>,
+    linker: Option<String>,
+    training: Option<bool>,
+    strict: bool,
+    allow_downcast: Option<bool>,
+}
+
+impl Parts {
+    fn build(self) -> croton::Result<croton::Function> {
+        let mut own = croton::function(&borrowed(&self.inputs), &borrowed(&self.outputs));
+        for (variable, next) in self.updates {
+            own = own.update(&variable.get().0, next);
+        }
+        for (old, new) in self.givens {
+            own = own.given(&old.0, new);
+        }
+        for (accumulator, fed) in &self.feeds {
+            own = own.accumulate(&accumulator.get().0, &borrowed(fed));
+        }
+        if let Some(linker) = self.linker {
+            own = own.linker(linker.parse()?);
+        }
+        own = self.training.into_iter().fold(own, croton::FunctionBuilder::training);
+        own = self.allow_downcast.into_iter().fold(own, croton::FunctionBuilder::allow_downcast);
+        own.strict(self.strict).build()
+    }
+}
+
+#[pyclass(frozen, module = "croton._croton")]
+pub struct Function(croton::Function);
+
+#[pymethods]
+impl Function {
+    #[new]
+    fn new(py: Python<'_>, parts: Parts) -> PyResult<Self> {
+        building(py, || parts.build()).map(Self)
+    }
+
+    fn call<'py>(
+        &self,
+        py: Python<'py>,
+        arguments: Vec<Given>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        all_to_numpy(py, &released(py, || self.0.call(arguments))?)
+    }
+}

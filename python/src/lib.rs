@@ -1,0 +1,39 @@
+//! `croton._croton`: handles to the Rust library's objects, for the Python package to wrap.
+//!
+//! Keywords, defaults and docstrings are in Python, and `_croton.pyi` declares what is here.
+
+mod array;
+mod custom;
+mod data;
+mod device;
+mod function;
+mod interpreter;
+mod job;
+mod network;
+mod session;
+mod state;
+mod tensor;
+mod value;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _croton {
+    #[pymodule_export]
+    use super::{
+        array::Array,
+        custom::{CustomOp, Length, Registry},
+        data::{Column, Dataset, SmallNorb},
+        device::{Buffer, Device},
+        function::Function,
+        interpreter::{command, host, note_fork},
+        job::{Job, Optimizer, Outcome, Phase, RunningJob},
+        network::{Network, Scope},
+        session::Session,
+        state::{Accumulator, Shared},
+        tensor::{Initializer, Tensor, grads, seed},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

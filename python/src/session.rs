@@ -1,0 +1,77 @@
+//! Sessions.
+
+use std::{cell::RefCell, path::PathBuf};
+
+use croton::{LocalBuilder, SessionGuard};
+use pyo3::prelude::*;
+
+use crate::{
+    interpreter::{drop_released, released},
+    job::{Job, RunningJob},
+};
+
+thread_local! {
+    /// A guard cannot leave its thread, as a Python object may.
+    static ENTERED: RefCell<Vec<SessionGuard>> = const { RefCell::new(Vec::new()) };
+}
+
+#[pyclass(frozen, module = "croton._croton")]
+pub struct Session(croton::Session);
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        drop_released(std::mem::take(&mut self.0));
+    }
+}
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new() -> Self {
+        Self(croton::Session::default())
+    }
+
+    #[staticmethod]
+    fn local(
+        py: Python<'_>,
+        workers: usize,
+        threads: Option<usize>,
+        device: &str,
+        linker: &str,
+        program: Option<PathBuf>,
+    ) -> PyResult<Self> {
+        released(py, || {
+            let mut own = LocalBuilder::new(workers).device(device).linker(linker.parse()?);
+            own = threads.into_iter().fold(own, LocalBuilder::threads);
+            own = program.into_iter().fold(own, LocalBuilder::program);
+            own.start().map(Self)
+        })
+    }
+
+    #[staticmethod]
+    fn connect(py: Python<'_>, cluster: PathBuf) -> PyResult<Self> {
+        released(py, || croton::connect(cluster)).map(Self)
+    }
+
+    fn enter(&self) {
+        let guard = self.0.enter();
+        ENTERED.with_borrow_mut(|entered| entered.push(guard));
+    }
+
+    #[staticmethod]
+    fn leave() {
+        drop(ENTERED.with_borrow_mut(Vec::pop));
+    }
+
+    fn submit(&self, py: Python<'_>, job: &Job) -> PyResult<RunningJob> {
+        released(py, || self.0.submit(&job.0)).map(RunningJob)
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        released(py, || self.0.close())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}

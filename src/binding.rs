@@ -1,0 +1,30 @@
+//! What the Python package needs beyond the public library. It may change in any release.
+
+use std::{
+    ffi::OsString,
+    sync::{OnceLock, atomic::Ordering::Relaxed},
+};
+
+pub use crate::library::tensor::place::at_line;
+use crate::{Registry, cli, library::session::local::IS_HOST};
+
+/// How an interpreter that has loaded this library does what a program would.
+pub struct Interpreter {
+    /// A program, and its first arguments, that acts as `croton`.
+    pub command: (OsString, Vec<OsString>),
+    /// Asked now and then by a thread that waits for a cluster. If it holds, the wait fails.
+    pub is_interrupted: fn() -> bool,
+}
+
+pub(crate) static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
+
+/// Takes the place of [`host`](crate::host). Only the first call counts.
+pub fn host(interpreter: Interpreter) {
+    _ = INTERPRETER.set(interpreter);
+    IS_HOST.store(true, Relaxed);
+}
+
+/// Runs the `croton` command, whose name is the first argument, and gives its exit status.
+pub fn command(arguments: Vec<OsString>) -> u8 {
+    cli::run_with(&Registry::default().shared(), &arguments)
+}
