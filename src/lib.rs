@@ -29,7 +29,7 @@
 //! Everything is synchronous and `Send + Sync`, but for the guards that tie a session or a scope to
 //! a thread, and works inside a tokio runtime of your own.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 #![warn(missing_docs)]
 
 #[doc(hidden)]

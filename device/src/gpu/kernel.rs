@@ -2,7 +2,10 @@
 
 use croton_graph::{
     DType,
-    ops::{Elementwise, IndexLayout, Indexing, REDUCE_CHAIN, REDUCE_LANES, ReduceOp, Window},
+    ops::{
+        Elementwise, IndexLayout, Indexing, KernelSource, REDUCE_CHAIN, REDUCE_LANES, ReduceOp,
+        Window,
+    },
 };
 
 use crate::view::{Axis, View, coalesce, count, row_major};
@@ -20,7 +23,7 @@ pub enum GpuKernel {
     /// `[…, height, width]`, which includes the padding.
     Overlay(Window),
     /// As [`crate::kernel::Kernel::ScatterAdd`], but it writes a table for each run of `piece`
-    /// picks, and passes over bad indices.
+    /// picks, and passes over bad indices. It may read the lists of a [`Self::Link`] too.
     ScatterAdd {
         indexing: Indexing,
         layout: IndexLayout,
@@ -32,6 +35,15 @@ pub enum GpuKernel {
         indexing: Indexing,
         choices: usize,
     },
+    /// Reads indices, and writes lists of the picks that share a choice and a piece, in int64: the
+    /// head of each list, and then the successor of each pick. A list ends in -1.
+    Link {
+        indexing: Indexing,
+        layout: IndexLayout,
+        piece: usize,
+    },
+    /// A user's own.
+    Custom(KernelSource),
 }
 
 /// Straight-line code over `count` elements, with any number of reductions along the same axes.
@@ -49,6 +61,28 @@ pub struct Pass {
 }
 
 impl Pass {
+    /// For each term that only one arm of a choice needs, that choice's condition and arm.
+    pub fn guards(&self) -> Vec<Option<(usize, bool)>> {
+        let mut uses = vec![Vec::new(); self.terms.len()];
+        self.stores.iter().for_each(|store| uses[store.0].push(None));
+        let mut guards = vec![None; self.terms.len()];
+        for (index, term) in self.terms.iter().enumerate().rev() {
+            let first = uses[index].first().copied().flatten();
+            let is_guarded =
+                term.level == Level::Element && uses[index].iter().all(|&own| own == first);
+            guards[index] = first.filter(|_| is_guarded);
+            for (at, &operand) in term.operands.iter().enumerate() {
+                let is_arm = at > 0 && term.formula == Formula::Apply(Elementwise::Select);
+                uses[operand].push(if is_arm {
+                    Some((term.operands[0], at == 1))
+                } else {
+                    guards[index]
+                });
+            }
+        }
+        guards
+    }
+
     pub fn copy(from: &View) -> Self {
         let (formula, level) = (Formula::Load(0), Level::Element);
         let terms = vec![Term { formula, operands: Vec::new(), dtype: from.dtype, level }];

@@ -10,6 +10,7 @@ use croton_graph::{
 
 use super::{Home, Lowering, TENSOR_ALIGNMENT, fusion::is_real, shards::Sharded};
 use crate::{
+    gpu::kernel::GpuKernel,
     kernel::{Fused, Kernel, Scan},
     plan::{Action, Step},
     view::View,
@@ -17,6 +18,12 @@ use crate::{
 
 impl Lowering<'_> {
     pub(super) fn alone(&mut self, node: &Node) -> Result<Vec<View>> {
+        if let (Op::Custom(op), true) = (&node.op, self.target.is_gpu())
+            && let Some(source) = op.kernel_source(&self.graph.input_types(node))?
+        {
+            return self
+                .step_for(node, Action::Launch(Kernel::Gpu(GpuKernel::Custom(source)), None));
+        }
         let sharded = Sharded::of(self.graph, node);
         let real = is_real(self.graph, node);
         Ok(vec![match sharded.op {

@@ -1,11 +1,16 @@
 //! What GPUs do in ways of their own: rows kept in registers, recomputation, sums in pieces and
 //! queued runs. Whatever is sampled, these reach every kind of kernel. The CPU must pass them too.
 
+use std::sync::Arc;
+
 use croton_device::{Config, Executor, Linker, devices};
 use croton_graph::{
     Array, DType, ErrorKind, Expr, Graph, Len, Result, TensorType, autodiff,
     functions::{self, Attention},
-    ops::{Indexing, Input, Movement, Precision, ReduceOp, UnaryOp, Window},
+    ops::{
+        Custom, CustomDefinition, Indexing, Input, KernelSource, Linked, Movement, Precision,
+        ReduceOp, UnaryOp, Window,
+    },
     reference::Alone,
 };
 
@@ -102,6 +107,56 @@ fn sums_that_are_cut_into_pieces() -> Result<()> {
 fn a_product_that_is_large_enough_for_a_library() -> Result<()> {
     let case =
         with_gradients(&[&[1025, 3], &[3, 1024]], Precision::Float32, |x| x[0].matmul(&x[1]))?;
+    case.check(&mut executors(Linker::Fast));
+    Ok(())
+}
+
+#[test]
+fn a_custom_op_runs_its_own_kernel() -> Result<()> {
+    let reversed = |body: &'static str| {
+        let definition = CustomDefinition {
+            name: "reversed".into(),
+            version: 1,
+            help: String::new(),
+            inputs: vec!["x".into()],
+            attributes: Vec::new(),
+            infer: Arc::new(|inputs, _| Ok(vec![inputs[0].clone()])),
+            state: None,
+            portable: Arc::new(|inputs, _| {
+                Ok(vec![Array::vector(inputs[0].elements::<f32>().iter().rev().copied().collect())])
+            }),
+            native: None,
+            kernel: Some(Arc::new(move |inputs, _| {
+                Ok(KernelSource { body: body.into(), threads: inputs[0].count().fixed()? })
+            })),
+            destroys: Vec::new(),
+            gradient: None,
+            row_inputs: Vec::new(),
+        };
+        let mut case = Case::default();
+        let x = case.input(Random::new(6).array(DType::Float32, &[300]));
+        let (outputs, code) = (vec![case.ty(x).clone()], Linked(Some(Arc::new(definition))));
+        let (attributes, row_inputs) = Default::default();
+        case.output(
+            Custom { name: "reversed".into(), version: 1, attributes, outputs, row_inputs, code },
+            &[x],
+        );
+        case
+    };
+    let executors = &mut executors(if device().is_cpu() { Linker::Auto } else { Linker::Fast });
+    reversed("w0[i] = r0[299 - i];").check(executors);
+    let refusal = reversed("w0[i] = misspelt;").run(&mut executors[0]).err();
+    assert_eq!(refusal.is_some_and(|error| error.message.contains("misspelt")), !device().is_cpu());
+    Ok(())
+}
+
+#[test]
+fn masks_choose_among_wide_loads() -> Result<()> {
+    let case = with_gradients(&[&[700, 48]], Precision::Float32, |x| {
+        let third =
+            |part: usize| Expr::apply(Movement::part(1, part * 16..(part + 1) * 16), &[&x[0]]);
+        third(0)?.mul(third(1)?)?.sub(third(2)?)
+    })?;
     case.check(&mut executors(Linker::Fast));
     Ok(())
 }

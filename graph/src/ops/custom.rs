@@ -66,8 +66,17 @@ impl AsRef<[u8]> for Unfilled {
 pub type TypeRule<T> = Arc<dyn Fn(&[&TensorType], &Attributes) -> Result<Vec<T>> + Send + Sync>;
 pub type Portable = Arc<dyn Fn(&[&Array], &Attributes) -> Result<Vec<Array>> + Send + Sync>;
 pub type Native = Arc<dyn Fn(&[&Array], &mut [Unfilled], &Attributes) -> Result<()> + Send + Sync>;
+pub type KernelRule =
+    Arc<dyn Fn(&[&TensorType], &Attributes) -> Result<KernelSource> + Send + Sync>;
 pub type GradientRule =
     Arc<dyn Fn(&Backward<'_>, &Attributes) -> Result<Vec<Option<Expr>>> + Send + Sync>;
+
+/// A GPU kernel: C statements that run once for each `i` below `threads`.
+#[derive(Clone, Debug)]
+pub struct KernelSource {
+    pub body: String,
+    pub threads: usize,
+}
 
 /// All that a user says of an op. Its state follows its inputs, and its next state its outputs.
 #[derive(Clone)]
@@ -84,6 +93,8 @@ pub struct CustomDefinition {
     pub portable: Portable,
     /// The fast form on the CPU.
     pub native: Option<Native>,
+    /// The fast form on a GPU.
+    pub kernel: Option<KernelRule>,
     /// Each (output, input) that the fast form writes in place.
     pub destroys: Vec<(usize, usize)>,
     pub gradient: Option<GradientRule>,
@@ -157,6 +168,12 @@ impl Custom {
 
     pub fn has_native(&self) -> bool {
         self.definition().is_ok_and(|definition| definition.native.is_some())
+    }
+
+    /// Its GPU kernel for inputs of these types, if it brings one.
+    pub fn kernel_source(&self, inputs: &[&TensorType]) -> Result<Option<KernelSource>> {
+        let rule = self.definition().ok().and_then(|definition| definition.kernel.as_ref());
+        rule.map(|rule| guarded(|| rule(inputs, &self.attributes))).transpose()
     }
 
     /// Runs the fast form. What it overwrites is a copy, so no other reader can see that.

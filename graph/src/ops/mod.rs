@@ -20,7 +20,8 @@ use std::sync::Arc;
 pub use composite::Composite;
 pub use convolution::{Convolution, ConvolutionForm};
 pub use custom::{
-    Attribute, Attributes, Custom, CustomDefinition, Linked, Unfilled, custom_op_id, guarded,
+    Attribute, Attributes, Custom, CustomDefinition, KernelSource, Linked, Unfilled, custom_op_id,
+    guarded,
 };
 pub use elementwise::{BinaryOp, CompareOp, Elementwise, UnaryOp};
 pub use index::{Index, IndexLayout, Indexing};

@@ -22,6 +22,7 @@ fn double() -> Arc<CustomDefinition> {
             Ok(vec![Array::vector(inputs[0].elements::<f64>().iter().map(|x| 2.0 * x).collect())])
         }),
         native: None,
+        kernel: None,
         destroys: Vec::new(),
         gradient: Some(Arc::new(|node, _| Ok(vec![Some(node.gradients[0].mul(2.0)?)]))),
         row_inputs: vec![0],

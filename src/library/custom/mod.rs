@@ -101,6 +101,7 @@ impl CustomOp {
                     .collect())
             }),
             native: None,
+            kernel: None,
             destroys: Vec::new(),
             gradient: None,
             row_inputs: Vec::new(),
@@ -152,6 +153,26 @@ impl CustomOp {
             op.native = Some(Arc::new(move |inputs, outputs, attributes| {
                 let mut outputs: Vec<_> = outputs.iter_mut().map(Output).collect();
                 Ok(run(&arrays(inputs), &mut outputs, Attributes(attributes))?)
+            }));
+        })
+    }
+
+    /// Its fast form on CUDA and OpenCL, which must give the portable one's bits. From the inputs'
+    /// types, `rule` gives a number of threads, and C statements that run once for each `i` below
+    /// that. They see the inputs as `r0, r1, …` and the outputs as `w0, w1, …`; see docs/gpu.md.
+    ///
+    /// # Safety
+    /// The statements must stay within those tensors, change no input, and set each element of each
+    /// output from one thread.
+    #[allow(unsafe_code)]
+    pub unsafe fn gpu_kernel(
+        self,
+        rule: impl Fn(&[TensorType], Attributes<'_>) -> Result<(usize, String)> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|op| {
+            op.kernel = Some(Arc::new(move |inputs, attributes| {
+                let (threads, body) = rule(&types(inputs), Attributes(attributes))?;
+                Ok(ops::KernelSource { body, threads })
             }));
         })
     }

@@ -1,7 +1,7 @@
 //! A pass with no reduction.
 
 use super::{
-    Code, comes_in_fours, position,
+    Code, Mask, comes_in_fours, position,
     scalar::{formula, type_name},
 };
 use crate::{
@@ -36,9 +36,19 @@ impl Code<'_> {
         for (name, view) in tensors() {
             put!(self, "const pos {name}_at = {};", position(&view.axes, "first"));
         }
-        for (name, view) in reads.iter().filter(|read| is_packed(&read.1)) {
-            let ty = type_name(view.dtype);
-            put!(self, "const {ty}x4 {name}_pack = *(GLOBAL const {ty}x4*)({name} + {name}_at);");
+        for (index, term) in pass.terms.iter().enumerate() {
+            let Formula::Load(read) = term.formula else { continue };
+            if !is_packed(&reads[read].1) {
+                continue;
+            }
+            let ty = type_name(term.dtype);
+            let for_all_four = |mask: &Mask| inner(&reads[mask.read].1).1 == 0;
+            let guard =
+                self.mask_of(pass, index).filter(for_all_four).map_or(String::new(), |mask| {
+                    format!("if ({}r{1}[r{1}_at]) ", mask.negation, mask.read)
+                });
+            put!(self, "{ty}x4 r{read}_pack = {{0}};");
+            put!(self, "{guard}r{read}_pack = *(GLOBAL const {ty}x4*)(r{read} + r{read}_at);");
         }
         let packed_writes = || writes.iter().filter(|write| is_packed(&write.1));
         for (name, view) in packed_writes() {

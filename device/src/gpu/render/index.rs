@@ -43,24 +43,70 @@ impl Code<'_> {
         "gather"
     }
 
-    /// Each element of the table looks through the picks in order, which needs no atomics.
+    /// Declares the choice that an `entry` of the pieces' tables has `wanted`, and the `start` and the
+    /// `end` of the picks that may make it.
+    fn picks_of_entry(
+        &mut self,
+        IndexLayout { batch, choices, picks, .. }: IndexLayout,
+        piece: usize,
+    ) {
+        put!(
+            self,
+            "const idx base = entry / {choices} % {batch} * {picks}, limit = base + {picks};"
+        );
+        put!(self, "idx start = base + entry / {} * {piece};", batch * choices);
+        put!(self, "const idx end = start + {piece} < limit ? start + {piece} : limit;");
+        put!(self, "u64 wanted = entry % {choices};");
+    }
+
+    pub(super) fn link(
+        &mut self,
+        indexing: Indexing,
+        layout: IndexLayout,
+        piece: usize,
+    ) -> &'static str {
+        let (IndexLayout { batch, choices, picks, .. }, count) = (layout, self.writes[0].count());
+        let heads = count - batch * picks;
+        self.for_each(count);
+        put!(self, "const idx own = i - {heads};");
+        let of_own = format!("(own % {picks} / {piece} * {batch} + own / {picks}) * {choices}");
+        put!(self, "const idx entry = i < {heads} ? i : {of_own};");
+        self.picks_of_entry(layout, piece);
+        put!(self, "if (i >= {heads}) {{");
+        self.resolve(indexing, choices, "r0[own]");
+        self.line("start = own + 1, wanted = choice;");
+        self.line("}");
+        // Backwards, with no early exit, so that the loads overlap.
+        self.line("pos found = -1;");
+        self.line("UNROLL(8) for (idx after = end; after > start; after--) {");
+        self.resolve(indexing, choices, "r0[after - 1]");
+        self.line("if (choice == wanted) found = after - 1;");
+        self.line("}");
+        self.line("w0[i] = found;");
+        "link_picks"
+    }
+
+    /// Each element of the table adds its own picks in order, which needs no atomics.
     pub(super) fn scatter_add(
         &mut self,
         indexing: Indexing,
         layout: IndexLayout,
         piece: usize,
     ) -> &'static str {
-        let IndexLayout { batch, choices, picks, item } = layout;
-        let ((width, run), dtype) = (self.runs_of(item), self.writes[0].dtype);
-        let runs = item / width;
+        let ((width, run), dtype) = (self.runs_of(layout.item), self.writes[0].dtype);
+        let runs = layout.item / width;
         self.for_each(self.writes[0].count() / width);
-        put!(self, "const idx entry = i / {runs}, base = entry / {choices} % {batch} * {picks};");
-        put!(self, "const idx start = entry / {} * {piece};", batch * choices);
-        put!(self, "const idx end = start + {piece} < {picks} ? start + {piece} : {picks};");
+        put!(self, "const idx entry = i / {runs};");
         put!(self, "{run} sum = {{0}};");
-        self.line("UNROLL(8) for (idx pick = base + start; pick < base + end; pick++) {");
-        self.resolve(indexing, choices, "r1[pick]");
-        put!(self, "if (choice != entry % {choices}) continue;");
+        if self.reads.len() > 2 {
+            let heads = self.writes[0].count() / layout.item;
+            put!(self, "for (pos pick = r2[entry]; pick >= 0; pick = r2[{heads} + pick]) {{");
+        } else {
+            self.picks_of_entry(layout, piece);
+            self.line("UNROLL(8) for (idx pick = start; pick < end; pick++) {");
+            self.resolve(indexing, layout.choices, "r1[pick]");
+            self.line("if (choice != wanted) continue;");
+        }
         put!(self, "const {run} term = ((GLOBAL const {run}*)r0)[pick * {runs} + i % {runs}];");
         for at in 0..width {
             let part = if width == 1 { String::new() } else { format!(".at[{at}]") };

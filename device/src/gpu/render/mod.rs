@@ -18,10 +18,10 @@ mod scalar;
 mod source;
 mod window;
 
-use croton_graph::{Result, ensure, error};
+use croton_graph::{Result, ensure, error, ops::KernelSource};
 use scalar::type_name;
 
-use super::kernel::{GpuKernel, Pass, Product};
+use super::kernel::{Formula, GpuKernel, Pass, Product};
 use crate::{
     device::Launch,
     kernel::Kernel,
@@ -82,6 +82,10 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Source> {
             code.scatter_add(indexing, layout, piece)
         }
         &Kernel::Gpu(GpuKernel::Screen { indexing, choices }) => code.screen(indexing, choices),
+        &Kernel::Gpu(GpuKernel::Link { indexing, layout, piece }) => {
+            code.link(indexing, layout, piece)
+        }
+        Kernel::Gpu(GpuKernel::Custom(source)) => code.custom(source),
         &Kernel::Gather { indexing, layout } => code.gather(indexing, layout),
         &Kernel::Scan(scan) => code.scan(scan),
         Kernel::Pooling(op) => code.pooling(op),
@@ -90,6 +94,12 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Source> {
         other => return Err(error!(Unsupported, "a GPU has no kernel for {other:?}")),
     };
     code.finish(label)
+}
+
+struct Mask {
+    term: usize,
+    read: usize,
+    negation: &'static str,
 }
 
 /// A kernel's body. Its tensors are `r0, r1, …` and `w0, w1, …`. An `idx` counts elements, and a
@@ -115,10 +125,24 @@ impl Code<'_> {
 
     /// Starts a kernel that runs once for each `i` below `count`.
     fn for_each(&mut self, count: usize) {
-        let threads = count.next_multiple_of(32).min(THREADS);
-        self.grid = [count.div_ceil(threads), threads];
+        let threads = count.clamp(1, THREADS).next_multiple_of(32);
+        self.grid = [count.div_ceil(threads).max(1), threads];
         put!(self, "const idx i = (idx)BLOCK * {threads} + THREAD;");
         put!(self, "if (i >= {count}) return;");
+    }
+
+    fn custom(&mut self, KernelSource { body, threads }: &KernelSource) -> &'static str {
+        self.for_each(*threads);
+        self.body += &format!("{{\n{body}\n}}\n");
+        "custom"
+    }
+
+    /// For a load that a mask may make needless, that mask. Half of a causal attention's scores are never fetched.
+    fn mask_of(&self, pass: &Pass, load: usize) -> Option<Mask> {
+        let (condition, arm) = pass.guards()[load].filter(|guard| guard.0 < load)?;
+        let Formula::Load(read) = pass.terms[condition].formula else { return None };
+        let is_small = self.reads[read].distinct() < pass.count / 2;
+        is_small.then_some(Mask { term: condition, read, negation: if arm { "" } else { "!" } })
     }
 
     fn finish(self, label: &str) -> Result<Source> {

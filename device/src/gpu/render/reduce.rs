@@ -158,7 +158,13 @@ impl Code<'_> {
                 format!("r{read}[{}]", position(&self.reads[read].axes, "o"))
             }
             (Formula::Load(read), Level::Element) => {
-                format!("r{read}[{}]", element_position(&self.reads[read], geometry))
+                let load = format!("r{read}[{}]", element_position(&self.reads[read], geometry));
+                match self.mask_of(stages.pass, index).filter(|_| term.dtype.is_float()) {
+                    Some(mask) => {
+                        format!("{}{} ? {load} : 0", mask.negation, stages.name(mask.term))
+                    }
+                    None => load,
+                }
             }
             _ => formula(&stages.pass.terms, index, |operand| stages.name(operand)),
         };

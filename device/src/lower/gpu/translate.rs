@@ -22,6 +22,8 @@ const MAX_VERDICTS: usize = 256;
 /// A scatter-add is cut into pieces of at least this many picks, within this many elements in all.
 const LEAST_PICKS: usize = 256;
 const SCATTERED_ELEMENTS: usize = 1 << 22;
+/// With so many picks and elements in an item, the picks are searched once for all those elements.
+const LEAST_LINKED: usize = 16;
 /// So many pieces are summed by elementwise adds, which fuse with whatever reads the sum.
 const ADDED_ELEMENTWISE: usize = 8;
 
@@ -202,13 +204,21 @@ impl Lowering<'_> {
         &mut self,
         indexing: Indexing,
         layout: IndexLayout,
-        reads: Vec<View>,
+        mut reads: Vec<View>,
         table: &View,
         items: &mut Vec<Item>,
     ) {
         let pieces = (layout.picks / LEAST_PICKS).min(SCATTERED_ELEMENTS / table.count()).max(1);
         let piece = layout.picks.div_ceil(pieces).max(1);
+        let pieces = layout.picks.div_ceil(piece).max(1);
+        if layout.item >= LEAST_LINKED && piece >= LEAST_LINKED {
+            let links = (pieces * layout.choices + layout.picks) * layout.batch;
+            let links = self.temporary(DType::Int64, &[links]);
+            let link = GpuKernel::Link { indexing, layout, piece };
+            items.push(Item::kernel(link, vec![reads[1].clone()], vec![links.clone()]));
+            reads.push(links);
+        }
         let kernel = GpuKernel::ScatterAdd { indexing, layout, piece };
-        self.in_pieces((kernel, reads), layout.picks.div_ceil(piece).max(1), table, items);
+        self.in_pieces((kernel, reads), pieces, table, items);
     }
 }
