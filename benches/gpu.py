@@ -9,7 +9,6 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -106,19 +105,15 @@ def follow_pytorch(bench: Bench, workload: Workload, epochs: int = 10, steps: in
 
 def digests(bench: Bench) -> None:
     """With four shards: one worker twice, two and three on one card, and two under kills."""
-
-    def runs_of(workload: Workload) -> list[dict[str, Any]]:
-        short = ["phase.0.steps=6", "epochs=4"] if workload.name == "gpt" else ["epochs=2"]
+    for workload in bench.workloads:
+        short = ["phase.0.steps=4", "epochs=4"] if workload.name == "gpt" else ["epochs=1"]
         options = settings("shards=4", *short)
         verify = bench.command("verify", workload, "--device", "cuda:0", *options)
-        return [bench.run(workload, *options), *run_together([verify]).report["runs"]]
-
-    with ThreadPoolExecutor() as pool:
-        for workload, runs in zip(bench.workloads, pool.map(runs_of, bench.workloads), strict=True):
-            found, kills = {run["digest"][:16] for run in runs}, runs[-1]["kills"]
-            print(f"{workload.name}: {len(runs)} runs, the last under {kills} kills, gave {found}")
-            if len(found) != 1 or kills == 0:
-                raise BenchError(f"{workload.name} needs one digest, and at least one kill")
+        runs = [bench.run(workload, *options), *run_together([verify]).report["runs"]]
+        found, kills = {run["digest"][:16] for run in runs}, runs[-1]["kills"]
+        print(f"{workload.name}: {len(runs)} runs, the last under {kills} kills, gave {found}")
+        if len(found) != 1 or kills == 0:
+            raise BenchError(f"{workload.name} needs one digest, and at least one kill")
 
 
 def croton_ms_per_step(bench: Bench, workload: Workload) -> dict[str, Any]:

@@ -9,16 +9,15 @@ use std::{
 use croton_data::Order;
 use croton_device::Executor;
 use croton_graph::{
-    Array, Element, Error, ErrorKind, Result,
+    Array, Error, ErrorKind, Result,
     accumulator::{Forest, Statistic, Subtree},
     ensure, error,
     job::{Job, Phase, Role},
     plan::{Plan, Seat},
     registry::Registry,
-    with_element,
 };
 use croton_proto::{
-    Need, Outbox, Report, Slice, Span, SpanEnded, SpanFailed, SpanResult, Submission,
+    Need, Outbox, Report, Span, SpanEnded, SpanFailed, SpanResult, Submission,
     calls::{Errand, Returned},
 };
 use tokio::sync::mpsc;
@@ -28,7 +27,7 @@ use crate::{
     errands::Errands,
     peers::Peers,
     step::{Batch, Columns, Started, Step},
-    variables::Variables,
+    variables::{Snapshot, Variables},
 };
 
 /// Steps that a GPU is given beyond the one whose outputs are awaited, so that it never runs dry.
@@ -124,14 +123,7 @@ impl Engine {
             .filter(|_| span.versions.len() == job.variables.len() && span.rank < span.peers.len());
         let phase = phase.ok_or_else(|| error!(Value, "the span does not fit its job"))?;
         let seat = Seat { rank: span.rank, workers: span.peers.len() };
-        if let Some(gpu) = &job.gpu {
-            let own = self.executor.describe().detail;
-            ensure!(
-                own == *gpu,
-                Value,
-                "the job runs on {gpu}, but a worker has {own}; stop that worker"
-            );
-        }
+        check_device(&self.executor, &job)?;
 
         loaded.steps.retain(|key, _| key.0 != span.phase || key.1 == seat);
         if let Entry::Vacant(entry) = loaded.plans.entry(span.phase) {
@@ -162,15 +154,15 @@ impl Engine {
             loaded.variables.set_version(variable, Some(span.next_version));
             copies.push(loaded.variables.snapshot(&mut self.executor, &job, variable, seat)?);
         }
-        let slices = copies.into_iter().map(|finish| finish()).collect::<Result<Vec<_>>>()?;
+        let snapshots = copies.into_iter().map(|finish| finish()).collect::<Result<Vec<_>>>()?;
         // No loss follows a pass's last update. Testing there alone keeps the verdict free of timing.
         if span.batches.end == phase.batches && phase.roles.contains(&Role::Loss) {
-            check_for_nan(&job, phase, span, &slices)?;
+            check_for_nan(&job, phase, span, &snapshots)?;
         }
         Ok(SpanResult {
             fence,
             span: span.id,
-            slices,
+            slices: snapshots.into_iter().map(|snapshot| snapshot.slice).collect(),
             written: harvest.written()?,
             subtrees: harvest.forest.into_subtrees(),
             rows: harvest.rows_read,
@@ -249,8 +241,22 @@ impl Engine {
     }
 }
 
-fn check_for_nan(job: &Job, phase: &Phase, span: &Span, slices: &[Slice]) -> Result<()> {
-    let Some(slice) = slices.iter().find(|slice| has_nan(&slice.elements)) else { return Ok(()) };
+/// Another device would give other bits.
+fn check_device(executor: &Executor, job: &Job) -> Result<()> {
+    let own = (!executor.device().is_cpu()).then(|| executor.describe().detail);
+    let [wanted, found] = [&job.gpu, &own].map(|gpu| gpu.as_deref().unwrap_or("the CPU"));
+    ensure!(
+        own == job.gpu,
+        Value,
+        "the job runs on {wanted}, but a worker on {found}; give the job and all workers one device"
+    );
+    Ok(())
+}
+
+fn check_for_nan(job: &Job, phase: &Phase, span: &Span, snapshots: &[Snapshot]) -> Result<()> {
+    let Some(Snapshot { slice, .. }) = snapshots.iter().find(|own| own.has_nan) else {
+        return Ok(());
+    };
     let (name, step) =
         (&job.variables[slice.variable].name, span.step + span.batches.len() as u64 - 1);
     Err(error!(
@@ -259,10 +265,6 @@ fn check_for_nan(job: &Job, phase: &Phase, span: &Span, slices: &[Slice]) -> Res
         phase.name,
         span.epoch
     ))
-}
-
-fn has_nan(array: &Array) -> bool {
-    with_element!(array.dtype(), T => array.elements::<T>().iter().fold(false, |found, x| found | Element::is_nan(*x)))
 }
 
 /// What a span's batches give, other than variables.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use croton_device::{Buffer, Executor};
-use croton_graph::{Array, Result, ensure, error, job::Job, plan::Seat};
+use croton_graph::{Array, Element, Result, ensure, error, job::Job, plan::Seat, with_element};
 use croton_proto::{Slice, Wanted};
 
 struct Copy {
@@ -12,6 +12,15 @@ struct Copy {
     elements: Range<usize>,
     bytes: usize,
     buffer: Buffer,
+}
+
+pub struct Snapshot {
+    pub slice: Slice,
+    pub has_nan: bool,
+}
+
+fn has_nan(array: &Array) -> bool {
+    with_element!(array.dtype(), T => array.elements::<T>().iter().fold(false, |found, x| found | Element::is_nan(*x)))
 }
 
 pub struct Variables(Vec<Option<Copy>>);
@@ -83,7 +92,7 @@ impl Variables {
         job: &Job,
         variable: usize,
         seat: Seat,
-    ) -> Result<impl FnOnce() -> Result<Slice> + Send + use<>> {
+    ) -> Result<impl FnOnce() -> Result<Snapshot> + Send + use<>> {
         let ty = job.variables[variable].ty();
         let copy = self.0[variable]
             .as_ref()
@@ -94,7 +103,9 @@ impl Variables {
         let dtype = ty.dtype;
         Ok(move || {
             let elements = Array::from_bytes(dtype, [own.len()], reading.wait()?)?;
-            Ok(Slice { variable, start: own.start, elements: elements.with_canonical_nans() })
+            let has_nan = has_nan(&elements);
+            let elements = if has_nan { elements.with_canonical_nans() } else { elements };
+            Ok(Snapshot { slice: Slice { variable, start: own.start, elements }, has_nan })
         })
     }
 

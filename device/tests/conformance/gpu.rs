@@ -16,6 +16,7 @@ use croton_graph::{
 
 use crate::{
     case::{Case, device, executors, lengths},
+    ops::all_elementwise,
     random::Random,
 };
 
@@ -44,6 +45,15 @@ fn check_kernels(case: &Case, on_a_gpu: usize) {
     case.check(executors);
     let kernels = executors[0].compile(&case.graph(), &[]).unwrap().kernel_count();
     assert!(device().is_cpu() || kernels == on_a_gpu, "{kernels} kernels for\n{}", case.graph());
+}
+
+#[test]
+fn every_elementwise_op_on_each_kind_of_number() {
+    for dtype in [DType::Float32, DType::Int8, DType::UInt64, DType::Bool] {
+        let mut case = Case::default();
+        all_elementwise(&mut case, &mut Random::new(7), dtype, &[1100]);
+        case.check(&mut executors(Linker::Fast));
+    }
 }
 
 #[test]

@@ -28,36 +28,34 @@ fn for_each_dtype(rounds: u64, build: impl Fn(&mut Case, &mut Random, DType)) {
     }
 }
 
+pub fn all_elementwise(case: &mut Case, random: &mut Random, dtype: DType, shape: &[usize]) {
+    let [a, b] = [(); 2].map(|()| case.input(random.awkward_array(dtype, shape)));
+    let condition = case.input(random.array(DType::Bool, shape));
+    UnaryOp::ALL.iter().for_each(|&op| case.output_if_defined(Elementwise::Unary(op), &[a]));
+    BinaryOp::ALL.iter().for_each(|&op| case.output_if_defined(Elementwise::Binary(op), &[a, b]));
+    CompareOp::ALL.iter().for_each(|&op| case.output_if_defined(Elementwise::Compare(op), &[a, b]));
+    let uniform = case.full(random.awkward_array(dtype, &[]), shape);
+    for &op in BinaryOp::ALL {
+        for operands in [[a, uniform], [uniform, a], [uniform; 2]] {
+            case.output_if_defined(Elementwise::Binary(op), &operands);
+        }
+    }
+    case.output(Elementwise::Select, &[condition, a, b]);
+    case.output(Elementwise::StopGradient, &[a]);
+    for to in DType::ALL
+        .into_iter()
+        .filter(|to| to.kind() < Kind::Complex || dtype.kind() == Kind::Complex)
+    {
+        case.output(Elementwise::Cast(to), &[a]);
+    }
+}
+
 #[test]
 fn elementwise() {
     for_each_dtype(4, |case, random, dtype| {
         let shape = random.pick(&[vec![], vec![0, 3], vec![1500], vec![37, 29], vec![3, 1, 700]]);
         for shape in [shape, vec![1100]] {
-            let [a, b] = [(); 2].map(|()| case.input(random.awkward_array(dtype, &shape)));
-            let condition = case.input(random.array(DType::Bool, &shape));
-            UnaryOp::ALL
-                .iter()
-                .for_each(|&op| case.output_if_defined(Elementwise::Unary(op), &[a]));
-            BinaryOp::ALL
-                .iter()
-                .for_each(|&op| case.output_if_defined(Elementwise::Binary(op), &[a, b]));
-            CompareOp::ALL
-                .iter()
-                .for_each(|&op| case.output_if_defined(Elementwise::Compare(op), &[a, b]));
-            let uniform = case.full(random.awkward_array(dtype, &[]), &shape);
-            for &op in BinaryOp::ALL {
-                for operands in [[a, uniform], [uniform, a], [uniform; 2]] {
-                    case.output_if_defined(Elementwise::Binary(op), &operands);
-                }
-            }
-            case.output(Elementwise::Select, &[condition, a, b]);
-            case.output(Elementwise::StopGradient, &[a]);
-            for to in DType::ALL
-                .into_iter()
-                .filter(|to| to.kind() < Kind::Complex || dtype.kind() == Kind::Complex)
-            {
-                case.output(Elementwise::Cast(to), &[a]);
-            }
+            all_elementwise(case, random, dtype, &shape);
         }
     });
 }

@@ -18,7 +18,7 @@ use cudarc::{
 
 use super::{
     cache::Cache,
-    context::{Context, made, missing},
+    context::{Context, check, made, missing},
 };
 use crate::gpu::render::{Dialect, Source};
 
@@ -132,7 +132,7 @@ impl Compiler {
 pub struct Function {
     context: Arc<Context>,
     module: driver::CUmodule,
-    pub raw: driver::CUfunction,
+    raw: driver::CUfunction,
 }
 
 // SAFETY: any thread may use a module, which never changes.
@@ -156,6 +156,25 @@ impl Function {
                 made(function.raw, |raw| driver::cuModuleGetFunction(raw, module, name.as_ptr()))?;
             Ok(function)
         }
+    }
+
+    /// # Safety
+    /// The kernel must take these arguments, and may use all that they point to. The context must be
+    /// this thread's.
+    pub unsafe fn launch(
+        &self,
+        blocks: u32,
+        threads: u32,
+        arguments: &mut [u64],
+        stream: driver::CUstream,
+    ) -> Result<()> {
+        let mut pointers =
+            Vec::from_iter(arguments.iter_mut().map(|own| ptr::from_mut(own).cast()));
+        let (pointers, none) = (pointers.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: the caller's promise.
+        check(unsafe {
+            driver::cuLaunchKernel(self.raw, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, none)
+        })
     }
 }
 

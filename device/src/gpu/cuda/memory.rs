@@ -11,12 +11,21 @@ use bytes::Bytes;
 use croton_graph::Result;
 use cudarc::driver::sys::{self, CUresult};
 
-use super::context::{Context, check, made};
-use crate::device::{DeviceBuffer, Reading, host_bytes};
+use super::{
+    compiler::{Compiler, Function},
+    context::{Context, check, made},
+};
+use crate::{
+    device::{DeviceBuffer, Reading, host_bytes},
+    gpu::render::Source,
+};
 
 /// Larger copies go through ordinary memory, and the host waits for them.
 const LARGEST_PINNED: usize = 256 << 20;
 const SMALLEST_PINNED: usize = 4096;
+/// Up to this size, a kernel copies straight from or to pinned memory. A copy engine is slower to
+/// hand over to the next kernel.
+const LARGEST_BY_KERNEL: usize = 16 << 10;
 /// Idle pinned memory beyond this is given back.
 const MOST_IDLE: usize = 1 << 30;
 
@@ -122,8 +131,11 @@ struct Shelves {
     bytes: usize,
 }
 
-#[derive(Clone, Default)]
-pub struct Staging(Arc<Mutex<Shelves>>);
+#[derive(Clone)]
+pub struct Staging {
+    shelves: Arc<Mutex<Shelves>>,
+    copier: Arc<Function>,
+}
 
 /// The first `len` bytes of a block, which goes back to its shelf when this is dropped.
 struct Loan {
@@ -157,8 +169,39 @@ impl Drop for Loan {
 }
 
 impl Staging {
+    pub fn new(context: &Arc<Context>, compiler: &Compiler) -> Result<Self> {
+        let text = "KERNEL(256) copy(u8* to, const u8* from, u64 count) {
+            const u64 i = BLOCK * 256 + THREAD;
+            if (i < count) to[i] = from[i];
+        }";
+        let source = Source { name: "copy".into(), text: text.into(), blocks: 1, threads: 256 };
+        let binary = compiler.compile_all(&[&source], 1)?.remove(0);
+        // SAFETY: the compiler made the binary.
+        let copier = unsafe { Function::load(context, &binary, &source.name) }?;
+        Ok(Self { shelves: Arc::default(), copier: Arc::new(copier) })
+    }
+
+    /// Queues a copy. Host and GPU share one space of addresses, so those say which way it goes.
+    ///
+    /// # Safety
+    /// Both must hold `len` bytes until it ends, and a small one's host memory must be pinned.
+    unsafe fn copy(&self, context: &Context, to: u64, from: u64, len: usize) -> Result<()> {
+        context.enter()?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match len {
+                0 => Ok(()),
+                1..=LARGEST_BY_KERNEL => {
+                    let blocks = len.div_ceil(256) as u32;
+                    self.copier.launch(blocks, 256, &mut [to, from, len as u64], context.stream)
+                }
+                _ => check(sys::cuMemcpyAsync(to, from, len, context.stream)),
+            }
+        }
+    }
+
     fn shelves(&self) -> MutexGuard<'_, Shelves> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// No copy uses the block.
@@ -183,11 +226,8 @@ impl Staging {
         let (context, to, len) = (&memory.context, memory.address_of(&bytes), bytes.len());
         let mut send = |from: &mut [u8]| {
             fill(from)?;
-            context.enter()?;
             // SAFETY: both ranges hold `len` bytes, and the callers below keep `from` for the copy.
-            check(unsafe {
-                sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), len, context.stream)
-            })
+            unsafe { self.copy(context, to, from.as_ptr() as u64, len) }
         };
         if len > LARGEST_PINNED {
             let mut data = host_bytes(len)?;
@@ -205,16 +245,14 @@ impl Staging {
         let (context, from, len) = (&memory.context, memory.address_of(&bytes), bytes.len());
         context.enter()?;
         // SAFETY: both ranges hold `len` bytes, and the callers below keep `to` for the copy.
-        let fetch = |to: *mut u8| unsafe {
-            sys::cuMemcpyDtoHAsync_v2(to.cast(), from, len, context.stream)
-        };
+        let fetch = |to: *mut u8| unsafe { self.copy(context, to as u64, from, len) };
         if len > LARGEST_PINNED {
             let mut data = host_bytes(len)?;
-            check(fetch(data.as_mut_ptr())).and(context.finish())?;
+            fetch(data.as_mut_ptr()).and(context.finish())?;
             return Ok(Reading::ready(data.into()));
         }
         let loan = self.borrow(context, len)?;
-        check(fetch(loan.block().start))?;
+        fetch(loan.block().start)?;
         loan.block().mark()?;
         Ok(Reading::new(move || loan.block().wait().map(|()| Bytes::from_owner(loan))))
     }

@@ -61,10 +61,11 @@ impl Cuda {
     pub fn new(index: usize, compiling_threads: usize) -> Result<Self> {
         let (description, card) = (describe(index)?, Card::new(index)?);
         let context = Arc::new(Context::new(&card)?);
+        let compiler = Compiler::new(card.architecture)?;
         Ok(Self {
             description,
-            staging: Staging::default(),
-            compiler: Compiler::new(card.architecture)?,
+            staging: Staging::new(&context, &compiler)?,
+            compiler,
             compiling_threads,
             library: Library::new(),
             blas: Arc::new(Handle::new(&context)?),

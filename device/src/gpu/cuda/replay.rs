@@ -1,6 +1,6 @@
 //! Runs of kernels, replayed as CUDA graphs in which only true dependencies order them.
 
-use std::{ffi::c_void, ops::Range, ptr, slice, sync::Arc};
+use std::{ops::Range, ptr, slice, sync::Arc};
 
 use croton_graph::Result;
 use cudarc::driver::sys::{self, CUdeviceptr, CUgraphNode, CUstream};
@@ -33,29 +33,13 @@ impl Call {
         let views = self.reads.iter().chain(&self.writes);
         let mut addresses =
             Vec::from_iter(views.map(|view| bases[view.buffer] + view.offset as u64));
-        match self.callee {
-            // SAFETY: the caller's promise.
-            Callee::Library(ref product) => unsafe { product.launch(&addresses, stream) },
-            Callee::Own { ref function, blocks, threads } => {
-                let pointers = addresses.iter_mut().map(|address| ptr::from_mut(address).cast());
-                let mut arguments: Vec<*mut c_void> = pointers.collect();
-                let (arguments, none) = (arguments.as_mut_ptr(), ptr::null_mut());
-                // SAFETY: the kernel takes these addresses, and stays within their views.
-                check(unsafe {
-                    sys::cuLaunchKernel(
-                        function.raw,
-                        blocks,
-                        1,
-                        1,
-                        threads,
-                        1,
-                        1,
-                        0,
-                        stream,
-                        arguments,
-                        none,
-                    )
-                })
+        // SAFETY: the caller's promise. A kernel takes these addresses, and stays within their views.
+        unsafe {
+            match &self.callee {
+                Callee::Library(product) => product.launch(&addresses, stream),
+                Callee::Own { function, blocks, threads } => {
+                    function.launch(*blocks, *threads, &mut addresses, stream)
+                }
             }
         }
     }

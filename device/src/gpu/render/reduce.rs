@@ -3,14 +3,17 @@
 //! A thread takes one lane of one chain. It loops over its elements once for each stage: a stage
 //! ends with reductions whose results the next may use. Values that outlive a stage stay in registers.
 
-use croton_graph::{DType, ops::ReduceOp};
+use croton_graph::{
+    DType,
+    ops::{BinaryOp, Elementwise, ReduceOp, UnaryOp},
+};
 
 use super::{
     Code, Dialect, position,
     scalar::{binary, formula, identity, type_name},
 };
 use crate::{
-    gpu::kernel::{Formula, Geometry, Level, Pass, Teams},
+    gpu::kernel::{Formula, Geometry, Level, Pass, Teams, Term},
     view::View,
 };
 
@@ -21,13 +24,17 @@ const UNROLLED_TERMS: usize = 256;
 struct Stages<'a> {
     pass: &'a Pass,
     of_term: Vec<usize>,
-    /// Whether a later stage uses the term.
+    /// Whether the term is an array, since a later loop uses it.
     is_kept: Vec<bool>,
+    /// The steps that a loop takes at once: all of them, if a value outlives its stage.
+    unrolled: usize,
+    /// Whether loads have a loop of their own. A division may branch, and no load is moved past that.
+    loads_first: bool,
 }
 
 impl<'a> Stages<'a> {
     /// Results come as early as they can. Elements come as late, which saves registers.
-    fn new(pass: &'a Pass) -> Self {
+    fn new(pass: &'a Pass, geometry: &Geometry) -> Self {
         let terms = &pass.terms;
         let mut earliest: Vec<usize> = Vec::new();
         for term in terms {
@@ -44,9 +51,20 @@ impl<'a> Stages<'a> {
             let stage = of_term[index] - usize::from(matches!(term.formula, Formula::Reduce(_)));
             term.operands.iter().for_each(|&operand| uses[operand].push(stage));
         }
-        let outlives = |index: usize| uses[index].iter().any(|&stage| stage > of_term[index]);
-        let is_kept = (0..terms.len()).map(|i| terms[i].level == Level::Element && outlives(i));
-        Self { pass, is_kept: is_kept.collect(), of_term }
+        let outlives = |index: usize| {
+            terms[index].level == Level::Element
+                && uses[index].iter().any(|&stage| stage > of_term[index])
+        };
+        let steps = geometry.teams().steps;
+        let affordable = (UNROLLED_TERMS / terms.len()).next_power_of_two().max(16);
+        let unrolled = match geometry.finishes || (0..terms.len()).any(outlives) {
+            true => steps,
+            false => (1..=affordable).rfind(|&part| steps.is_multiple_of(part)).unwrap_or(1),
+        };
+        let loads_first = terms.iter().any(|term| term.level == Level::Element && may_branch(term));
+        let is_kept = (0..terms.len())
+            .map(|index| outlives(index) || loads_first && is_element_load(&terms[index]));
+        Self { pass, is_kept: is_kept.collect(), of_term, unrolled, loads_first }
     }
 
     fn terms(&self, stage: usize, level: Level) -> impl Iterator<Item = usize> {
@@ -65,8 +83,23 @@ impl<'a> Stages<'a> {
     }
 
     fn name(&self, term: usize) -> String {
-        if self.is_kept[term] { format!("v{term}[j]") } else { format!("v{term}") }
+        if self.is_kept[term] { format!("v{term}[e]") } else { format!("v{term}") }
     }
+}
+
+fn is_element_load(term: &Term) -> bool {
+    term.level == Level::Element && matches!(term.formula, Formula::Load(_))
+}
+
+fn may_branch(term: &Term) -> bool {
+    use {BinaryOp::*, UnaryOp::*};
+    matches!(
+        term.formula,
+        Formula::Apply(
+            Elementwise::Unary(Sqrt | Log | Log1p | Expm1 | Tanh | Sin | Cos | Erf)
+                | Elementwise::Binary(Div | FloorDiv | Mod | Pow)
+        )
+    )
 }
 
 /// Combines neighbours, then neighbouring pairs, and so on. There are a power of two of them.
@@ -91,7 +124,8 @@ fn element_position(view: &View, Geometry { kept, reduced, .. }: &Geometry) -> S
 
 impl Code<'_> {
     pub(super) fn reduce(&mut self, pass: &Pass, geometry: &Geometry) -> &'static str {
-        let (results, lanes, stages) = (geometry.results(), geometry.lanes, Stages::new(pass));
+        let (results, lanes, stages) =
+            (geometry.results(), geometry.lanes, Stages::new(pass, geometry));
         let Teams { steps, chains, width, groups } = geometry.teams();
         let (threads, rows) = (lanes * chains * width, results.div_ceil(width));
         (self.grid, self.longest) = ([groups * rows, threads], pass.count);
@@ -105,7 +139,7 @@ impl Code<'_> {
                     put!(self, "SHARED {ty} lanes{index}[{threads}];");
                 }
             } else if stages.is_kept[index] {
-                put!(self, "{ty} v{index}[{steps}];");
+                put!(self, "{ty} v{index}[{}];", stages.unrolled);
             }
         }
         put!(self, "const idx t = THREAD, group = (idx)BLOCK / {rows}, lane = t % {lanes};");
@@ -169,7 +203,7 @@ impl Code<'_> {
             _ => formula(&stages.pass.terms, index, |operand| stages.name(operand)),
         };
         match stages.is_kept[index] {
-            true => put!(self, "v{index}[j] = {value};"),
+            true => put!(self, "v{index}[e] = {value};"),
             false => put!(self, "const {} v{index} = {value};", type_name(term.dtype)),
         }
     }
@@ -182,8 +216,7 @@ impl Code<'_> {
         if stores.is_empty() && reductions.is_empty() {
             return;
         }
-        let (Teams { steps, chains, groups, .. }, lanes) = (geometry.teams(), geometry.lanes);
-        let length = geometry.length();
+        let (steps, unrolled) = (geometry.teams().steps, stages.unrolled);
         for &(term, op) in &reductions {
             let (dtype, ty) = (pass.terms[term].dtype, type_name(pass.terms[term].dtype));
             put!(self, "{ty} v{term} = {};", identity(op, dtype));
@@ -191,17 +224,16 @@ impl Code<'_> {
                 put!(self, "{ty} leaves{term}[{steps}];");
             }
         }
-        let has_arrays = geometry.finishes || stages.is_kept.contains(&true);
-        let affordable = (UNROLLED_TERMS / pass.terms.len()).next_power_of_two().max(4);
-        let unrolled = if has_arrays { steps } else { steps.min(affordable) };
-        put!(self, "UNROLL({unrolled}) for (idx j = 0; j < {steps}; j++) {{");
-        // Loads past the end repeat the last element, since a branch would keep them from overlapping.
-        match groups * chains * lanes * steps == length {
-            true => self.line("const bool inside = true;"),
-            false => put!(self, "const bool inside = first + j * {lanes} < {length};"),
+        let (early, late): (Vec<_>, Vec<_>) = (stages.terms(stage, Level::Element))
+            .partition(|&term| stages.loads_first && is_element_load(&pass.terms[term]));
+        put!(self, "UNROLL(1) for (idx done = 0; done < {steps}; done += {unrolled}) {{");
+        if !early.is_empty() {
+            self.over_steps(unrolled, geometry);
+            early.into_iter().for_each(|term| self.define(stages, term, geometry));
+            self.line("}");
         }
-        put!(self, "const idx r = inside ? first + j * {lanes} : {};", length - 1);
-        stages.terms(stage, Level::Element).for_each(|term| self.define(stages, term, geometry));
+        self.over_steps(unrolled, geometry);
+        late.into_iter().for_each(|term| self.define(stages, term, geometry));
         for (write, &(term, _)) in stores {
             let at = element_position(&self.writes[write], geometry);
             put!(self, "if (live && inside) w{write}[{at}] = {};", stages.name(term));
@@ -211,11 +243,26 @@ impl Code<'_> {
             let element = stages.name(pass.terms[term].operands[0]);
             let chained = binary(op.binary(), dtype, &total, &element);
             match geometry.finishes {
-                true => put!(self, "leaves{term}[j] = inside ? {element} : {total};"),
+                true => put!(self, "leaves{term}[e] = inside ? {element} : {total};"),
                 false => put!(self, "{total} = inside ? {chained} : {total};"),
             }
         }
         self.line("}");
+        self.line("}");
+    }
+
+    /// Opens a loop over a thread's next elements, each `r`. One past the end repeats the last, since
+    /// a branch would keep the loads from overlapping.
+    fn over_steps(&mut self, count: usize, geometry: &Geometry) {
+        let (Teams { steps, chains, groups, .. }, lanes) = (geometry.teams(), geometry.lanes);
+        let length = geometry.length();
+        self.unrolled("e", count);
+        put!(self, "const idx next = first + (done + e) * {lanes};");
+        match groups * chains * lanes * steps == length {
+            true => self.line("const bool inside = true;"),
+            false => put!(self, "const bool inside = next < {length};"),
+        }
+        put!(self, "const idx r = inside ? next : {};", length - 1);
     }
 
     /// Gives every thread of a result the total of its block.

@@ -94,7 +94,7 @@ impl Merger<'_> {
         for view in &draft.reads {
             let holder = self.holders[view.buffer];
             makers.extend(self.writers[holder].range(..place).next_back());
-            if view.distinct() == draft.pass.count {
+            if view.distinct() * 4 >= draft.pass.count {
                 let shares =
                     |&other: &usize| self.pass(other).is_some_and(|o| o.reads.contains(view));
                 let latest = self.readers[holder].range(..place).rev().take(NEIGHBOURS);

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A product with fewer blocks is cut along `k`, into pieces of at least so many terms.
-const ENOUGH_BLOCKS: usize = 512;
+const ENOUGH_BLOCKS: usize = 768;
 const LEAST_TERMS: usize = 64;
 /// A library may cut a product too, if it has room for the pieces.
 const PIECES_IN_WORKSPACE: usize = 32;
