@@ -45,7 +45,9 @@ pub(crate) fn decode_table(
             out.write_all(bytes).map(|()| bytes.clear()).map_err(|cause| cache.failure(cause))
         };
         let rows = table.scan(&chosen, &mut |index, cells| {
-            columns[index].add(cells, &mut numbers)?;
+            if has_lists || !matches!(cells, [only] if numbers.push_unchanged(only)) {
+                columns[index].add(cells, &mut numbers)?;
+            }
             if numbers.bytes.len() >= PIECE_BYTES {
                 flush(&mut numbers.bytes)?;
             }
@@ -200,13 +202,25 @@ impl Numbers {
         }
     }
 
-    #[inline]
+    /// Takes a number that needs neither converting nor checking, and gives whether it was one.
+    #[inline(always)]
+    fn push_unchanged(&mut self, cell: &Cell<'_>) -> bool {
+        self.bytes.extend_from_slice(&match (cell, self.dtype) {
+            (&Cell::Number(Scalar::Float(x)), DType::Float64) if !x.is_nan() => x.to_le_bytes(),
+            (&Cell::Number(Scalar::Signed(x)), DType::Int64) => x.to_le_bytes(),
+            (&Cell::Number(Scalar::Signed(x)), DType::Float64) if x.unsigned_abs() < 1 << 53 => {
+                (x as f64).to_le_bytes()
+            }
+            _ => return false,
+        });
+        true
+    }
+
     fn push(&mut self, value: Scalar) -> Result<()> {
         match (value, (self.append)(value, &mut self.bytes)) {
             (value, kept) if value == kept => Ok(()),
-            (Scalar::Signed(value), Scalar::Float(kept))
-                if value.unsigned_abs() < 1 << 53 && kept as i64 == value =>
-            {
+            (Scalar::Float(_), Scalar::Float(kept)) if kept.is_finite() => Ok(()),
+            (Scalar::Signed(value), Scalar::Unsigned(kept)) if value.try_into() == Ok(kept) => {
                 Ok(())
             }
             (value, kept) => self.check(value, kept),

@@ -75,30 +75,30 @@ pub(super) fn boolean(cell: &[u8]) -> Option<bool> {
 }
 
 /// A float is the nearest to what is written.
-#[inline]
 pub(super) fn number(cell: &[u8], mark: Mark) -> Option<Scalar> {
-    short_number(cell, mark).or_else(|| any_number(cell, mark))
+    short_number(cell, Some(mark)).or_else(|| any_number(cell, mark))
 }
 
-#[inline]
-fn short_number(cell: &[u8], mark: Mark) -> Option<Scalar> {
+/// Reads only digits, with perhaps a minus and, if it is known, the mark.
+#[inline(always)]
+pub(super) fn short_number(cell: &[u8], mark: Option<Mark>) -> Option<Scalar> {
     let digits = cell.strip_prefix(b"-").unwrap_or(cell);
     if digits.len() > EXACT_DIGITS || !digits.first()?.is_ascii_digit() {
         return None;
     }
-    let (mut value, mut decimals) = (0, None);
-    for (at, &byte) in digits.iter().enumerate() {
-        match byte {
-            b'0'..=b'9' => value = value * 10 + i64::from(byte - b'0'),
-            _ if byte == mark as u8 && decimals.is_none() => decimals = Some(digits.len() - at - 1),
-            _ => return None,
-        }
+    let (mut value, mut rest) = (0, digits);
+    while let [digit @ b'0'..=b'9', after @ ..] = rest {
+        (value, rest) = (value * 10 + i64::from(digit - b'0'), after);
     }
     let sign = if digits.len() < cell.len() { -1 } else { 1 };
-    Some(match decimals {
-        Some(decimals) => Scalar::Float(sign as f64 * (value as f64 / POWERS[decimals])),
-        None => Scalar::Signed(sign * value),
-    })
+    let Some((&next, decimals)) = rest.split_first() else {
+        return Some(Scalar::Signed(sign * value));
+    };
+    let mut is_sound = next == mark? as u8;
+    for digit in decimals.iter().map(|byte| byte.wrapping_sub(b'0')) {
+        (value, is_sound) = (value * 10 + i64::from(digit), is_sound & (digit < 10));
+    }
+    is_sound.then(|| Scalar::Float((value as f64 / POWERS[decimals.len()]).copysign(sign as f64)))
 }
 
 fn any_number(cell: &[u8], mark: Mark) -> Option<Scalar> {

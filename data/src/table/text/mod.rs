@@ -105,7 +105,6 @@ impl TextTable {
             }
     }
 
-    #[inline]
     fn cell<'a>(&self, text: &'a [u8], at: usize, mark: &mut Option<Mark>) -> Result<Cell<'a>> {
         let number = match (&self.fields[at].kind, *mark) {
             (FieldKind::Number(DType::Bool), _) => {
@@ -214,9 +213,22 @@ impl Table for TextTable {
                     let name = &self.fields[at].name;
                     cause.within(format_args!("line {}, column `{name}`", record.line))
                 };
-                let cell = self.cell(record.cell(at), at, &mut marks[at]);
-                let cell = cell.map_err(|cause| self.with_skip_hint(&record, place(cause)))?;
-                if !visit(index, &[cell]).map_err(place)? {
+                let text = record.cell(at);
+                // Nearly every cell of a large table is one of these, and has no error to pass on.
+                let short = match &self.fields[at].kind {
+                    FieldKind::Number(DType::Int64) => cells::short_number(text, marks[at]),
+                    _ => None,
+                };
+                let goes_on = match short {
+                    Some(number) => visit(index, &[Cell::Number(number)]),
+                    None => {
+                        let cell = self.cell(text, at, &mut marks[at]);
+                        let cell =
+                            cell.map_err(|cause| self.with_skip_hint(&record, place(cause)))?;
+                        visit(index, &[cell])
+                    }
+                };
+                if !goes_on.map_err(place)? {
                     return Ok(rows);
                 }
             }

@@ -23,12 +23,37 @@ pub(super) enum Delimiter {
 
 impl Delimiter {
     fn find(self, text: &[u8]) -> Option<usize> {
-        // Cells are too short for `memchr` to pay.
         match self {
             Self::Byte(delimiter) => text.iter().position(|&byte| byte == delimiter),
             Self::Whitespace => text.iter().position(|byte| matches!(byte, b' ' | b'\t')),
             Self::None => None,
         }
+    }
+
+    /// Looks at eight bytes at a time. Cells are too short for `memchr` to pay.
+    fn find_each(self, text: &[u8], mut found: impl FnMut(usize)) {
+        const LOW_BITS: u64 = u64::from_ne_bytes([0x7f; 8]);
+        let wanted = match self {
+            Self::Byte(delimiter) => [delimiter; 2],
+            Self::Whitespace => [b' ', b'\t'],
+            Self::None => return,
+        };
+        let (words, rest) = text.as_chunks::<8>();
+        for (index, word) in words.iter().enumerate() {
+            // The top bit of each byte that equals this one.
+            let equal_to = |byte: u8| {
+                let difference = u64::from_le_bytes(*word) ^ u64::from_ne_bytes([byte; 8]);
+                !(((difference & LOW_BITS) + LOW_BITS) | difference | LOW_BITS)
+            };
+            let mut matches = equal_to(wanted[0]) | equal_to(wanted[1]);
+            while matches != 0 {
+                found(8 * index + matches.trailing_zeros() as usize / 8);
+                matches &= matches - 1;
+            }
+        }
+        (text.len() - rest.len()..text.len())
+            .filter(|&at| wanted.contains(&text[at]))
+            .for_each(found);
     }
 
     /// The spaces at the start of `text` that are not the delimiter itself.
@@ -55,6 +80,7 @@ impl Record {
     }
 
     /// Without its quotes and padding.
+    #[inline]
     pub fn cell(&self, index: usize) -> &[u8] {
         self.text[self.cells[index].clone()].trim_ascii()
     }
@@ -69,6 +95,7 @@ impl Record {
     }
 
     /// A lone `""` is how pandas writes a missing value in a table of one column.
+    #[inline]
     pub fn is_blank(&self) -> bool {
         self.filled_len() == 0 && !(self.has_quotes && self.len() == 1)
     }
@@ -144,10 +171,10 @@ impl<R: BufRead> Records<R> {
         } else {
             std::mem::swap(&mut record.text, &mut self.line);
             let mut start = 0;
-            while let Some(length) = self.delimiter.find(&record.text[start..]) {
-                record.cells.push(start..start + length);
-                start += length + 1;
-            }
+            self.delimiter.find_each(&record.text, |at| {
+                record.cells.push(start..at);
+                start = at + 1;
+            });
             record.cells.push(start..record.text.len());
             if self.delimiter == Delimiter::Whitespace {
                 record.cells.retain(|cell| !cell.is_empty());
