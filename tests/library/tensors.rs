@@ -263,6 +263,15 @@ fn shapes_change_and_axes_reduce() -> Result<()> {
 }
 
 #[test]
+fn statistics_are_ops_too() {
+    let x = Tensor::from_value([[1, 4], [2, -2], [6, 4]]);
+    assert_close(&values(&op!(cov(&x))), &[7.0, 3.0, 3.0, 12.0], 1e-14);
+    assert_close(&values(&op!(cov(x.get(index![.., 1]), ddof = 0))), &[8.0], 1e-14);
+    assert_eq!(values(&op!(histogram(&x, 2, 0, 6))), [2.0, 3.0]);
+    assert_eq!(values(&op!(confusion([0, 1, 1], [1, 1, 1], 2))), [0.0, 1.0, 0.0, 2.0]);
+}
+
+#[test]
 fn a_bad_op_carries_its_error_and_its_line() {
     let (wrong, line) = (counting(&[2, 3]).matmul(counting(&[2, 3])), line!());
     let later = op!(relu(wrong.sum(0) + 1));

@@ -7,6 +7,7 @@
 //! `CROTON_SIM_SEEDS=START..END` chooses the seeds. `scripts/planted-bugs` shows that they find bugs.
 
 mod agenda;
+mod calls;
 mod disk;
 mod engine;
 mod faults;
