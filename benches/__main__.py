@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import call, faults, hardware, mlp, moments
+from . import call, clients, faults, hardware, mlp, moments
 from .harness import ROOT, BenchError, Settings, find_fashion_mnist
 
 WORKLOADS: dict[str, Callable[[Settings], None]] = {
@@ -22,6 +22,7 @@ WORKLOADS: dict[str, Callable[[Settings], None]] = {
     "faults": faults.costs,
     "kills": faults.kills,
     "growth": faults.growth,
+    "clients": clients.run,
 }
 CORES = 2
 

@@ -40,6 +40,7 @@ mod launch;
 mod library;
 mod results;
 mod saved_job;
+mod service;
 
 use std::{process::ExitCode, sync::atomic::Ordering::Relaxed};
 

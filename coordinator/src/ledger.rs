@@ -76,21 +76,14 @@ impl Ledger {
 
     pub fn get(&self, name: &str) -> Result<&Entry> {
         self.entries.get(name).ok_or_else(|| {
-            error!(Value, "the cluster has no variable or accumulator `{name}`; create it first")
+            error!(NotFound, "the cluster has no variable or accumulator `{name}`; create it first")
         })
     }
 
     /// All that clients share by name.
     pub fn list(&self) -> Vec<SharedStatus> {
         let public = self.entries.iter().filter(|(name, _)| !name.contains(PRIVATE_MARK));
-        let status = |(name, entry): (&String, &Entry)| {
-            let holds = match &entry.holder {
-                Holder::Accumulator(gauge) => format!("{} accumulator", gauge.kind),
-                Holder::Variable { .. } => entry.ty().map_or("nothing".into(), |ty| ty.to_string()),
-            };
-            SharedStatus { name: name.clone(), holds, version: entry.version }
-        };
-        public.map(status).collect()
+        public.map(|(name, entry)| SharedStatus::of(name, entry)).collect()
     }
 
     pub(crate) fn types<'a>(

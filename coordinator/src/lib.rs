@@ -11,5 +11,7 @@ pub mod ledger;
 mod queue;
 pub mod state;
 pub mod store;
+mod uploads;
 
 pub use driver::{Setup, drive};
+pub use uploads::Uploads;

@@ -112,8 +112,9 @@ impl Cache {
     }
 
     /// A file with no name, on the cache's disk, which vanishes however the process ends.
-    pub(crate) fn scratch(&self) -> Result<File> {
-        tempfile::tempfile_in(&self.folder).map_err(|cause| self.failure(cause))
+    pub fn scratch(&self) -> Result<File> {
+        let file = create_private(&self.folder).and_then(|()| tempfile::tempfile_in(&self.folder));
+        file.map_err(|cause| self.failure(cause))
     }
 
     pub(crate) fn failure(&self, cause: io::Error) -> Error {

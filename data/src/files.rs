@@ -14,7 +14,7 @@ use croton_graph::{
 };
 
 use crate::{
-    Cache, NorbFiles, Reader,
+    Cache, NorbFiles, Reader, Roots,
     content::{Content, Form},
     format::safetensors::read_safetensors,
     paths, selection,
@@ -27,6 +27,7 @@ use crate::{
 pub struct Files {
     base_dir: PathBuf,
     cache: Option<Cache>,
+    roots: Roots,
 }
 
 /// One of the files that a column is made of.
@@ -39,7 +40,17 @@ struct Part {
 
 impl Files {
     pub fn new(base_dir: impl Into<PathBuf>) -> Self {
-        Self { base_dir: base_dir.into(), cache: None }
+        Self { base_dir: base_dir.into(), cache: None, roots: Roots::everywhere() }
+    }
+
+    /// Refuses every path outside `roots`, before it reads anything there.
+    pub fn within(self, roots: Roots) -> Self {
+        Self { roots, ..self }
+    }
+
+    /// What a job that is compiled now would know the file by.
+    pub fn stamp(path: &Path) -> Result<Stamp> {
+        Ok(Watched::start(path)?.0.stamp)
     }
 
     /// Uses this cache in place of the user's.
@@ -84,7 +95,10 @@ impl Resolver for Files {
         DataSource { file, reading, window, stride }: &DataSource,
     ) -> Result<Column> {
         ensure!(window.is_some() || stride.is_none(), Value, "`stride` needs `window`");
-        let parts = paths::find_all(&self.base_dir, file)?
+        self.roots.check(&self.base_dir.join(file))?;
+        let paths = paths::find_all(&self.base_dir, file)?;
+        paths.iter().try_for_each(|path| self.roots.check(path))?;
+        let parts = paths
             .into_iter()
             .map(|path| self.part(&path, reading).map_err(|cause| cause.within(path.display())));
         let parts = parts.collect::<Result<Vec<_>>>()?;
@@ -107,6 +121,7 @@ impl Resolver for Files {
     }
 
     fn load_named(&self, path: &str) -> Result<(BTreeMap<String, Array>, Stamp)> {
+        self.roots.check(&self.base_dir.join(path))?;
         let path = paths::find(&self.base_dir, path)?;
         let read = || {
             let (watched, source) = Watched::start(&path)?;

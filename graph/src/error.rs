@@ -19,6 +19,8 @@ pub enum ErrorKind {
     Limit,
     /// The device or linker cannot do this.
     Unsupported,
+    /// A cluster has no job, variable, function or upload of that name.
+    NotFound,
     /// Another user of a variable came first, or has it now.
     Conflict,
     /// The work was called off, or a peer was lost. Running it again may succeed.

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use croton_graph::{
     Array, Error, Result, TensorType,
     call::{Feed, Function, Holder},
+    error,
 };
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,18 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// The value that users see.
+    pub fn shown(&self, name: &str) -> Result<Array> {
+        match &self.holder {
+            Holder::Accumulator(gauge) => gauge.value(&self.value),
+            Holder::Variable { .. } => self
+                .value
+                .first()
+                .cloned()
+                .ok_or_else(|| error!(Value, "`{name}` has no value yet")),
+        }
+    }
+
     /// A variable's type, once it has a value.
     pub fn ty(&self) -> Option<TensorType> {
         self.value.first().filter(|_| matches!(self.holder, Holder::Variable { .. })).map(Array::ty)

@@ -1,48 +1,18 @@
-//! `cluster.json`: where a coordinator listens, and the secret that it demands.
+//! `cluster.json`: where a coordinator listens, and the secrets of its cluster.
 
 use std::{fmt, fs, io::Write, path::Path};
 
 use croton_graph::{Result, error};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Token(String);
-
-impl Token {
-    pub fn generate() -> Result<Self> {
-        let mut secret = [0; 32];
-        getrandom::fill(&mut secret)
-            .map_err(|cause| error!(Unsupported, "no token can be made: {cause}"))?;
-        Ok(Self(blake3::Hash::from_bytes(secret).to_string()))
-    }
-
-    /// A name that no other process will choose. It is no secret.
-    pub fn unique_name() -> Result<String> {
-        Ok(Self::generate()?.0[..24].into())
-    }
-
-    /// The value of the `authorization` header.
-    pub(crate) fn bearer(&self) -> String {
-        format!("Bearer {}", self.0)
-    }
-
-    pub(crate) fn admits(&self, authorization: &[u8]) -> bool {
-        // Hashes compare in constant time.
-        blake3::hash(authorization) == blake3::hash(self.bearer().as_bytes())
-    }
-}
-
-impl fmt::Debug for Token {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Token(hidden)")
-    }
-}
+use crate::Credentials;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterFile {
     /// As `host:port`.
     pub address: String,
-    pub token: Token,
+    #[serde(flatten)]
+    pub credentials: Credentials,
 }
 
 impl ClusterFile {

@@ -13,18 +13,20 @@ use tonic::{
     Code, Response, Status, Streaming,
     codegen::http::uri::PathAndQuery,
     metadata::MetadataMap,
+    service::Routes,
     transport::{Channel, Endpoint, Server, server::TcpIncoming},
 };
 use tonic_prost::ProstCodec;
 
 use crate::{
-    Command, Link, Nothing, Notice, Outbox, Partial, Pulse, Report, Request, Token,
+    Command, Credentials, Link, Nothing, Notice, Outbox, Partial, Pulse, Report, Request, Token,
     frames::{self, Assembler},
     pb::{
         Frame,
         coordinator_server::{Coordinator, CoordinatorServer},
         peer_server::{Peer, PeerServer},
     },
+    v1,
     wire::Message,
 };
 
@@ -51,52 +53,87 @@ pub struct Listener(TcpListener);
 
 impl Listener {
     pub async fn bind(address: SocketAddr) -> Result<Self> {
-        ensure!(
-            address.ip().is_loopback(),
-            Unsupported,
-            "cannot listen on {address}: links are not encrypted, so use a loopback address"
-        );
-        let bound = TcpListener::bind(address).await;
-        bound.map(Self).map_err(|cause| error!(Value, "cannot listen on {address}: {cause}"))
+        let socket = TcpListener::bind(address).await;
+        socket.map(Self).map_err(|cause| error!(Value, "cannot listen on {address}: {cause}"))
     }
 
-    pub fn address(&self) -> Result<String> {
-        let address = self
-            .0
-            .local_addr()
-            .map_err(|cause| error!(Value, "the listener has no address: {cause}"))?;
-        Ok(address.to_string())
+    pub fn address(&self) -> Result<SocketAddr> {
+        self.0.local_addr().map_err(|cause| error!(Value, "the listener has no address: {cause}"))
     }
 
-    /// Hands every link that is opened to `arrivals`. Returns only if the listener fails.
-    pub async fn serve_coordinator(self, token: Token, arrivals: mpsc::Sender<Arrival>) -> Error {
-        let routes = server().add_service(CoordinatorServer::new(Door { token, arrivals }));
-        stopped(routes.serve_with_incoming(self.connections()).await)
+    /// Serves the public service, and hands every link that is opened to `arrivals`. Returns only if
+    /// the listener fails.
+    pub async fn serve_coordinator(
+        self,
+        credentials: Credentials,
+        arrivals: mpsc::Sender<Arrival>,
+        public: impl v1::Cluster,
+    ) -> Error {
+        let door = CoordinatorServer::new(Door { token: credentials.token.clone(), arrivals });
+        let routes = v1::routes(public, &credentials.token).map(|routes| routes.add_service(door));
+        self.serve(&credentials, routes).await
     }
 
     /// Hands every link that is opened to `arrivals`. Returns only if the listener fails.
     pub async fn serve_peers(
         self,
-        token: Token,
+        credentials: Credentials,
         arrivals: mpsc::Sender<Link<Nothing, Partial>>,
     ) -> Error {
-        let routes = server().add_service(PeerServer::new(Door { token, arrivals }));
-        stopped(routes.serve_with_incoming(self.connections()).await)
+        let door = PeerServer::new(Door { token: credentials.token.clone(), arrivals });
+        self.serve(&credentials, Ok(Routes::new(door))).await
     }
 
-    fn connections(self) -> TcpIncoming {
+    fn server(&self, credentials: &Credentials) -> Result<Server> {
+        let server = Server::builder()
+            .initial_stream_window_size(WINDOW_BYTES)
+            .initial_connection_window_size(WINDOW_BYTES)
+            .max_frame_size(HTTP2_FRAME_BYTES)
+            .http2_keepalive_interval(Some(PING_INTERVAL))
+            .http2_keepalive_timeout(Some(PING_TIMEOUT));
+        let Some(tls) = credentials.for_listening()? else {
+            let address = self.address()?;
+            let remedy = "its coordinator must listen off loopback too, or have --tls";
+            ensure!(
+                address.ip().is_loopback(),
+                Unsupported,
+                "cannot listen on {address} without TLS; {remedy}"
+            );
+            return Ok(server);
+        };
+        server.tls_config(tls).map_err(malformed_certificate)
+    }
+
+    async fn serve(self, credentials: &Credentials, routes: Result<Routes>) -> Error {
+        let router =
+            match self.server(credentials).and_then(|mut server| Ok(server.add_routes(routes?))) {
+                Ok(router) => router,
+                Err(error) => return error,
+            };
         // The server's own setting does not reach a listener that it is handed.
-        TcpIncoming::from(self.0).with_nodelay(Some(true))
+        stopped(
+            router.serve_with_incoming(TcpIncoming::from(self.0).with_nodelay(Some(true))).await,
+        )
     }
 }
 
-fn server() -> Server {
-    Server::builder()
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .max_frame_size(HTTP2_FRAME_BYTES)
-        .http2_keepalive_interval(Some(PING_INTERVAL))
-        .http2_keepalive_timeout(Some(PING_TIMEOUT))
+fn malformed_certificate(cause: tonic::transport::Error) -> Error {
+    error!(
+        Value,
+        "the cluster file's certificate or key is malformed ({cause:?}); copy the file again"
+    )
+}
+
+pub(crate) fn check_token(token: &Token, headers: &MetadataMap) -> Result<(), Status> {
+    match headers.get("authorization") {
+        Some(given) if token.admits(given.as_bytes()) => Ok(()),
+        Some(_) => {
+            Err(Status::unauthenticated("the token is wrong; use this cluster's cluster.json"))
+        }
+        None => Err(Status::unauthenticated(
+            "send `authorization: Bearer TOKEN`, with the token of cluster.json",
+        )),
+    }
 }
 
 fn stopped(result: Result<(), tonic::transport::Error>) -> Error {
@@ -113,11 +150,7 @@ struct Door<A> {
 
 impl<A> Door<A> {
     fn check(&self, headers: &MetadataMap) -> Result<(), Status> {
-        if !headers.get("authorization").is_some_and(|given| self.token.admits(given.as_bytes())) {
-            return Err(Status::unauthenticated(
-                "the token is wrong; use this cluster's cluster.json",
-            ));
-        }
+        check_token(&self.token, headers)?;
         match headers.get(RELEASE_HEADER).and_then(|release| release.to_str().ok()) {
             Some(RELEASE) => Ok(()),
             other => Err(Status::failed_precondition(format!(
@@ -206,28 +239,44 @@ fn call<S: Stream<Item = Frame> + Send + 'static>(
     })
 }
 
-/// Opens a link. The error is `Interrupted` where trying again may help.
-pub(crate) async fn dial<Out: Message, In: Message>(
-    address: &str,
-    token: &Token,
-    method: &'static str,
-) -> Result<Link<Out, In>> {
-    let endpoint = Endpoint::from_shared(format!("http://{address}"))
+/// A connection that is made at its first use.
+pub(crate) fn channel(address: &str, credentials: &Credentials) -> Result<Channel> {
+    let scheme = if credentials.has_tls() { "https" } else { "http" };
+    let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
         .map_err(|_| error!(Value, "`{address}` is not an address; write it as host:port"))?
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(HTTP2_FRAME_BYTES)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT);
-    let (link, wire) = Link::pair_receiving(DECODED_MESSAGES);
-    let mut request = tonic::Request::new(frames_of(wire.inbox));
-    for (header, value) in [("authorization", token.bearer()), (RELEASE_HEADER, RELEASE.into())] {
+    if let Some(tls) = credentials.for_dialing() {
+        endpoint = endpoint.tls_config(tls).map_err(malformed_certificate)?;
+    }
+    Ok(endpoint.connect_lazy())
+}
+
+pub(crate) fn request<T>(body: T, credentials: &Credentials) -> Result<tonic::Request<T>> {
+    let mut request = tonic::Request::new(body);
+    for (header, value) in
+        [("authorization", credentials.token.bearer()), (RELEASE_HEADER, RELEASE.into())]
+    {
         let value =
             value.parse().map_err(|_| error!(Value, "the cluster file's token is malformed"))?;
         request.metadata_mut().insert(header, value);
     }
-    let answer =
-        tokio::time::timeout(CONNECT_TIMEOUT, call(endpoint.connect_lazy(), method, request)).await;
+    Ok(request)
+}
+
+/// Opens a link. The error is `Interrupted` where trying again may help.
+pub(crate) async fn dial<Out: Message, In: Message>(
+    address: &str,
+    credentials: &Credentials,
+    method: &'static str,
+) -> Result<Link<Out, In>> {
+    let (link, wire) = Link::pair_receiving(DECODED_MESSAGES);
+    let (channel, request) =
+        (channel(address, credentials)?, request(frames_of(wire.inbox), credentials)?);
+    let answer = tokio::time::timeout(CONNECT_TIMEOUT, call(channel, method, request)).await;
     match answer.map_err(|_| error!(Interrupted, "{address} does not answer"))? {
         Ok(response) => {
             tokio::spawn(receive(response.into_inner(), wire.outbox));
@@ -242,8 +291,8 @@ pub(crate) async fn dial<Out: Message, In: Message>(
     }
 }
 
-pub async fn dial_peer(address: &str, token: &Token) -> Result<Link<Partial, Nothing>> {
-    dial(address, token, "/croton.internal.Peer/Exchange").await
+pub async fn dial_peer(address: &str, credentials: &Credentials) -> Result<Link<Partial, Nothing>> {
+    dial(address, credentials, "/croton.internal.Peer/Exchange").await
 }
 
 #[cfg(test)]
@@ -251,29 +300,52 @@ mod tests {
     use croton_graph::ErrorKind;
 
     use super::*;
+    use crate::{Fence, Label, Payload};
 
-    async fn dial_as_client(address: &str, token: &Token) -> Result<Link<Request, Notice>> {
-        dial(address, token, "/croton.internal.Coordinator/Run").await
+    fn partial() -> Partial {
+        let channel = croton_graph::ops::Channel {
+            value: croton_graph::Value { node: 1, output: 0 },
+            shards: (0, 1),
+        };
+        let label = Label { fence: Fence::default(), step: 2, channel, from: 0 };
+        Partial { label, data: Payload(vec!["data".into()]), window: String::new(), slot: 0..0 }
+    }
+
+    async fn listen(credentials: &Credentials) -> (String, mpsc::Receiver<Link<Nothing, Partial>>) {
+        let listener = Listener::bind("127.0.0.1:0".parse().unwrap()).await.unwrap();
+        let (address, (arrivals, arrived)) = (listener.address().unwrap(), mpsc::channel(1));
+        tokio::spawn(listener.serve_peers(credentials.clone(), arrivals));
+        (address.to_string(), arrived)
     }
 
     #[tokio::test]
     async fn links_need_the_token_and_end_when_dropped() {
-        let listener = Listener::bind("127.0.0.1:0".parse().unwrap()).await.unwrap();
-        let (address, token) = (listener.address().unwrap(), Token::generate().unwrap());
-        let (arrivals, mut arrived) = mpsc::channel(1);
-        tokio::spawn(listener.serve_coordinator(token.clone(), arrivals));
+        let plain = Credentials::generate().unwrap();
+        for credentials in [plain.clone(), plain.with_tls("localhost").unwrap()] {
+            let (address, mut arrived) = listen(&credentials).await;
+            let mut stranger = credentials.clone();
+            stranger.token = Token::generate().unwrap();
+            let refusal = dial_peer(&address, &stranger).await.err().unwrap();
+            assert_eq!(refusal.kind, ErrorKind::Value);
+            assert!(refusal.message.contains("the token is wrong"), "{refusal}");
 
-        let refusal = dial_as_client(&address, &Token::generate().unwrap()).await.err().unwrap();
-        assert_eq!(refusal.kind, ErrorKind::Value);
-        assert!(refusal.message.contains("the token is wrong"), "{refusal}");
+            let link = dial_peer(&address, &credentials).await.unwrap();
+            let mut served = arrived.recv().await.unwrap();
+            link.outbox.post(partial()).unwrap();
+            assert_eq!(served.inbox.recv().await, Some(partial()));
+            drop(link);
+            assert_eq!(served.inbox.recv().await, None);
+        }
+    }
 
-        let mut client = dial_as_client(&address, &token).await.unwrap();
-        let Some(Arrival::Client(mut served)) = arrived.recv().await else { panic!("no client") };
-        client.outbox.post(Request::Stop).unwrap();
-        assert_eq!(served.inbox.recv().await, Some(Request::Stop));
-        served.outbox.post(Notice::Message("last words".into())).unwrap();
-        drop(served);
-        assert_eq!(client.inbox.recv().await, Some(Notice::Message("last words".into())));
-        assert_eq!(client.inbox.recv().await, None);
+    #[tokio::test]
+    async fn only_the_pinned_certificate_is_trusted() {
+        let plain = Credentials::generate().unwrap();
+        let [ours, theirs] = [(); 2].map(|()| plain.clone().with_tls("localhost").unwrap());
+        let (address, mut arrived) = listen(&theirs).await;
+        assert!(
+            dial_peer(&address, &ours).await.is_err() && dial_peer(&address, &plain).await.is_err()
+        );
+        assert!(arrived.try_recv().is_err());
     }
 }

@@ -1,21 +1,23 @@
 //! The messages about a standing cluster's jobs and workers. They travel as CBOR.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use croton_graph::{Array, Error, job::Job};
+use croton_graph::{Array, Error, TensorType, call::Holder, job::Job};
 use serde::{Deserialize, Serialize};
 
-use crate::Pass;
+use crate::{Pass, calls::Entry};
 
 /// Each gets one answer, and may be given again if that is lost. A job is named by any start of its
 /// id that no other's has.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
-    /// Adds a job that outlives its client, or resumes the one with this id.
+    /// Adds a job that outlives its client, or resumes the one with this id. `uploads` has
+    /// the id of the upload that stands for each of some of its files. Gives `Job` or `Missing`.
     Enqueue {
         id: String,
         name: String,
         job: Arc<Job>,
+        uploads: BTreeMap<PathBuf, String>,
     },
     /// Gives `Following`, and then the job's notices up to its results.
     Follow(String),
@@ -35,14 +37,35 @@ pub enum Order {
     Status,
     /// Has the workers of this name finish their work and leave.
     Drain(String),
+    /// Gives a `Value` of the rows' bytes, to a worker that cannot read the running job's files.
+    Rows(RowsWanted),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RowsWanted {
+    pub job: String,
+    pub dataset: usize,
+    pub column: String,
+    pub rows: Vec<usize>,
+}
+
+impl RowsWanted {
+    /// Unless it is for one row.
+    pub const MOST_BYTES: usize = 8 << 20;
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Account {
     Done,
     Job(Listing),
+    /// The files that the coordinator can neither read nor find among the uploads.
+    Missing(Vec<PathBuf>),
     Following(Listing, Arc<Job>),
-    Log { standing: Standing, passes: Vec<Pass>, messages: Vec<Remark> },
+    Log {
+        listing: Listing,
+        passes: Vec<Pass>,
+        messages: Vec<Remark>,
+    },
     Value(Array),
     Status(Status),
 }
@@ -95,6 +118,12 @@ pub struct Listing {
     pub batches: (u64, u64),
 }
 
+impl Listing {
+    pub fn fraction(&self) -> f64 {
+        self.batches.0 as f64 / self.batches.1.max(1) as f64
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub jobs: Vec<Listing>,
@@ -114,7 +143,28 @@ pub struct WorkerStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SharedStatus {
     pub name: String,
-    /// A variable's type, or an accumulator's kind.
-    pub holds: String,
+    pub holder: Holder,
+    pub ty: Option<TensorType>,
     pub version: u64,
+}
+
+impl SharedStatus {
+    pub fn of(name: &str, entry: &Entry) -> Self {
+        Self {
+            name: name.into(),
+            holder: entry.holder.clone(),
+            ty: entry.ty(),
+            version: entry.version,
+        }
+    }
+
+    /// A variable's type, or an accumulator's kind.
+    pub fn holds(&self) -> String {
+        match &self.holder {
+            Holder::Accumulator(gauge) => format!("{} accumulator", gauge.kind),
+            Holder::Variable { .. } => {
+                self.ty.as_ref().map_or("nothing".into(), ToString::to_string)
+            }
+        }
+    }
 }

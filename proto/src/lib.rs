@@ -4,15 +4,18 @@
 
 pub mod calls;
 mod cluster_file;
+mod credentials;
 mod frames;
 pub mod grpc;
 pub mod jobs;
 mod link;
 mod messages;
 pub mod route;
+pub mod v1;
 mod wire;
 
-pub use cluster_file::{ClusterFile, Token};
+pub use cluster_file::ClusterFile;
+pub use credentials::{Credentials, Token};
 pub use link::{Link, Outbox, Undeliverable};
 pub use messages::*;
 

@@ -6,7 +6,7 @@ use croton_graph::{Result, error};
 use tokio::sync::mpsc;
 
 use crate::{
-    ClusterFile, Command, Link, Nothing, Notice, Pulse, Report, Request, Token,
+    ClusterFile, Command, Link, Nothing, Notice, Pulse, Report, Request,
     grpc::{self, Arrival},
     wire::Message,
 };
@@ -20,10 +20,10 @@ pub enum Route {
 }
 
 impl Route {
-    /// The cluster's secret, unless it has no listener.
-    pub fn token(&self) -> Result<Option<Token>> {
+    /// Unless the coordinator has no listener.
+    pub fn cluster_file(&self) -> Result<Option<ClusterFile>> {
         match self {
-            Self::File(path) => Ok(Some(ClusterFile::read(path)?.token)),
+            Self::File(path) => ClusterFile::read(path).map(Some),
             Self::Within(_) => Ok(None),
         }
     }
@@ -35,8 +35,8 @@ impl Route {
     ) -> Result<Link<Out, In>> {
         match self {
             Self::File(path) => {
-                let ClusterFile { address, token } = ClusterFile::read(path)?;
-                grpc::dial(&address, &token, method).await
+                let ClusterFile { address, credentials } = ClusterFile::read(path)?;
+                grpc::dial(&address, &credentials, method).await
             }
             Self::Within(arrivals) => {
                 let (near, far) = Link::pair();

@@ -3,11 +3,12 @@
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use croton_coordinator::{
-    Setup,
+    Setup, Uploads,
     store::{DiskStore, MemoryStore, Store},
 };
+use croton_data::Roots;
 use croton_graph::{ErrorKind, Result, error, registry::Registry};
-use croton_proto::{ClusterFile, Token, grpc::Listener, route::Route};
+use croton_proto::{ClusterFile, Credentials, grpc::Listener, route::Route};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -18,15 +19,22 @@ use super::{
     options::{DeviceOptions, TimingOptions},
     print,
 };
+use crate::service::Service;
 
 #[derive(clap::Args)]
 pub struct CoordinatorArgs {
     /// The folder for commits and for cluster.json
     #[arg(long, value_name = "DIR")]
     state: PathBuf,
-    /// The loopback address to listen on; port 0 takes a free one
+    /// The address to listen on. Port 0 takes this folder's last one, or else a free one
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0")]
     listen: SocketAddr,
+    /// The host that cluster.json names [default: that of --listen, or this machine's name]
+    #[arg(long, value_name = "HOST")]
+    advertise: Option<String>,
+    /// Use TLS on loopback too. Elsewhere it is always used
+    #[arg(long)]
+    tls: bool,
     /// A folder under which jobs may read their data; give it again for more
     #[arg(long = "data-root", value_name = "DIR")]
     data_roots: Vec<PathBuf>,
@@ -45,8 +53,17 @@ pub struct WorkerArgs {
     /// What messages and results call this worker [default: from its process id]
     #[arg(long)]
     name: Option<String>,
+    /// Where other workers reach it [default: a free port, on the way to the coordinator]
+    #[arg(long, value_name = "ADDRESS", value_parser = reachable)]
+    listen: Option<SocketAddr>,
     #[command(flatten)]
     device: DeviceOptions,
+}
+
+fn reachable(text: &str) -> Result<SocketAddr, String> {
+    let address = text.parse::<SocketAddr>().ok().filter(|address| !address.ip().is_unspecified());
+    address
+        .ok_or("it must be one of this machine's own addresses and a port, as in 10.0.0.5:0".into())
 }
 
 /// Standard input is a pipe from the parent, which closes however the parent ends. Exiting at once
@@ -73,45 +90,78 @@ pub fn asked_to_end() -> Result<impl Future<Output = ()>> {
     })
 }
 
-async fn open(args: &CoordinatorArgs) -> Result<(Box<dyn Store>, Listener, ClusterFile)> {
-    let listener = Listener::bind(args.listen).await?;
-    let store: Box<dyn Store> = if args.volatile {
-        std::fs::create_dir_all(&args.state)
-            .map_err(|cause| error!(Data, "cannot make {}: {cause}", args.state.display()))?;
-        // With no log to count in, the clock makes the term rise.
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Box::new(MemoryStore::new(now.as_millis() as u64))
-    } else {
-        Box::new(DiskStore::open(&args.state)?)
-    };
+fn open_store(args: &CoordinatorArgs) -> Result<Box<dyn Store>> {
+    if !args.volatile {
+        return Ok(Box::new(DiskStore::open(&args.state)?));
+    }
+    std::fs::create_dir_all(&args.state)
+        .map_err(|cause| error!(Data, "cannot make {}: {cause}", args.state.display()))?;
+    // With no log to count in, the clock makes the term rise.
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Ok(Box::new(MemoryStore::new(now.as_millis() as u64)))
+}
+
+/// Keeps an earlier coordinator's secrets, and its port if it may, so that copies of the file hold.
+async fn listen(args: &CoordinatorArgs, supervised: bool) -> Result<(Listener, Credentials)> {
     let path = args.state.join(ClusterFile::NAME);
-    // Workers that outlive a coordinator keep its token.
-    let token =
-        ClusterFile::read(&path).map(|earlier| earlier.token).or_else(|_| Token::generate())?;
-    let cluster = ClusterFile { address: listener.address()?, token };
+    let earlier = ClusterFile::read(&path).ok();
+    let last_port = earlier.as_ref().and_then(|own| own.address.rsplit_once(':')?.1.parse().ok());
+    let listener = match last_port.filter(|_| args.listen.port() == 0 && !supervised) {
+        Some(port) => Listener::bind(SocketAddr::new(args.listen.ip(), port)).await.ok(),
+        None => None,
+    };
+    let listener =
+        if let Some(same) = listener { same } else { Listener::bind(args.listen).await? };
+    let bound = listener.address()?;
+    let host = args.advertise.clone().unwrap_or_else(|| match bound.ip().is_unspecified() {
+        true => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        false => bound.ip().to_string(),
+    });
+    let mut credentials = earlier.map_or_else(Credentials::generate, |own| Ok(own.credentials))?;
+    if args.tls || !bound.ip().is_loopback() {
+        credentials = credentials.with_tls(&host)?;
+    }
+    let address = if host.contains(':') {
+        format!("[{host}]:{}", bound.port())
+    } else {
+        format!("{host}:{}", bound.port())
+    };
+    let cluster = ClusterFile { address, credentials };
     cluster.write(&path)?;
     tracing::info!(
         "listening on {}; workers join with --cluster {}",
         cluster.address,
         path.display()
     );
-    Ok((store, listener, cluster))
+    Ok((listener, cluster.credentials))
+}
+
+fn roots(args: &CoordinatorArgs, uploads: &Uploads, supervised: bool) -> Result<Roots> {
+    // The only client of a supervised coordinator is the user who started it.
+    if supervised {
+        return Ok(Roots::everywhere());
+    }
+    Roots::new(args.data_roots.iter().map(PathBuf::as_path).chain([uploads.folder()?]))
 }
 
 pub async fn coordinate(args: CoordinatorArgs, registry: Arc<Registry>, supervised: bool) -> Ended {
     let asked_to_end = asked_to_end().map_err(Failure::Refused)?;
-    let roots = args.data_roots.iter().map(|root| {
-        root.canonicalize()
-            .map_err(|cause| error!(Data, "cannot use --data-root {}: {cause}", root.display()))
-    });
-    let data_roots = roots.collect::<Result<_>>().map_err(Failure::Refused)?;
-    let setup = Setup { settings: args.timing.settings(), registry, data_roots };
-    let (store, listener, cluster) = open(&args).await.map_err(Failure::Refused)?;
+    let store = open_store(&args).map_err(Failure::Refused)?;
+    let uploads = Uploads::open(&args.state).map_err(Failure::Refused)?;
+    let roots = roots(&args, &uploads, supervised).map_err(Failure::Refused)?;
+    let (listener, credentials) = listen(&args, supervised).await.map_err(Failure::Refused)?;
     if supervised {
         print(READY);
     }
     let (arrivals, arrived) = mpsc::channel(64);
-    let serving = tokio::spawn(listener.serve_coordinator(cluster.token, arrivals));
+    let public = Service::new(
+        Route::Within(arrivals.clone()),
+        registry.clone(),
+        roots.clone(),
+        uploads.clone(),
+    );
+    let serving = tokio::spawn(listener.serve_coordinator(credentials, arrivals, public));
+    let setup = Setup { settings: args.timing.settings(), registry, roots, uploads: Some(uploads) };
     let driving = croton_coordinator::drive(setup, store, arrived, asked_to_end);
     tokio::select! {
         biased;
@@ -126,6 +176,7 @@ pub async fn work(args: WorkerArgs, registry: Arc<Registry>, supervised: bool) -
     let on_joining = if supervised { || print(READY) } else { || () };
     let options = croton_worker::Options {
         coordinator: Route::File(args.cluster),
+        listen: args.listen,
         registry,
         name,
         on_joining,

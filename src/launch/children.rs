@@ -94,8 +94,7 @@ impl Children {
             &self.layout;
         match role {
             Role::Coordinator => command
-                // Its only client is the user who started it.
-                .args(["coordinator", "--data-root=/", "--state"])
+                .args(["coordinator", "--state"])
                 .arg(std::path::absolute(&self.state)?)
                 .arg(format!("--heartbeat-timeout={}", heartbeat_timeout.as_secs_f64()))
                 .arg(format!("--commit-interval={}", commit_interval.as_secs_f64())),

@@ -55,6 +55,8 @@ kinds! {
     Limit,
     /// The device, linker or worker cannot do this.
     Unsupported,
+    /// A cluster has no job or variable of that name.
+    NotFound,
     /// Another user of a variable came first, or a running job has it.
     Conflict,
     /// The work was called off, or the cluster was lost.

@@ -188,14 +188,29 @@ fn jobs_take_turns_and_can_be_cancelled_and_resumed() {
 }
 
 #[test]
-fn a_job_that_fails_or_reads_outside_its_roots_harms_no_other() {
+fn files_outside_the_roots_are_uploaded_once_for_each_content() {
     let cluster = Cluster::start(1);
-    let (folder, other) = (cluster.folder.path(), cluster.submit(ENDLESS));
-    fs::write(folder.join("secret.csv"), "x\n1\n").unwrap();
-    std::os::unix::fs::symlink("../secret.csv", folder.join("data/link.csv")).unwrap();
-    for file in ["secret.csv", "data/link.csv", "data/../secret.csv"] {
-        cluster.refuses(&format!("submit job.toml --set data.d.x.file={file}"), "--data-root");
+    let folder = cluster.folder.path();
+    let uploads = || {
+        let all = fs::read_dir(folder.join("state/uploads")).unwrap();
+        all.filter(|entry| entry.as_ref().unwrap().path().is_file()).count()
+    };
+    cluster.json("submit job.toml --wait");
+    assert_eq!(uploads(), 0);
+    fs::write(folder.join("mine.csv"), "x\n7\n8\n9\n").unwrap();
+    fs::copy(folder.join("mine.csv"), folder.join("copy.csv")).unwrap();
+    std::os::unix::fs::symlink("../mine.csv", folder.join("data/link.csv")).unwrap();
+    let alone = cluster.json("run job.toml --set data.d.x.file=mine.csv --out alone");
+    for file in ["mine.csv", "copy.csv", "data/link.csv"] {
+        let there = cluster.json(&format!("submit job.toml --wait --set data.d.x.file={file}"));
+        assert_eq!((&there["digest"], uploads()), (&alone["digest"], 1));
     }
+}
+
+#[test]
+fn a_job_that_fails_harms_no_other() {
+    let cluster = Cluster::start(1);
+    let other = cluster.submit(ENDLESS);
     let failed =
         cluster.ends(1, "submit job.toml --wait --set phase.0.accumulate.rows=sum(one_hot(row,2))");
     assert!(failed["error"].as_str().unwrap().contains("one_hot"), "{failed}");
@@ -289,6 +304,19 @@ fn sixteen_clients_count_exactly_through_kills() {
     cluster.restart();
     assert_eq!(cluster.json("get n")["value"], CLIENTS * CALLS);
     assert_eq!(cluster.json("get seen")["value"], CLIENTS * CALLS * (CALLS - 1) / 2);
+}
+
+#[test]
+fn sixty_four_workers_finish_a_job() {
+    let cluster = Cluster::start(64);
+    eventually("all join", || cluster.json("status")["workers"].as_array().unwrap().len() == 64);
+    let rows: String = (0..256).map(|row| format!("{row}\n")).collect();
+    fs::write(cluster.folder.path().join("data/x.csv"), format!("x\n{rows}")).unwrap();
+    let job = "job.toml --set shards=64 --set phase.0.batch=128";
+    let result = cluster.json(&format!("submit {job} --wait"));
+    let workers = result["workers"].as_array().unwrap();
+    assert_eq!(workers.iter().filter(|worker| worker["rows"] != 0).count(), 64);
+    assert_eq!(result["digest"], cluster.json(&format!("run {job} --out alone"))["digest"]);
 }
 
 #[test]

@@ -185,7 +185,7 @@ fn relay(target: String, cut: Arc<AtomicBool>) -> String {
 fn a_worker_that_is_cut_off_is_left_behind() {
     let (mut cluster, cut) = (Cluster::long_mlp(2), Arc::new(AtomicBool::new(false)));
     let address = relay(cluster.file.address.clone(), cut.clone());
-    ClusterFile { address, token: cluster.file.token.clone() }
+    ClusterFile { address, credentials: cluster.file.credentials.clone() }
         .write(&cluster.case.path("relayed.json"))
         .unwrap();
     let _workers = [cluster.worker_through("remote", "relayed.json"), cluster.worker("near")];

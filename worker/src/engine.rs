@@ -26,6 +26,7 @@ use crate::{
     desk::Desk,
     errands::Errands,
     peers::Peers,
+    rows::Supplier,
     step::{Batch, Columns, Started, Step},
     variables::{Snapshot, Variables},
 };
@@ -45,6 +46,7 @@ pub struct Engine {
     pub desk: Arc<Desk>,
     pub peers: Peers,
     pub registry: Arc<Registry>,
+    pub supplier: Arc<Supplier>,
 }
 
 /// What outlasts a span, and a recovery too.
@@ -59,9 +61,10 @@ struct Loaded {
 }
 
 impl Loaded {
-    fn new(Submission { id, mut job, .. }: Submission, registry: &Registry) -> Self {
-        Arc::make_mut(&mut job).link(registry);
-        let (variables, columns) = (Variables::new(&job), Columns::default());
+    fn new(Submission { id, mut job, .. }: Submission, engine: &Engine) -> Self {
+        Arc::make_mut(&mut job).link(&engine.registry);
+        let (variables, columns) =
+            (Variables::new(&job), Columns::new(&id, engine.supplier.clone()));
         Self { id, job, plans: HashMap::new(), steps: HashMap::new(), columns, variables }
     }
 }
@@ -73,7 +76,7 @@ impl Engine {
         while let Some(task) = tasks.blocking_recv() {
             match task {
                 Task::Load(job) if loaded.as_ref().is_some_and(|loaded| loaded.id == job.id) => {}
-                Task::Load(job) => loaded = Some(Loaded::new(job, &self.registry)),
+                Task::Load(job) => loaded = Some(Loaded::new(job, &self)),
                 Task::Call(errand, reports) => {
                     let id = errand.id;
                     let _entered = tracing::debug_span!("call", id).entered();

@@ -12,6 +12,7 @@ mod membership;
 mod peers;
 mod resident;
 pub mod routine;
+mod rows;
 mod step;
 mod variables;
 mod window;

@@ -2,7 +2,7 @@
 
 use std::{
     future::pending,
-    net::Ipv4Addr,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket},
     pin::{Pin, pin},
     sync::Arc,
     time::Duration,
@@ -10,7 +10,7 @@ use std::{
 
 use croton_device::Executor;
 use croton_graph::{Error, ErrorKind, Result, error, registry::Registry};
-use croton_proto::{Command, Hello, Link, Report, Token, Welcome, grpc, route::Route};
+use croton_proto::{Command, Credentials, Hello, Link, Report, Welcome, grpc, route::Route};
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinSet,
@@ -22,6 +22,7 @@ use crate::{
     desk::Desk,
     engine::{Engine, Task},
     peers::{self, Peers},
+    rows::Supplier,
 };
 
 /// The coordinator has only a few spans and calls out to a worker; the rest is room for ones called off.
@@ -31,6 +32,8 @@ const LONGEST_RETRY: Duration = Duration::from_millis(250);
 
 pub struct Options {
     pub coordinator: Route,
+    /// Where other workers reach it. By default, a free port on the way to the coordinator.
+    pub listen: Option<SocketAddr>,
     pub registry: Arc<Registry>,
     pub name: String,
     pub device: croton_device::Config,
@@ -41,11 +44,16 @@ pub struct Options {
 /// Works for the cluster until `drain` resolves and the coordinator has this worker's results.
 pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()> {
     // A worker in its coordinator's process is the only one, and opens no socket.
-    let (listener, token) = match options.coordinator.token()? {
-        Some(token) => (Some(grpc::Listener::bind((Ipv4Addr::LOCALHOST, 0).into()).await?), token),
-        None => (None, Token::generate()?),
+    let (listener, credentials) = match options.coordinator.cluster_file()? {
+        Some(cluster) => {
+            let address = options.listen.map_or_else(|| address_facing(&cluster.address), Ok)?;
+            (Some(grpc::Listener::bind(address).await?), cluster.credentials)
+        }
+        None => (None, Credentials::generate()?),
     };
-    let address = listener.as_ref().map(grpc::Listener::address).transpose()?.unwrap_or_default();
+    let address = listener.as_ref().map(grpc::Listener::address).transpose()?;
+    let address = address.map(|address| address.to_string()).unwrap_or_default();
+    let supplier = Supplier::new(options.coordinator.clone());
     let (ops, registry) = (options.registry.custom_ops(), options.registry);
     let desk = Arc::new(Desk::default());
     let (arrivals, arrived) = mpsc::channel(64);
@@ -55,7 +63,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
     // Dropped when the thread ends, by a panic too.
     let (engine_alive, engine_ended) = oneshot::channel::<()>();
     let (peers, engine_desk, config) =
-        (Peers::new(desk.clone(), token.clone()), desk.clone(), options.device);
+        (Peers::new(desk.clone(), credentials.clone()), desk.clone(), options.device);
     let span = tracing::info_span!("worker", name = options.name);
     let engine_span = span.clone();
     let own_the_device = move || {
@@ -63,7 +71,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
         match Executor::new(&config) {
             Ok(executor) => {
                 _ = describe.send(Ok(executor.describe()));
-                Engine { executor, desk: engine_desk, peers, registry }.serve(queue);
+                Engine { executor, desk: engine_desk, peers, registry, supplier }.serve(queue);
             }
             Err(error) => _ = describe.send(Err(error)),
         }
@@ -82,7 +90,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
     let drain = pin!(drain);
     let serving = async {
         match listener {
-            Some(listener) => listener.serve_peers(token, arrivals).await,
+            Some(listener) => listener.serve_peers(credentials, arrivals).await,
             None => pending().await,
         }
     };
@@ -92,6 +100,30 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
         () = peers::accept(arrived, member.desk.clone()) => Err(error!(Interrupted, "the listener stopped")),
         _ = engine_ended => Err(engine_failed()),
     }
+}
+
+/// This machine's own address on the way to another. Finding it sends nothing.
+fn address_facing(coordinator: &str) -> Result<SocketAddr> {
+    let find = || {
+        let far = coordinator
+            .to_socket_addrs()?
+            .min_by_key(SocketAddr::is_ipv6)
+            .ok_or(std::io::ErrorKind::NotFound)?;
+        if far.ip().is_loopback() {
+            return Ok(SocketAddr::new(far.ip(), 0));
+        }
+        let anywhere =
+            if far.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind(SocketAddr::new(anywhere, 0))?;
+        socket.connect(far)?;
+        Ok(SocketAddr::new(socket.local_addr()?.ip(), 0))
+    };
+    find().map_err(|cause: std::io::Error| {
+        error!(
+            Value,
+            "there is no way to {coordinator}: {cause}; check the network, or give --listen"
+        )
+    })
 }
 
 fn engine_failed() -> Error {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use croton_graph::{Result, ensure, error, ops::Channel, reference::Exchange};
 use croton_proto::{
-    Fence, Label, Link, Nothing, Outbox, Partial, Payload, Span, Token, Undeliverable, grpc,
+    Credentials, Fence, Label, Link, Nothing, Outbox, Partial, Payload, Span, Undeliverable, grpc,
 };
 use tokio::{
     runtime::Handle,
@@ -60,17 +60,17 @@ impl Drop for Outgoing {
 /// The links that this worker sends on. They last as long as one placement.
 pub struct Peers {
     desk: Arc<Desk>,
-    token: Token,
+    credentials: Credentials,
     runtime: Handle,
     fence: Fence,
     links: HashMap<String, Outgoing>,
 }
 
 impl Peers {
-    pub fn new(desk: Arc<Desk>, token: Token) -> Self {
+    pub fn new(desk: Arc<Desk>, credentials: Credentials) -> Self {
         Self {
             desk,
-            token,
+            credentials,
             runtime: Handle::current(),
             fence: Fence::default(),
             links: HashMap::new(),
@@ -87,10 +87,10 @@ impl Peers {
 
     fn open(&self, address: &str) -> Outgoing {
         let (near, mut far) = Link::<Partial, Nothing>::pair();
-        let (address, token, desk, fence) =
-            (address.to_owned(), self.token.clone(), self.desk.clone(), self.fence);
+        let (address, credentials, desk, fence) =
+            (address.to_owned(), self.credentials.clone(), self.desk.clone(), self.fence);
         let task = self.runtime.spawn(async move {
-            let cause = match grpc::dial_peer(&address, &token).await {
+            let cause = match grpc::dial_peer(&address, &credentials).await {
                 Ok(mut link) => {
                     let forward = async {
                         while let Some(partial) = far.inbox.recv().await {

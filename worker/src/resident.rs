@@ -1,12 +1,13 @@
 //! Columns that stay on a GPU. A step then gathers its rows there, and is sent only their numbers.
 
-use croton_data::Reader;
 use croton_device::{Buffer, Executor};
 use croton_graph::{
     DType, Graph, Result, TensorType, Value,
     job::{Job, Phase, When},
     ops::{Index, Indexing, Input, Source},
 };
+
+use crate::rows::Rows;
 
 /// The numbers of a step's rows. No job's graph has such an input of its own.
 pub const ROWS: Input = Input::Parameter(0);
@@ -32,7 +33,7 @@ pub fn can_stay(ty: &TensorType) -> bool {
     ty.dtype != DType::Bool && ty.bytes().is_ok_and(|bytes| bytes > 0)
 }
 
-pub fn upload(executor: &mut Executor, reader: &Reader) -> Result<Buffer> {
+pub fn upload(executor: &mut Executor, reader: &Rows) -> Result<Buffer> {
     let (rows, row_bytes) = (reader.rows(), reader.row_bytes());
     let mut buffer = executor.allocate(rows * row_bytes)?;
     let at_once = (UPLOADED_AT_ONCE / row_bytes).max(1);

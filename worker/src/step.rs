@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use croton_data::{Order, Reader};
+use croton_data::Order;
 use croton_device::{Buffer, Executor, InPlace, Pending, Program};
 use croton_graph::{
     Array, Result, ensure, error,
@@ -12,26 +12,38 @@ use croton_graph::{
     reference::Exchange,
 };
 
-use crate::{resident, variables::Variables};
+use crate::{
+    resident,
+    rows::{Rows, Supplier},
+    variables::Variables,
+};
 
 /// A dataset, and the name of one of its columns.
 type ColumnKey = (usize, Arc<str>);
 
 /// The columns that this worker has opened.
-#[derive(Default)]
 pub struct Columns {
-    readers: HashMap<ColumnKey, Arc<Reader>>,
+    job: String,
+    supplier: Arc<Supplier>,
+    readers: HashMap<ColumnKey, Arc<Rows>>,
     /// Those that stay on the device, whole.
     resident: Vec<(ColumnKey, Buffer)>,
 }
 
 impl Columns {
-    fn open(&mut self, job: &Job, key @ (dataset, name): &ColumnKey) -> Result<Arc<Reader>> {
+    pub fn new(job: &str, supplier: Arc<Supplier>) -> Self {
+        Self { job: job.into(), supplier, readers: HashMap::new(), resident: Vec::new() }
+    }
+
+    fn open(&mut self, job: &Job, key @ (dataset, name): &ColumnKey) -> Result<Arc<Rows>> {
         if !self.readers.contains_key(key) {
             let column = job.datasets[*dataset].columns.get(&**name);
             let column =
                 column.ok_or_else(|| error!(Value, "the dataset has no column `{name}`"))?;
-            self.readers.insert(key.clone(), Arc::new(Reader::open(column)?));
+            self.readers.insert(
+                key.clone(),
+                Arc::new(self.supplier.open(&self.job, *dataset, name, column)?),
+            );
         }
         Ok(self.readers[key].clone())
     }
@@ -63,7 +75,7 @@ pub struct Batch<'a> {
 
 /// What is written to a buffer before each batch.
 enum Fresh {
-    Column(Arc<Reader>),
+    Column(Arc<Rows>),
     Row,
     Step,
     Epoch,

@@ -2,15 +2,16 @@
 
 mod orders;
 mod results;
+mod rows;
 mod storekeeper;
 mod turns;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
     sync::{Arc, Mutex, PoisonError},
 };
 
+use croton_data::Roots;
 use croton_graph::{Error, Result, error, job::Job, registry::Registry};
 use croton_proto::{Command, Link, Notice, Outbox, Request, WorkerId, grpc::Arrival};
 use tokio::{
@@ -19,8 +20,9 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use self::{storekeeper::Storekeeper, turns::Known};
+use self::{rows::RowSource, storekeeper::Storekeeper, turns::Known};
 use crate::{
+    Uploads,
     core::{ClientId, Core, Effect, Event, Settings},
     ledger::Changes,
     queue::Queue,
@@ -38,8 +40,10 @@ pub struct Setup {
     pub settings: Settings,
     /// For the custom ops in what the coordinator computes itself.
     pub registry: Arc<Registry>,
-    /// The folders, with no link in their paths, under which jobs may read.
-    pub data_roots: Vec<PathBuf>,
+    /// Where jobs may read, the uploads included.
+    pub roots: Roots,
+    /// Unless it has no state folder.
+    pub uploads: Option<Uploads>,
 }
 
 enum Message {
@@ -68,7 +72,7 @@ struct Driver {
     listed: u64,
     queue: Queue,
     /// The job that the core has.
-    running: Option<Arc<Job>>,
+    running: Option<Arc<RowSource>>,
     fatal: Option<Error>,
 }
 
@@ -166,7 +170,27 @@ impl Driver {
         work: impl FnOnce(&mut dyn Store) -> T + Send + 'static,
         sequel: impl FnOnce(&mut Self, T) + Send + 'static,
     ) {
-        let (done, mailbox) = (self.store.with(work), self.mailbox.clone());
+        self.when(self.store.with(work), sequel);
+    }
+
+    /// The same for slow work that needs no store.
+    fn after_blocking<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+        sequel: impl FnOnce(&mut Self, Result<T>) + Send + 'static,
+    ) {
+        let done = tokio::task::spawn_blocking(work);
+        let failed =
+            |cause| Err(error!(Interrupted, "the coordinator failed at this request: {cause}"));
+        self.when(async move { done.await.unwrap_or_else(failed) }, sequel);
+    }
+
+    fn when<T: Send + 'static>(
+        &mut self,
+        done: impl Future<Output = T> + Send + 'static,
+        sequel: impl FnOnce(&mut Self, T) + Send + 'static,
+    ) {
+        let mailbox = self.mailbox.clone();
         self.tasks.spawn(async move {
             let result = done.await;
             _ = mailbox.send(Message::Sequel(Box::new(|driver| sequel(driver, result)))).await;
@@ -243,7 +267,7 @@ impl Driver {
                     .map(|_| Event::LinkBroken(worker));
             }
             Effect::Disconnect(worker) => self.workers.remove(&worker)?.1.abort(),
-            Effect::Commit(commit) => self.commit(self.running.clone()?, commit),
+            Effect::Commit(commit) => self.commit(self.running.as_ref()?.job.clone(), commit),
             Effect::Notify(notice) => self.notify(notice),
             Effect::End(ending) => self.end_turn(ending),
             Effect::Record(changes) => match self.ledger_file.clone() {

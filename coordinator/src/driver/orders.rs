@@ -8,10 +8,7 @@ use croton_proto::{
     jobs::{Account, Listing, Order, Standing, Status},
 };
 
-use super::{
-    Driver,
-    turns::{check_reach, last_state},
-};
+use super::{Driver, turns::last_state};
 use crate::{
     core::{ClientId, Ending, Event},
     store::Store,
@@ -38,7 +35,36 @@ impl Driver {
 
     fn try_to_obey(&mut self, client: ClientId, order: Order) -> Result<()> {
         match order {
-            Order::Enqueue { id, name, job } => self.enqueue(client, id, name, job),
+            Order::Enqueue { id, name, mut job, uploads } => {
+                if let Some(listing) = self.jobs.get(&id).and_then(|known| known.listing.clone()) {
+                    self.restand(client, listing, Standing::Queued);
+                    return Ok(());
+                }
+                let (roots, folder) = (self.setup.roots.clone(), self.setup.uploads.clone());
+                let folder =
+                    folder.ok_or_else(|| error!(Unsupported, "this coordinator keeps no queue"))?;
+                let settle = move || {
+                    job.validate()?;
+                    Ok((folder.settle(Arc::make_mut(&mut job), &uploads, &roots)?, job))
+                };
+                self.after_blocking(settle, move |driver, settled| match settled {
+                    Ok((missing, job)) if missing.is_empty() => {
+                        driver.enqueue(client, id, name, job)
+                    }
+                    other => {
+                        driver.answer(client, other.map(|(missing, _)| Account::Missing(missing)))
+                    }
+                });
+            }
+            Order::Rows(wanted) => {
+                let source =
+                    self.running.clone().filter(|_| self.queue.current() == Some(&wanted.job));
+                let source = source.ok_or_else(|| error!(Interrupted, "the job's turn is over"))?;
+                self.after_blocking(
+                    move || source.read(wanted),
+                    move |driver, rows| driver.answer(client, rows.map(Account::Value)),
+                );
+            }
             Order::Follow(job) => self.follow(client, self.find(&job)?.id),
             Order::Cancel(job) => self.restand(client, self.find(&job)?, Standing::Cancelled),
             Order::Resume(job) => self.restand(client, self.find(&job)?, Standing::Queued),
@@ -56,12 +82,12 @@ impl Driver {
                 });
             }
             Order::Logs { job, passes } => {
-                let Listing { id, standing, .. } = self.find(&job)?;
-                let messages = self.jobs[&id].remarks.clone();
+                let listing = self.find(&job)?;
+                let messages = self.jobs[&listing.id].remarks.clone();
                 self.answer_from_store(client, move |store| {
                     Ok(Account::Log {
-                        standing,
-                        passes: store.passes(&id, passes..u64::MAX)?,
+                        passes: store.passes(&listing.id, passes..u64::MAX)?,
+                        listing,
                         messages,
                     })
                 });
@@ -74,7 +100,7 @@ impl Driver {
                     let names = || job.variables.iter().map(|own| own.name.as_str());
                     let index = names().position(|own| own == variable).ok_or_else(|| {
                         error!(
-                            Value,
+                            NotFound,
                             "the job has no variable `{variable}`{}",
                             suggestion(&variable, names())
                         )
@@ -103,7 +129,7 @@ impl Driver {
                 named.retain(|(_, worker)| worker.name == name);
                 ensure!(
                     !named.is_empty(),
-                    Value,
+                    NotFound,
                     "there is no worker `{name}`; `croton status` lists them"
                 );
                 named
@@ -123,12 +149,7 @@ impl Driver {
         let batches = (0, Progress::default().batches_of(&job).1);
         let listing =
             Listing { id, name, number: self.listed, standing: Standing::Queued, step: 0, batches };
-        let roots = self.setup.data_roots.clone();
-        let save = move |store: &mut dyn Store| {
-            job.validate()?;
-            check_reach(&job, &roots)?;
-            store.list(&listing, Some(&job)).map(|()| listing)
-        };
+        let save = move |store: &mut dyn Store| store.list(&listing, Some(&job)).map(|()| listing);
         self.after(save, move |driver, saved| {
             saved.iter().for_each(|listing| driver.take_up(listing.clone()));
             driver.answer(client, saved.map(Account::Job));

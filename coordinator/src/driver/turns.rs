@@ -1,14 +1,14 @@
 //! The jobs that the coordinator knows, and giving each its turn with the core.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
-use croton_graph::{Result, ensure, error, job::Job};
+use croton_graph::{Result, error, job::Job};
 use croton_proto::{
     Notice, Progress, Submission,
     jobs::{Listing, Remark, Standing},
 };
 
-use super::{Driver, results};
+use super::{Driver, results, rows::RowSource};
 use crate::{
     core::{ClientId, Ending, Event},
     state::State,
@@ -27,25 +27,6 @@ pub(super) struct Known {
     pub(super) followers: BTreeSet<ClientId>,
     pub(super) remarks: Vec<Remark>,
     progress: Progress,
-}
-
-/// Refuses a job that reads a file outside `roots`, wherever links lead.
-pub(super) fn check_reach(job: &Job, roots: &[PathBuf]) -> Result<()> {
-    if roots.iter().any(|root| root.parent().is_none()) {
-        return Ok(());
-    }
-    let columns = job.datasets.iter().flat_map(|dataset| dataset.columns.values());
-    for path in columns.flat_map(|column| column.paths()) {
-        let real = path.canonicalize().ok();
-        ensure!(
-            real.is_some_and(|real| roots.iter().any(|root| real.starts_with(root))),
-            Data,
-            "{} is not a file under any --data-root of the coordinator; move it under one, or start \
-             the coordinator with another",
-            path.display()
-        );
-    }
-    Ok(())
 }
 
 /// The number of a job's last commit, its state then, and what was wrong with any later one.
@@ -92,13 +73,15 @@ impl Driver {
         let Some(id) = self.queue.begin(self.started.elapsed()) else { return };
         self.set_standing(&id, Standing::Running);
         let attached = self.jobs.get(&id).and_then(|known| known.attached.clone());
-        let (registry, roots) = (self.setup.registry.clone(), self.setup.data_roots.clone());
+        let (registry, roots) = (self.setup.registry.clone(), self.setup.roots.clone());
         let load = move |store: &mut dyn Store| {
             let stored = || {
                 store.job(&id).map(|job| Submission { id: id.clone(), job: job.into(), workers: 1 })
             };
             let mut submission = attached.map_or_else(stored, Ok)?;
-            check_reach(&submission.job, &roots)?;
+            let columns =
+                submission.job.datasets.iter().flat_map(|dataset| dataset.columns.values());
+            columns.flat_map(|column| column.paths()).try_for_each(|path| roots.check(path))?;
             Arc::make_mut(&mut submission.job).link(&registry);
             Ok((last_state(store, &id, &submission.job)?, submission))
         };
@@ -110,7 +93,7 @@ impl Driver {
                     )));
                 }
                 driver.queue.note_start(driver.started.elapsed());
-                driver.running = Some(submission.job.clone());
+                driver.running = Some(RowSource::new(submission.job.clone()));
                 driver.handle(Event::Start { submission, state: Box::new(state), commits });
             }
             Err(error) => driver.end_turn(Ending::Failed(error)),
@@ -129,11 +112,11 @@ impl Driver {
         if let Some(known) = self.queue.current().and_then(|id| self.jobs.get_mut(id)) {
             hearers.extend(&known.followers);
             match (&notice, &mut known.listing, &self.running) {
-                (Notice::Progress(at), listing, Some(job)) => {
+                (Notice::Progress(at), listing, Some(running)) => {
                     known.progress = *at;
-                    listing
-                        .iter_mut()
-                        .for_each(|own| (own.step, own.batches) = (at.step, at.batches_of(job)));
+                    listing.iter_mut().for_each(|own| {
+                        (own.step, own.batches) = (at.step, at.batches_of(&running.job))
+                    });
                 }
                 (Notice::Message(text), Some(_), _) if known.remarks.len() < REMARKS => {
                     known.remarks.push(Remark { step: known.progress.step, text: text.clone() });
@@ -220,7 +203,7 @@ impl Driver {
         match (found.next(), found.next()) {
             (Some(only), None) => Ok(only.clone()),
             (None, _) => {
-                Err(error!(Value, "there is no job `{start}`; `croton status` lists them"))
+                Err(error!(NotFound, "there is no job `{start}`; `croton status` lists them"))
             }
             _ => Err(error!(Value, "several jobs' ids start with `{start}`; give more of it")),
         }

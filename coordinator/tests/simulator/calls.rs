@@ -36,10 +36,12 @@ type Pair = [usize; 2];
 
 fn function(pair: Pair) -> Definition {
     let (names, ty) = (pair.map(|nth| COUNTERS[nth]), TensorType::new(DType::Int64, []));
-    let [own, other] = names.map(|name| Expr::input(Input::Variable(name.into()), ty.clone()).unwrap());
+    let [own, other] =
+        names.map(|name| Expr::input(Input::Variable(name.into()), ty.clone()).unwrap());
     let graph = Graph::new(&[own.clone(), other, own.add(1.0).unwrap()]).unwrap();
     let expects = names.map(|name| (name.into(), Some(ty.clone()))).into();
-    let function = Function { graph, results: 2, updates: vec![names[0].into()], feeds: Vec::new(), expects };
+    let function =
+        Function { graph, results: 2, updates: vec![names[0].into()], feeds: Vec::new(), expects };
     Definition { function: Arc::new(function), linker: None }
 }
 
@@ -87,7 +89,8 @@ struct World {
 }
 
 fn core(ledger: &Ledger) -> Core {
-    let settings = Settings { heartbeat_timeout: Duration::from_secs(1 << 30), ..Settings::default() };
+    let settings =
+        Settings { heartbeat_timeout: Duration::from_secs(1 << 30), ..Settings::default() };
     Core::new(settings, 1, ledger.clone())
 }
 
@@ -102,7 +105,8 @@ impl World {
             let own = random.within(0..=2);
             [own, (own + random.within(1..=2)) % 3]
         };
-        let client = |_| Client { to_call: (0..CALLS).map(&mut pair).collect(), ..Client::default() };
+        let client =
+            |_| Client { to_call: (0..CALLS).map(&mut pair).collect(), ..Client::default() };
         let clients = (0..CLIENTS).map(client).collect();
         let (now, writing, workers, joined, seen) = Default::default();
         Self { random, now, core: core(&durable), durable, writing, workers, joined, clients, seen }
@@ -116,7 +120,9 @@ impl World {
                 }
                 Effect::Record(changes) => assert!(self.writing.replace(changes).is_none()),
                 // Some replies are lost.
-                Effect::Reply(client, reply) if !self.random.one_in(8) => self.hear(client as usize, reply),
+                Effect::Reply(client, reply) if !self.random.one_in(8) => {
+                    self.hear(client as usize, reply)
+                }
                 _ => {}
             }
         }
@@ -131,9 +137,17 @@ impl World {
         client.must_register = answer == Ok(Answer::Unregistered);
         match answer {
             Ok(Answer::Results(results)) => {
-                let (pair, old) = (client.to_call.pop().unwrap(), [0, 1].map(|nth| results[nth].elements::<i64>()[0]));
-                let durable = pair.map(|nth| self.durable.get(COUNTERS[nth]).unwrap().value[0].elements::<i64>()[0]);
-                assert!(durable[0] > old[0] && durable[1] >= old[1], "a reply came before it was durable");
+                let (pair, old) = (
+                    client.to_call.pop().unwrap(),
+                    [0, 1].map(|nth| results[nth].elements::<i64>()[0]),
+                );
+                let durable = pair.map(|nth| {
+                    self.durable.get(COUNTERS[nth]).unwrap().value[0].elements::<i64>()[0]
+                });
+                assert!(
+                    durable[0] > old[0] && durable[1] >= old[1],
+                    "a reply came before it was durable"
+                );
                 self.seen.push((pair, old));
             }
             Ok(Answer::Unregistered) => {}
@@ -145,8 +159,10 @@ impl World {
         let Client { sequence, to_call, must_register } = &self.clients[nth];
         let Some(&pair) = to_call.last() else { return };
         let definition = must_register.then(|| function(pair));
-        let call = Call { function: (3 * pair[0] + pair[1]) as u64, definition, arguments: Vec::new() };
-        let ask = Ask { client: nth.to_string(), sequence: *sequence, question: Question::Call(call) };
+        let call =
+            Call { function: (3 * pair[0] + pair[1]) as u64, definition, arguments: Vec::new() };
+        let ask =
+            Ask { client: nth.to_string(), sequence: *sequence, question: Question::Call(call) };
         self.handle(Event::Ask(nth as u64, ask));
     }
 
@@ -157,18 +173,24 @@ impl World {
                 self.joined += 1;
                 self.workers.insert(self.joined, Worker::default());
                 let (name, address, device, ops) = Default::default();
-                self.handle(Event::Report(self.joined, Report::Hello(Hello { name, address, device, ops })));
+                self.handle(Event::Report(
+                    self.joined,
+                    Report::Hello(Hello { name, address, device, ops }),
+                ));
             }
             0 => {
                 let was_written = self.writing.take().filter(|_| self.random.one_in(2));
-                was_written.into_iter().for_each(|changes| self.durable.restore((*changes).clone()));
+                was_written
+                    .into_iter()
+                    .for_each(|changes| self.durable.restore((*changes).clone()));
                 (self.core, self.workers) = (core(&self.durable), BTreeMap::new());
             }
             1..=3 => {
                 let worker = self.random.pick(&workers);
                 let late = self.workers.remove(&worker).unwrap().run();
                 self.handle(Event::LinkBroken(worker));
-                late.into_iter().for_each(|late| self.handle(Event::Report(worker, Report::Returned(late))));
+                late.into_iter()
+                    .for_each(|late| self.handle(Event::Report(worker, Report::Returned(late))));
             }
             4..=9 => {
                 self.now += Duration::from_secs(1);
@@ -185,7 +207,9 @@ impl World {
             30..=64 => {
                 let worker = self.random.pick(&workers);
                 let returned = self.workers.get_mut(&worker).unwrap().run();
-                returned.into_iter().for_each(|own| self.handle(Event::Report(worker, Report::Returned(own))));
+                returned
+                    .into_iter()
+                    .for_each(|own| self.handle(Event::Report(worker, Report::Returned(own))));
             }
             _ => {
                 let client = self.random.within(0..=CLIENTS - 1);
@@ -201,7 +225,8 @@ fn has_a_serial_order(mut calls: Vec<(Pair, [i64; 2])>) -> bool {
     let mut counters = [0; 3];
     while !calls.is_empty() {
         let is_next = |&(pair, old): &(Pair, [i64; 2])| {
-            let still_to_read = calls.iter().any(|(other, seen)| other[1] == pair[0] && seen[1] == old[0]);
+            let still_to_read =
+                calls.iter().any(|(other, seen)| other[1] == pair[0] && seen[1] == old[0]);
             pair.map(|nth| counters[nth]) == old && !still_to_read
         };
         let Some(next) = calls.iter().position(is_next) else { return false };
@@ -220,7 +245,9 @@ fn calls_are_serializable_durable_and_applied_once() {
             world.seen.len() == CLIENTS * CALLS
         });
         assert!(ended, "seed {seed}: the calls never ended");
-        let total = COUNTERS.iter().map(|name| world.durable.get(name).unwrap().value[0].elements::<i64>()[0]);
+        let total = COUNTERS
+            .iter()
+            .map(|name| world.durable.get(name).unwrap().value[0].elements::<i64>()[0]);
         assert_eq!(total.sum::<i64>() as usize, CLIENTS * CALLS, "seed {seed}");
         assert!(has_a_serial_order(world.seen), "seed {seed}");
     }

@@ -1,11 +1,13 @@
 //! Functions: graphs that run once a call, over a session's shared variables and accumulators.
 
 mod gauge;
+mod script;
 mod spec;
 
 use std::collections::BTreeMap;
 
 pub use gauge::{Feed, Gauge};
+pub use script::{Script, Surroundings};
 use serde::{Deserialize, Serialize};
 pub use spec::FunctionSpec;
 

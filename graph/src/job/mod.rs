@@ -17,6 +17,7 @@ mod validate;
 
 pub use accumulation::{Accumulation, Measure};
 pub use data::*;
+pub(crate) use file::prelude;
 pub use file::{Compiled, JobFile, compile, evaluate, filter_of};
 pub use names::matches;
 pub use optimizer::{Method, Optimizer};

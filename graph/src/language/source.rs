@@ -32,6 +32,12 @@ pub(crate) struct Text {
 }
 
 impl Text {
+    /// A text without escapes, that starts at `base`.
+    pub fn plain(text: &str, base: usize) -> Self {
+        let places = (base..=base + text.len()).map(|start| Span { start, end: start + 1 });
+        Self { value: text.into(), places: places.collect() }
+    }
+
     pub fn span(&self, range: Range<usize>) -> Span {
         let first = self.places[range.start];
         if range.is_empty() { first } else { first.to(self.places[range.end - 1]) }

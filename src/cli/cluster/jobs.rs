@@ -67,7 +67,11 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
         claim(&out, &id, &job)
     });
     let out = out.transpose()?;
-    let account = args.target.order(Order::Enqueue { id: id.clone(), name, job: job.clone() })?;
+    let announce = |file: &std::path::Path| say(format_args!("uploading {}", file.display()));
+    let contact = args.target.contact();
+    let account = Account::Job(block_on(async {
+        contact.enqueue(&id, &name, &job, announce).await.map_err(failure)
+    })?);
     match out {
         Some(out) => {
             say(format_args!("job {}", &id[..SHORT_ID]));

@@ -34,20 +34,16 @@ fn error_of(standing: &Standing) -> Option<&str> {
     if let Standing::Failed(error) = standing { Some(&error.message) } else { None }
 }
 
-fn fraction(Listing { batches: (done, total), .. }: &Listing) -> f64 {
-    *done as f64 / *total.max(&1) as f64
-}
-
 fn job_json(job: &Listing) -> Value {
     let Listing { id, name, standing, step, .. } = job;
     let (status, error) = (standing.name(), error_of(standing));
-    json!({"id": id, "name": name, "status": status, "steps": step, "progress": fraction(job), "error": error})
+    json!({"id": id, "name": name, "status": status, "steps": step, "progress": job.fraction(), "error": error})
 }
 
 fn job_cells(job: &Listing) -> Vec<String> {
     let Listing { id, name, standing, step, .. } = job;
     let (id, done) =
-        (id.chars().take(SHORT_ID).collect(), format!("{:.0}%", (100.0 * fraction(job)).floor()));
+        (id.chars().take(SHORT_ID).collect(), format!("{:.0}%", (100.0 * job.fraction()).floor()));
     vec![id, name.clone(), standing.name().into(), done, step.to_string()]
 }
 
@@ -94,7 +90,7 @@ pub fn status(target: &Target, as_json: bool) -> Ended {
             .map(|[name, device, state]| json!({"name": name, "device": device, "status": state}));
         let shared = shared
             .iter()
-            .map(|own| json!({"name": own.name, "holds": own.holds, "version": own.version}));
+            .map(|own| json!({"name": own.name, "holds": own.holds(), "version": own.version}));
         let jobs = Value::from_iter(jobs.iter().map(job_json));
         return report(
             json!({"jobs": jobs, "workers": Value::from_iter(workers), "shared": Value::from_iter(shared)}),
@@ -105,7 +101,9 @@ pub fn status(target: &Target, as_json: bool) -> Ended {
     print_table(&["WORKER", "DEVICE", "STATUS"], workers.map(Vec::from));
     if !shared.is_empty() {
         print("");
-        let rows = shared.into_iter().map(|own| vec![own.name, own.holds, own.version.to_string()]);
+        let rows = shared
+            .into_iter()
+            .map(|own| vec![own.name.clone(), own.holds(), own.version.to_string()]);
         print_table(&["SHARED", "HOLDS", "VERSION"], rows);
     }
     Ok(())
@@ -116,7 +114,7 @@ pub fn logs(Logs { on: OnJob { job, target }, follow }: &Logs, as_json: bool) ->
     loop {
         // A new coordinator starts its messages anew, so all are asked for, and the known ones skipped.
         let order = Order::Logs { job: job.clone(), passes: seen_passes };
-        let Account::Log { standing, passes, messages } =
+        let Account::Log { listing: Listing { standing, .. }, passes, messages } =
             block_on(async { contact.order(order).await.map_err(failure) })?
         else {
             return Err(unexpected());

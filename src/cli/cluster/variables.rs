@@ -61,15 +61,8 @@ fn read(args: &Get) -> Result<(Array, Option<u64>), Failure> {
         };
     }
     let cluster = Cluster::new(args.target.contact(), None).map_err(failure)?;
-    let Entry { holder, version, mut value } =
-        entry(&cluster, &args.name).map_err(failure)?.ok_or_else(unexpected)?;
-    let value = match holder {
-        Holder::Accumulator(gauge) => gauge.value(&value),
-        Holder::Variable { .. } => {
-            value.pop().ok_or_else(|| error!(Value, "`{}` has no value yet", args.name))
-        }
-    };
-    Ok((value.map_err(failure)?, Some(version)))
+    let entry = entry(&cluster, &args.name).map_err(failure)?.ok_or_else(unexpected)?;
+    Ok((entry.shown(&args.name).map_err(failure)?, Some(entry.version)))
 }
 
 pub fn get(args: &Get, as_json: bool) -> Ended {
@@ -119,7 +112,9 @@ pub fn set(Set { name, value, if_version, target }: &Set, as_json: bool) -> Ende
     let set = || -> crate::Result<Answer> {
         let (value, cluster) = (parse(value)?, Cluster::new(target.contact(), None)?);
         let known = match entry(&cluster, name) {
-            Err(error) if error.kind() == crate::ErrorKind::Value && if_version.is_none() => None,
+            Err(error) if error.kind() == crate::ErrorKind::NotFound && if_version.is_none() => {
+                None
+            }
             found => found?,
         };
         let value = match known.as_ref().and_then(Entry::ty) {

@@ -8,7 +8,7 @@ use std::{
 
 use croton_coordinator::{Setup, core::Settings, store::MemoryStore};
 use croton_graph::{job::Compiled, ops::guarded};
-use croton_proto::{Notice, Submission, jobs::Order, route::Route};
+use croton_proto::{Notice, Submission, route::Route};
 use tokio::sync::{Notify, mpsc};
 
 use super::{Bindings, Job, Outcome, Pass};
@@ -80,8 +80,9 @@ impl RunningJob {
             followed = Followed::Listed(id.clone(), job.clone());
             // Once this returns, the job outlives the program.
             let (answer, answered) = sync_channel(1);
-            let order = Order::Enqueue { id, name: "program".into(), job };
-            runtime.spawn(async move { answer.send(contact.order(order).await) });
+            runtime.spawn(async move {
+                answer.send(contact.enqueue(&id, "program", &job, |_| ()).await)
+            });
             wait(&answered)?;
         }
         let own = watch.clone();
@@ -174,12 +175,18 @@ async fn run_at_home(
     let registry = Arc::new(submission.job.linked_ops());
     let worker = croton_worker::Options {
         coordinator: Route::Within(arrivals.clone()),
+        listen: None,
         registry: registry.clone(),
         name: "this process".into(),
         device,
         on_joining: || (),
     };
-    let setup = Setup { settings: Settings::default(), registry, data_roots: vec!["/".into()] };
+    let setup = Setup {
+        settings: Settings::default(),
+        registry,
+        roots: croton_data::Roots::everywhere(),
+        uploads: None,
+    };
     let (store, followed) = (Box::new(MemoryStore::new(1)), Followed::Attached(submission.clone()));
     let contact = Contact::new(Route::Within(arrivals));
     tokio::select! {

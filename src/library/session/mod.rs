@@ -5,6 +5,7 @@ mod cluster;
 pub(crate) mod follow;
 pub(crate) mod local;
 pub(crate) mod runtime;
+mod submit;
 
 use std::{
     cell::RefCell,

@@ -85,6 +85,24 @@ impl Column {
         }
     }
 
+    /// Each file that it reads, to be pointed elsewhere.
+    pub fn files_mut(&mut self) -> Vec<(&mut PathBuf, &mut Stamp)> {
+        let parts: Vec<&mut Self> = match &mut self.source {
+            ColumnSource::File { path, stamp, .. } => return vec![(path, stamp)],
+            ColumnSource::Inline(_) => Vec::new(),
+            ColumnSource::Joined(parts) => parts.iter_mut().collect(),
+            ColumnSource::Cast(of)
+            | ColumnSource::Windows { of, .. }
+            | ColumnSource::Recoded { of, .. }
+            | ColumnSource::Pixels { of, .. } => vec![of],
+            ColumnSource::Picked { of, rows } => vec![of, rows],
+            ColumnSource::Selected { selection, .. } => {
+                selection.filter.iter_mut().flat_map(|filter| &mut filter.inputs).collect()
+            }
+        };
+        parts.into_iter().flat_map(Self::files_mut).collect()
+    }
+
     /// The files that it reads.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.leaves().into_iter().filter_map(|leaf| match &leaf.source {

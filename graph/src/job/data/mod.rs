@@ -49,6 +49,14 @@ impl Dataset {
     }
 }
 
+impl super::Job {
+    /// Each file that its datasets read, to be pointed elsewhere.
+    pub fn files_mut(&mut self) -> impl Iterator<Item = (&mut std::path::PathBuf, &mut Stamp)> {
+        let columns = self.datasets.iter_mut().flat_map(|dataset| dataset.columns.values_mut());
+        columns.flat_map(Column::files_mut)
+    }
+}
+
 /// How a job's paths become arrays. This crate opens no file itself.
 pub trait Resolver {
     /// Finds the array that a source names, and keeps none of its elements in memory.

@@ -17,6 +17,7 @@ use document::{Item, Toml};
 use init::Init;
 use phases::Reader;
 use scopes::Scopes;
+pub(crate) use scopes::prelude;
 pub use snippet::{evaluate, filter_of};
 
 use super::{

@@ -81,7 +81,7 @@ impl<'a> Scopes<'a> {
     }
 }
 
-pub(super) fn prelude<'a>(
+pub(crate) fn prelude<'a>(
     host: Host<'a>,
     columns: Columns<'_>,
     datasets: &[Dataset],

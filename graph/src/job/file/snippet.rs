@@ -5,7 +5,7 @@ use crate::{
     Expr, Result, TensorType, ensure, error,
     functions::{Model, Starts, Term},
     job::{Dataset, builder::column_types},
-    language::{At, Host, Interpreter, Located, Sources, Span, Syntax, Text, parse_expression},
+    language::{At, Host, Interpreter, Located, Sources, Syntax, Text, parse_expression},
     limits::MAX_JOB_BYTES,
     ops::Input,
     registry::Registry,
@@ -51,8 +51,7 @@ fn in_scope<T>(
         dataset.map(|own| (column_types(own), std::slice::from_ref(own))).unwrap_or_default();
     let mut interpreter =
         prelude(Host { registry, sources, load, starts }, columns, datasets, epochs)?;
-    let places = (0..=text.len()).map(|start| Span { start, end: start + 1 }).collect();
-    let syntax = parse_expression(&Text { value: text.into(), places });
+    let syntax = parse_expression(&Text::plain(text, 0));
     let value = syntax.and_then(|syntax| work(&mut interpreter, &syntax));
     value.map_err(|diagnostic| sources.render(diagnostic))
 }

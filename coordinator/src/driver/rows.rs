@@ -1,0 +1,46 @@
+//! The running job's rows, for workers that cannot read its files.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use croton_data::Reader;
+use croton_graph::{Array, Result, ensure, error, job::Job};
+use croton_proto::jobs::RowsWanted;
+
+pub(super) struct RowSource {
+    pub(super) job: Arc<Job>,
+    readers: Mutex<BTreeMap<(usize, String), Arc<Reader>>>,
+}
+
+impl RowSource {
+    pub(super) fn new(job: Arc<Job>) -> Arc<Self> {
+        Arc::new(Self { job, readers: Mutex::default() })
+    }
+
+    /// It may have to decode a file first, so it blocks.
+    pub(super) fn read(
+        &self,
+        RowsWanted { dataset, column: name, rows, .. }: RowsWanted,
+    ) -> Result<Array> {
+        let column = self.job.datasets.get(dataset).and_then(|own| own.columns.get(&name));
+        let column = column.ok_or_else(|| error!(Value, "the job has no column `{name}`"))?;
+        let mut readers = self.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        let reader = match readers.get(&(dataset, name.clone())) {
+            Some(open) => open.clone(),
+            None => readers.entry((dataset, name)).or_insert(Reader::open(column)?.into()).clone(),
+        };
+        drop(readers);
+        let size = rows.len().saturating_mul(reader.row_bytes());
+        ensure!(
+            rows.len() == 1 || size <= RowsWanted::MOST_BYTES,
+            Limit,
+            "too many rows are asked for at once"
+        );
+        let mut bytes = vec![0; size];
+        reader.read_rows(&rows, &mut bytes)?;
+        reader.check_unchanged()?;
+        Ok(Array::vector(bytes))
+    }
+}

@@ -1,0 +1,78 @@
+//! The public service, `croton.v1`, and the standard ones beside it.
+
+use bytes::Bytes;
+use croton_graph::{Error, ErrorKind, Result, error};
+use futures_util::Stream;
+use tonic::{Code, Status, service::Routes};
+use tonic_types::{ErrorDetails, StatusExt};
+
+pub use self::generated::{cluster_server::Cluster, *};
+use crate::{ClusterFile, Token, grpc};
+
+#[allow(clippy::all)]
+mod generated {
+    tonic::include_proto!("croton.v1");
+}
+
+/// Rises with each addition to the interface.
+pub const REVISION: u32 = 1;
+/// The most data in one message of a stream.
+pub const PIECE_BYTES: usize = 1 << 20;
+
+pub fn status(error: impl Into<Error>) -> Status {
+    let Error { kind, message } = error.into();
+    let (code, reason) = match kind {
+        ErrorKind::Shape => (Code::InvalidArgument, "SHAPE"),
+        ErrorKind::DType => (Code::InvalidArgument, "DTYPE"),
+        ErrorKind::Index => (Code::InvalidArgument, "INDEX"),
+        ErrorKind::Value => (Code::InvalidArgument, "VALUE"),
+        ErrorKind::Data => (Code::FailedPrecondition, "DATA"),
+        ErrorKind::Limit => (Code::ResourceExhausted, "LIMIT"),
+        ErrorKind::Unsupported => (Code::Unimplemented, "UNSUPPORTED"),
+        ErrorKind::NotFound => (Code::NotFound, "NOT_FOUND"),
+        ErrorKind::Conflict => (Code::Aborted, "CONFLICT"),
+        ErrorKind::Interrupted => (Code::Unavailable, "INTERRUPTED"),
+    };
+    // A status travels in headers, of which stock clients take only 8 KiB.
+    let message = &message[..message.floor_char_boundary(1200)];
+    Status::with_error_details(code, message, ErrorDetails::with_error_info(reason, "croton", []))
+}
+
+/// Only health probes need no token.
+pub(crate) fn routes(service: impl Cluster, token: &Token) -> Result<Routes> {
+    use tonic::service::interceptor::InterceptedService;
+    let token = token.clone();
+    let guard =
+        move |call: tonic::Request<()>| grpc::check_token(&token, call.metadata()).map(|()| call);
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(tonic::include_file_descriptor_set!("croton.v1"))
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let broken = |cause| error!(Value, "the service cannot describe itself: {cause}");
+    let (current, older) =
+        (reflection().build_v1().map_err(broken)?, reflection().build_v1alpha().map_err(broken)?);
+    Ok(Routes::new(tonic_health::server::health_reporter().1)
+        .add_service(InterceptedService::new(
+            cluster_server::ClusterServer::new(service),
+            guard.clone(),
+        ))
+        .add_service(InterceptedService::new(current, guard.clone()))
+        .add_service(InterceptedService::new(older, guard)))
+}
+
+/// Uploads a file's pieces, and gives its id.
+pub async fn upload(
+    cluster: &ClusterFile,
+    pieces: impl Stream<Item = Bytes> + Send + 'static,
+) -> Result<String> {
+    use futures_util::StreamExt;
+    let request = grpc::request(pieces.map(|data| UploadRequest { data }), &cluster.credentials)?;
+    let channel = grpc::channel(&cluster.address, &cluster.credentials)?;
+    match cluster_client::ClusterClient::new(channel).upload(request).await {
+        Ok(response) => Ok(response.into_inner().id),
+        Err(status) => {
+            Err(error!(Interrupted, "the upload failed: {}; submit it again", status.message()))
+        }
+    }
+}

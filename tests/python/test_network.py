@@ -1,0 +1,134 @@
+"""A cluster of machines that share no files, each in network namespaces of this test's making."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from conftest import BINARY
+
+JOB = """
+epochs = 150
+graph = "loss = mean(cross_entropy(linear(relu(linear(x, 64, name='a')), 4, name='b'), y))"
+data.train = { x = "x.npy", y = "y.npy" }
+[[phase]]
+data = "train"
+batch = 128
+shuffle = true
+minimize = "loss"
+optimizer = { kind = "adam" }
+"""
+# Leaves a machine only its own folder, at `here`.
+HIDE_THE_OTHERS = (
+    'mount --bind . ../../here && mount -t tmpfs none "$0" && cd "$0/../here" && exec "$@"'
+)
+
+
+class Network:
+    """A switch, and machines that are plugged into it."""
+
+    def __init__(self, folder, stack):
+        self.folder, self.stack, self.machines = folder, stack, {}
+        (folder / "here").mkdir()
+        self.switch = self.hold("unshare", "--user", "--map-root-user", "--net")
+        self.ip(self.switch, "link add name switch up type bridge")
+
+    def spawn(self, *command, **options):
+        process = self.stack.enter_context(subprocess.Popen(command, text=True, **options))
+        self.stack.callback(process.kill)
+        return process
+
+    def hold(self, *command):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        holder = self.spawn(*command, "sh", "-c", "echo; exec cat", **pipes)
+        assert holder.stdout.readline()
+        return holder.pid
+
+    @staticmethod
+    def enter(holder):
+        return ["nsenter", f"--target={holder}", "--user", "--net", "--preserve-credentials"]
+
+    def ip(self, holder, command):
+        subprocess.run([*self.enter(holder), "ip", *command.split()], check=True)
+
+    def add(self, name):
+        holder = self.machines[name] = self.hold(*self.enter(self.switch), "unshare", "--net")
+        self.ip(self.switch, f"link add name {name} type veth peer name eth0 netns {holder}")
+        self.ip(self.switch, f"link set dev {name} master switch up")
+        self.ip(holder, f"address add 10.9.0.{len(self.machines)}/24 dev eth0")
+        for device in "eth0", "lo":
+            self.ip(holder, f"link set dev {device} up")
+        (self.folder / "machines" / name).mkdir(parents=True)
+        return self.folder / "machines" / name
+
+    def croton(self, name, arguments):
+        alone = ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"]
+        return self.spawn(
+            *self.enter(self.machines[name]),
+            *[*alone, "sh", "-c", HIDE_THE_OTHERS, self.folder / "machines"],
+            *[BINARY, *arguments.split()],
+            cwd=self.folder / "machines" / name,
+            env=os.environ | {"CROTON_CACHE_DIR": "cache", "CROTON_CLUSTER": "cluster.json"},
+            stdout=subprocess.PIPE,
+        )
+
+    def report(self, name, arguments):
+        process = self.croton(name, f"{arguments} --json")
+        printed = process.communicate(timeout=300)[0]
+        assert process.returncode == 0, printed
+        return json.loads(printed)
+
+
+@pytest.fixture
+def network(tmp_path):
+    probe = "unshare --user --map-root-user --net --pid --fork --mount-proc ip link add type veth"
+    tried = subprocess.run(probe, shell=True, capture_output=True, text=True)
+    if tried.returncode:
+        pytest.skip(f"it needs iproute2 and user namespaces: {tried.stderr}")
+    with ExitStack() as stack:
+        yield Network(tmp_path, stack)
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_job_crosses_tls_and_a_cut_link_with_the_same_bits(network, croton, rng):
+    cluster_file = network.add("head") / "state/cluster.json"
+    timing = "--commit-interval 0.05 --heartbeat-timeout 3"
+    network.croton("head", f"coordinator --state state --listen 10.9.0.1:7000 {timing}")
+    eventually(cluster_file.exists)
+    assert "BEGIN CERTIFICATE" in json.loads(cluster_file.read_text())["certificate"]
+    for name in "w0", "w1", "w2":
+        shutil.copy(cluster_file, network.add(name))
+        network.croton(name, f"worker --threads 1 --name {name}")
+
+    laptop = network.add("laptop")
+    shutil.copy(cluster_file, laptop)
+    (laptop / "job.toml").write_text(JOB)
+    data = {"x": rng.normal(size=(1024, 32)).astype("float32"), "y": rng.integers(4, size=1024)}
+    for name, array in data.items():
+        np.save(laptop / name, array)
+
+    def status():
+        return network.report("laptop", "status")
+
+    eventually(lambda: len(status()["workers"]) == 3)
+    id = network.report("laptop", "submit job.toml")["id"]
+    eventually(lambda: status()["jobs"][0]["steps"] > 0)
+    network.ip(network.switch, "link set dev w1 down")
+    result = network.report("laptop", f"fetch {id} --wait --out out")
+
+    assert result["recoveries"] >= 1
+    assert [worker["rows"] > 0 for worker in result["workers"]] == [True] * 3
+    croton.save(**data)
+    assert result["digest"] == croton.run(JOB, workers=1).result["digest"]
+    network.ip(network.switch, "link set dev w1 up")
+    eventually(lambda: len(status()["workers"]) == 3)
