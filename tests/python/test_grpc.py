@@ -15,7 +15,7 @@ import grpc
 import numpy as np
 import pytest
 from conftest import BINARY
-from safetensors.numpy import load_file
+from safetensors.numpy import load, load_file
 
 ROOT = Path(__file__).parents[2]
 JOB = """
@@ -30,6 +30,7 @@ minimize = "loss"
 optimizer = { kind = "adam", lr = 0.01 }
 accumulate = { loss = "mean(loss)" }
 """
+WEIGHTS = "variables.safetensors"
 Code = grpc.StatusCode
 
 
@@ -172,7 +173,7 @@ def test_the_example_client_gets_the_weights_that_run_gives(start, stubs, croton
         f"epoch 2, train: {{'loss': [{expected.result['accumulators']['train.loss']}"[:-4]
         in printed
     )
-    np.testing.assert_equal(load_file(croton.folder / "variables.safetensors"), expected.variables)
+    np.testing.assert_equal(load_file(croton.folder / WEIGHTS), expected.variables)
 
 
 def test_a_million_values_pass_as_input_variable_and_output(client, v1, rng):
@@ -187,6 +188,20 @@ def test_a_million_values_pass_as_input_variable_and_output(client, v1, rng):
     replies = client.Call(v1.CallRequest(function=id, arguments=[own]) for own in tensor(v1, x))
     np.testing.assert_array_equal(array(own.output for own in replies), w * x)
     np.testing.assert_array_equal(get(client, v1, "w"), w + x)
+
+
+def test_a_million_values_pass_as_a_constant(client, v1, croton, rng):
+    c = rng.normal(size=1_048_577).astype("float32")
+    croton.save(c=c)
+    text = """graph = "c = load('c.npy')\\nw = shared(zeros([1048577]))"\ndata.d.y = "y.npy"\n"""
+    text += 'phase = [{ data = "d", batch = 1024, update = { w = "w + c" } }]'
+    files = {name: upload(client, v1, croton.folder / name) for name in ("c.npy", "y.npy")}
+    job = client.Submit(v1.SubmitRequest(text=text, files=files))
+    list(client.Watch(v1.JobRequest(id=job.id)))
+    file = b"".join(
+        piece.data for piece in client.Fetch(v1.FetchRequest(id=job.id, files=[WEIGHTS]))
+    )
+    np.testing.assert_array_equal(load(file)["w"], c)
 
 
 def test_a_repeated_call_applies_once_and_a_stale_set_fails(client, v1):
