@@ -12,7 +12,7 @@ import pytest
 from conftest import BINARY
 
 JOB = """
-epochs = 150
+epochs = 300
 graph = "loss = mean(cross_entropy(linear(relu(linear(x, 64, name='a')), 4, name='b'), y))"
 data.train = { x = "x.npy", y = "y.npy" }
 [[phase]]
