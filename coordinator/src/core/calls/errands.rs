@@ -19,6 +19,8 @@ const ATTEMPTS: u32 = 8;
 const ERRANDS_PER_WORKER: usize = 4;
 /// Compiled functions that a worker keeps.
 const FUNCTIONS_PER_WORKER: usize = 256;
+/// The version of a variable that was removed after a call read it.
+const REMOVED: u64 = u64::MAX;
 
 struct Underway {
     asker: Asker,
@@ -53,7 +55,7 @@ struct Cache {
 
 impl Cache {
     fn holds(&self, (name, entry): &(String, Entry)) -> bool {
-        self.versions.get(name) == Some(&Some(entry.version))
+        entry.version != REMOVED && self.versions.get(name) == Some(&Some(entry.version))
     }
 
     fn errand(&mut self, id: u64, call: &Underway) -> Errand {
@@ -117,7 +119,7 @@ impl Errands {
         }
         // A later variable of that name counts its versions anew.
         let reads = self.underway.iter_mut().flat_map(|call| &mut call.reads);
-        reads.filter(|(own, _)| own == name).for_each(|(_, entry)| entry.version = u64::MAX);
+        reads.filter(|(own, _)| own == name).for_each(|(_, entry)| entry.version = REMOVED);
     }
 
     pub(super) fn add(
@@ -218,7 +220,8 @@ impl Errands {
             (Ok(_), Some(cache)) => {
                 for name in &call.function().updates {
                     let version = ledger.get(name).ok().map(|entry| entry.version);
-                    cache.versions.entry(name.clone()).and_modify(|own| *own = version);
+                    // A call that was sent again behind this one may have put an older value back.
+                    cache.versions.entry(name.clone()).and_modify(|own| *own = own.or(version));
                 }
             }
             // The worker may have stopped short of taking in what it was sent.
