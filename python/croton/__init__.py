@@ -29,6 +29,7 @@ from ._errors import (
     DataError,
     Error,
     LimitError,
+    NotFoundError,
     UnsupportedError,
 )
 from ._function import Function, function
@@ -49,11 +50,11 @@ __version__: str = _croton.VERSION
 __all__ = [
     "Accumulator", "Backward", "Buffer", "CancelledError", "ClusterError", "Column",
     "ConflictError", "CustomOp", "DataError", "Dataset", "Device", "Error", "Function",
-    "Initializer", "Job", "Length", "LimitError", "Network", "Optimizer", "Outcome", "Pass",
-    "Phase", "Progress", "RunningJob", "Scope", "Session", "Shared", "SmallNorb", "Tensor",
-    "TensorType", "UnsupportedError", "accumulator", "adam", "adamw", "bfloat16", "connect",
-    "custom_op", "epoch", "from_dlpack", "function", "grad", "input", "local", "row", "seed", "sgd",
-    "shared", "shared_constructor", "step", "total_steps", "training",
+    "Initializer", "Job", "Length", "LimitError", "Network", "NotFoundError", "Optimizer",
+    "Outcome", "Pass", "Phase", "Progress", "RunningJob", "Scope", "Session", "Shared", "SmallNorb",
+    "Tensor", "TensorType", "UnsupportedError", "accumulator", "adam", "adamw", "bfloat16",
+    "connect", "custom_op", "epoch", "from_dlpack", "function", "grad", "input", "local", "row",
+    "seed", "sgd", "shared", "shared_constructor", "step", "total_steps", "training",
 ]  # fmt: skip
 __all__ += _ops.__all__
 

@@ -28,6 +28,10 @@ class UnsupportedError(Error):
     """The device, linker or worker cannot do this."""
 
 
+class NotFoundError(Error):
+    """The cluster has no such job or variable."""
+
+
 class ConflictError(Error):
     """Another user of a variable came first, or a running job has it."""
 
@@ -48,6 +52,7 @@ _BY_KIND: dict[str, type[Exception]] = {
     "Data": DataError,
     "Limit": LimitError,
     "Unsupported": UnsupportedError,
+    "NotFound": NotFoundError,
     "Conflict": ConflictError,
     "Interrupted": ClusterError,
 }
