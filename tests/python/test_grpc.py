@@ -7,14 +7,13 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
-from conftest import BINARY
+from conftest import BINARY, eventually
 from safetensors.numpy import load, load_file
 
 ROOT = Path(__file__).parents[2]
@@ -48,13 +47,6 @@ def stubs(tmp_path_factory):
 @pytest.fixture
 def v1(stubs):
     return importlib.import_module("cluster_pb2")
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 120
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Client:

@@ -4,12 +4,11 @@ import json
 import os
 import shutil
 import subprocess
-import time
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from conftest import BINARY
+from conftest import BINARY, eventually
 
 JOB = """
 epochs = 300
@@ -91,13 +90,6 @@ def network(tmp_path):
         pytest.skip(f"it needs iproute2 and user namespaces: {tried.stderr}")
     with ExitStack() as stack:
         yield Network(tmp_path, stack)
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 120
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_job_crosses_tls_and_a_cut_link_with_the_same_bits(network, croton, rng):
