@@ -55,7 +55,7 @@ pub fn pull_back(seeds: &[(Expr, Expr)], targets: &[Expr]) -> Result<Vec<Option<
         let backward = Backward { inputs: &node.inputs, outputs: &outputs, gradients: &gradients };
         for (index, input) in node.inputs.iter().enumerate().filter(|input| wanted[input.0]).rev() {
             if let Some(gradient) = node.op.gradient(&backward, index)? {
-                node.origin.get().inspect(|origin| gradient.label(origin));
+                node.origin.get().inspect(|origin| gradient.label(&origin.of_gradient()));
                 uses.add(input, gradient);
             }
         }

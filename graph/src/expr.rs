@@ -21,11 +21,25 @@ pub struct Origin {
     pub op: String,
     /// As in `job.toml:7:10`.
     pub place: String,
+    /// Whether the node is part of that operation's gradient.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_gradient: bool,
+}
+
+impl Origin {
+    pub fn new(op: impl Into<String>, place: String) -> Arc<Self> {
+        Arc::new(Self { op: op.into(), place, is_gradient: false })
+    }
+
+    pub(crate) fn of_gradient(&self) -> Arc<Self> {
+        Arc::new(Self { is_gradient: true, ..self.clone() })
+    }
 }
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.op, self.place)
+        let part = if self.is_gradient { "the gradient of " } else { "" };
+        write!(f, "{part}{} at {}", self.op, self.place)
     }
 }
 

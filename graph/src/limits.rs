@@ -8,6 +8,8 @@ pub const MAX_TENSOR_BYTES: u64 = 1 << 48;
 pub const MAX_NODES: usize = 1_000_000;
 /// Shards of one batch.
 pub const MAX_SHARDS: usize = 4096;
+/// Stages of one pipeline.
+pub const MAX_STAGES: usize = 64;
 /// Bytes of a job file, and of its overrides together.
 pub const MAX_JOB_BYTES: usize = 256 << 10;
 /// Levels of one expression. Each bracket, call, sign and operator in a chain is a level.

@@ -1,8 +1,8 @@
-//! Which workers need each value, and in what form. It decides what is sent, never what is computed.
+//! Which pipelines need each value, and in what form. It decides what is sent, never what is computed.
 
 use std::collections::{HashMap, HashSet};
 
-use super::{SMALLEST_SLICED, pieces_of};
+use super::{pieces_of, seat::SMALLEST_SLICED};
 use crate::{
     Graph, Node, Value,
     job::Role,
@@ -14,7 +14,7 @@ use crate::{
 pub(super) enum Audience {
     #[default]
     Nobody,
-    /// The first worker, which checks the loss and collects summaries and written rows.
+    /// The pipeline of the worker that checks the loss, and collects summaries and written rows.
     Leader,
     Everyone,
 }

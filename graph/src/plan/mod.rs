@@ -1,62 +1,33 @@
 //! How a phase's graph is cut by batch shard, and shared out among workers.
 //!
 //! A [`Plan`] decides the bits, and knows nothing of workers. [`Plan::share`] turns it into the
-//! graph of one worker, and decides only the speed.
+//! graph of one worker, which has some of the shards and one stage of the model. That decides only
+//! the speed.
 
+mod balance;
 mod demand;
+mod depth;
+mod pipeline;
+mod schedule;
+mod seat;
 mod share;
 mod simplify;
 mod writer;
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ops::Range, sync::OnceLock};
 
+pub use balance::{Aim, balance};
+pub use seat::Seat;
 pub use share::Share;
 pub use simplify::simplify;
 
-use self::demand::Demand;
+use self::{demand::Demand, depth::Depths};
 use crate::{
     Graph, Node, Result, Value, ensure, error,
     job::{Job, Phase, Role},
-    limits::MAX_SHARDS,
+    limits::{MAX_SHARDS, MAX_STAGES},
     ops::{Cut, Input, Pieces, Source},
 };
-
-/// Tensors with fewer elements are not worth a second exchange, so every worker computes them whole.
-const SMALLEST_SLICED: usize = 8192;
-/// Slices start on a multiple of this many elements, which keeps them on separate cache lines.
-const SLICE_ALIGNMENT: usize = 64;
-
-/// One worker's place among those that share each batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Seat {
-    pub rank: usize,
-    pub workers: usize,
-}
-
-impl Seat {
-    pub const ALONE: Self = Self { rank: 0, workers: 1 };
-
-    fn of(self, rank: usize) -> Self {
-        Self { rank, ..self }
-    }
-
-    /// This worker's consecutive run of `count` things.
-    pub fn run_of(self, count: usize) -> Range<usize> {
-        let start =
-            |rank: usize| (rank as u128 * count as u128).div_ceil(self.workers as u128) as usize;
-        start(self.rank)..start(self.rank + 1)
-    }
-
-    /// The elements of a tensor that this worker answers for: it combines them, updates them and
-    /// sends them to be committed.
-    pub fn slice_of(self, count: usize) -> Range<usize> {
-        if count < SMALLEST_SLICED {
-            return if self.rank == 0 { 0..count } else { count..count };
-        }
-        let blocks = self.run_of(count.div_ceil(SLICE_ALIGNMENT));
-        count.min(blocks.start * SLICE_ALIGNMENT)..count.min(blocks.end * SLICE_ALIGNMENT)
-    }
-}
 
 /// A phase's graph, with the row axis followed through it.
 ///
@@ -68,11 +39,16 @@ pub struct Plan {
     graph: Graph,
     roles: Vec<Role>,
     cuts: Vec<Option<Cut>>,
+    batch: usize,
     shard_rows: usize,
     /// The input node of each variable that the phase reads or sets, by the variable's index.
     variables: Vec<(usize, Value)>,
     demand: Demand,
     products_apart: bool,
+    depths: OnceLock<Depths>,
+    stages: usize,
+    /// Each node's stage. Empty while there is one.
+    homes: Vec<usize>,
 }
 
 impl Plan {
@@ -98,10 +74,14 @@ impl Plan {
             graph,
             roles: roles.clone(),
             cuts,
+            batch: *batch,
             shard_rows: batch.div_ceil(*shards),
             variables,
             demand,
             products_apart: false,
+            depths: OnceLock::new(),
+            stages: 1,
+            homes: Vec::new(),
         })
     }
 
@@ -109,6 +89,45 @@ impl Plan {
     /// its sums follows from their shapes, which must not depend on how many shards a worker holds.
     pub fn with_products_apart(self, products_apart: bool) -> Self {
         Self { products_apart, ..self }
+    }
+
+    /// What is computed, once composites are inlined and equal nodes merged.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    fn depths(&self) -> &Depths {
+        self.depths.get_or_init(|| Depths::of(&self.graph, &self.cuts))
+    }
+
+    /// Begins a new stage at each of these depths, which [`balance`] chooses.
+    pub fn cut_at(&mut self, boundaries: &[usize]) -> Result<()> {
+        let depths = if boundaries.is_empty() { &[][..] } else { &self.depths().of_node };
+        let homes = depths.iter().map(|&depth| balance::stage_at(boundaries, depth)).collect();
+        self.assign(homes, boundaries.len() + 1)
+    }
+
+    /// Gives each node a stage. Any choice gives the same bits.
+    pub fn assign(&mut self, homes: Vec<usize>, stages: usize) -> Result<()> {
+        let is_sound = (1..=MAX_STAGES).contains(&stages)
+            && (stages == 1 || homes.len() == self.cuts.len())
+            && homes.iter().all(|&home| home < stages);
+        ensure!(is_sound, Value, "each node needs one of 1 to {MAX_STAGES} stages");
+        (self.homes, self.stages) = (homes, stages);
+        Ok(())
+    }
+
+    pub fn stages(&self) -> usize {
+        self.stages
+    }
+
+    pub fn stage_of(&self, node: usize) -> usize {
+        self.homes.get(node).copied().unwrap_or(0)
+    }
+
+    fn variable_bytes(&self) -> usize {
+        let sizes = self.variables.iter().filter_map(|own| self.graph.ty(own.1).bytes().ok());
+        sizes.fold(0, usize::saturating_add)
     }
 
     /// Rows in every shard but the last.
@@ -125,7 +144,7 @@ impl Plan {
         )
     }
 
-    /// Each variable that the phase reads or sets, with the elements of it that a worker holds.
+    /// Each variable of a worker's stage, with the elements of it that the worker holds.
     pub fn holdings(&self, seat: Seat) -> Result<Vec<(usize, Range<usize>)>> {
         let holding = |&(variable, input): &(usize, Value)| {
             let count = self.graph.ty(input).count().fixed()?;
@@ -134,7 +153,8 @@ impl Plan {
                 if self.demand.is_sliced(input.node) { seat.slice_of(count) } else { 0..count },
             ))
         };
-        self.variables.iter().map(holding).collect()
+        let own = self.variables.iter().filter(|own| self.stage_of(own.1.node) == seat.stage);
+        own.map(holding).collect()
     }
 }
 

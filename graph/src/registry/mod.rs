@@ -68,7 +68,7 @@ pub(crate) fn finish(result: Term, op: &str, place: String) -> Result<Term> {
     match &result {
         Term::Weak(expr) | Term::Tensor(expr) => {
             convert::check_lengths(expr.shape())?;
-            expr.label(&Arc::new(Origin { op: op.into(), place }));
+            expr.label(&Origin::new(op, place));
         }
         Term::Length(len) => convert::check_lengths(std::slice::from_ref(len))?,
         Term::Bool(_) | Term::Int(_) | Term::Float(_) => {}

@@ -196,7 +196,7 @@ impl Reader<'_, '_> {
         let Call { op, op_span, positional, keywords } = self.interpreter.arguments_of(syntax)?;
         Accumulation::check_name(&op).at(op_span)?;
         let accumulation = Accumulation::of_call(&op, positional, keywords).at(syntax.span)?;
-        let origin = Arc::new(Origin { op, place: self.interpreter.place(syntax.span) });
+        let origin = Origin::new(op, self.interpreter.place(syntax.span));
         accumulation
             .parts
             .iter()

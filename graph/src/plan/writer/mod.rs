@@ -1,0 +1,376 @@
+//! Turns each of a plan's nodes into what one pipeline computes, sends and receives for it.
+
+mod parts;
+
+use std::{collections::HashMap, ops::Range, sync::Arc};
+
+use super::{
+    Plan, Seat,
+    demand::Audience,
+    pieces_of,
+    pipeline::{Output, Pipeline},
+    schedule::Turn,
+};
+use crate::{
+    Graph, Len, Origin, Result, TensorType, Value, error,
+    job::Role,
+    ops::{Channel, Elementwise, Movement, Op, Part, Pieces, Placed, ReduceOp, Source},
+    tree,
+};
+
+/// The forms in which this pipeline has one of the plan's values.
+#[derive(Clone, Default)]
+struct Forms {
+    whole: Option<Value>,
+    /// Of a split value: the rows of each micro-batch so far, and its part for those.
+    parts: Vec<(Range<usize>, Value)>,
+    /// Those parts as one, on each stage that has needed them so.
+    joined: Vec<(usize, Value)>,
+    /// This pipeline's slice of the flattened value.
+    slice: Option<Value>,
+    /// One partial for each subtree of this pipeline's shards so far.
+    partials: Vec<(Range<usize>, Value)>,
+}
+
+pub(super) struct Writer<'a> {
+    plan: &'a Plan,
+    /// The plan's graph, for this many rows.
+    bound: &'a Graph,
+    seat: Seat,
+    rows: usize,
+    /// The shards that are not empty.
+    shards: usize,
+    micro_batches: Vec<Range<usize>>,
+    graph: Graph,
+    /// The stage of each node written, and of the next.
+    homes: Vec<usize>,
+    stage: usize,
+    origin: Option<Arc<Origin>>,
+    forms: HashMap<Value, Forms>,
+    /// Values whose partials went out in slices in this round, and that someone needs whole.
+    scattered: Vec<Value>,
+}
+
+impl<'a> Writer<'a> {
+    pub(super) fn new(plan: &'a Plan, bound: &'a Graph, seat: Seat, rows: usize) -> Self {
+        let (shards, graph) = (rows.div_ceil(plan.shard_rows), Graph::default());
+        Self {
+            plan,
+            bound,
+            seat,
+            rows,
+            shards,
+            micro_batches: plan.micro_batches(seat, shards),
+            graph,
+            homes: Vec::new(),
+            stage: 0,
+            origin: None,
+            forms: HashMap::new(),
+            scattered: Vec::new(),
+        }
+    }
+
+    pub(super) fn write(mut self) -> Result<Pipeline> {
+        for round in self.plan.schedule(self.seat, self.micro_batches.len()) {
+            round.into_iter().try_for_each(|turn| self.take_turn(turn))?;
+            self.share_combined_slices()?;
+        }
+        let outputs = self.outputs()?;
+        Ok(Pipeline::new(self.graph, &self.homes, outputs))
+    }
+
+    /// Writes on the stage that makes a value. So both ends of an exchange of it are on one stage.
+    fn at_home<T>(&mut self, value: Value, write: impl FnOnce(&mut Self) -> T) -> T {
+        let reader = std::mem::replace(&mut self.stage, self.plan.stage_of(value.node));
+        let written = write(self);
+        self.stage = reader;
+        written
+    }
+
+    fn push(&mut self, op: impl Into<Op>, inputs: &[Value]) -> Result<Vec<Value>> {
+        self.homes.push(self.stage);
+        self.graph.push(op.into(), inputs.to_vec(), self.origin.clone())
+    }
+
+    fn one(&mut self, op: impl Into<Op>, inputs: &[Value]) -> Result<Value> {
+        Ok(self.push(op, inputs)?[0])
+    }
+
+    fn forms(&mut self, value: Value) -> &mut Forms {
+        self.forms.entry(value).or_default()
+    }
+
+    fn is_alone(&self) -> bool {
+        self.seat.pipelines == 1
+    }
+
+    fn rows_in(&self, shards: Range<usize>) -> Range<usize> {
+        let first_row = |shard: usize| self.rows.min(shard * self.plan.shard_rows);
+        first_row(shards.start)..first_row(shards.end)
+    }
+
+    pub(super) fn rows_of(&self, pipeline: usize) -> Range<usize> {
+        self.rows_in(self.seat.in_pipeline(pipeline).run_of(self.shards))
+    }
+
+    fn subtrees_of(&self, pipeline: usize) -> Vec<Range<usize>> {
+        tree::cover(self.seat.in_pipeline(pipeline).run_of(self.shards), self.shards)
+    }
+
+    fn elements_of(&self, value: Value, pipeline: usize) -> Result<Range<usize>> {
+        Ok(self.seat.in_pipeline(pipeline).slice_of(self.bound.ty(value).count().fixed()?))
+    }
+
+    /// Where some rows lie along an axis of one of the plan's values.
+    fn part(&self, value: Value, axis: usize, rows: Range<usize>) -> Result<Part> {
+        let per_row = self.bound.ty(value).shape[axis].fixed()? / self.rows;
+        Ok(Part { axis, range: rows.start * per_row..rows.end * per_row })
+    }
+
+    fn take(&mut self, from: Value, Part { axis, range }: Part) -> Result<Value> {
+        if self.graph.ty(from).shape[axis] == range.len().into() {
+            return Ok(from);
+        }
+        self.one(Movement::part(axis, range), &[from])
+    }
+
+    fn take_elements(&mut self, from: Value, range: Range<usize>) -> Result<Value> {
+        let flat = self.one(Movement::Reshape(vec![self.graph.ty(from).count()]), &[from])?;
+        self.take(flat, Part { axis: 0, range })
+    }
+
+    fn join(&mut self, parts: &[Value], axis: usize) -> Result<Value> {
+        if let [only] = parts { Ok(*only) } else { self.one(Movement::Concat { axis }, parts) }
+    }
+
+    fn send(
+        &mut self,
+        data: Value,
+        value: Value,
+        shards: Range<usize>,
+        to: Range<usize>,
+    ) -> Result<()> {
+        let to: Vec<_> = to.filter(|&pipeline| pipeline != self.seat.pipeline).collect();
+        if !to.is_empty() {
+            let channel = Channel { value, shards: (shards.start, shards.end) };
+            self.push(Placed::Send { channel, to }, &[data])?;
+        }
+        Ok(())
+    }
+
+    fn receive(
+        &mut self,
+        ty: TensorType,
+        value: Value,
+        shards: Range<usize>,
+        from: usize,
+    ) -> Result<Value> {
+        self.one(
+            Placed::Receive {
+                channel: Channel { value, shards: (shards.start, shards.end) },
+                from,
+                ty,
+            },
+            &[],
+        )
+    }
+
+    fn pipelines(&self, audience: Audience) -> Range<usize> {
+        match audience {
+            Audience::Nobody => 0..0,
+            Audience::Leader => 0..1,
+            Audience::Everyone => 0..self.seat.pipelines,
+        }
+    }
+
+    fn audience(&self, value: Value) -> Range<usize> {
+        self.pipelines(self.plan.demand.audience(value))
+    }
+
+    fn take_turn(&mut self, turn: Turn) -> Result<()> {
+        let (Turn::Whole(node) | Turn::Part { node, .. } | Turn::Finish(node)) = turn;
+        self.origin.clone_from(&self.bound.nodes()[node].origin);
+        self.stage = self.plan.stage_of(node);
+        match (turn, &self.plan.cuts[node]) {
+            (Turn::Part { micro_batch, .. }, Some(cut)) => self.write_part(node, cut, micro_batch),
+            (_, Some(cut)) => self.finish_cut(node, cut),
+            (_, None) => self.write_whole(node),
+        }
+    }
+
+    fn write_whole(&mut self, index: usize) -> Result<()> {
+        let (plan, node) = (self.plan, &self.bound.nodes()[index]);
+        if plan.demand.is_sliced(index) && !self.is_alone() {
+            return self.write_sliced(Value { node: index, output: 0 });
+        }
+        if self.pipelines(plan.demand.runners(index, node)).contains(&self.seat.pipeline) {
+            let inputs =
+                node.inputs.iter().map(|&input| self.whole(input)).collect::<Result<Vec<_>>>()?;
+            for (output, made) in self.push(node.op.clone(), &inputs)?.into_iter().enumerate() {
+                self.forms(Value { node: index, output }).whole = Some(made);
+            }
+        }
+        Ok(())
+    }
+
+    fn write_sliced(&mut self, value: Value) -> Result<()> {
+        let node = &self.bound.nodes()[value.node];
+        let inputs =
+            node.inputs.iter().map(|&input| self.slice(input)).collect::<Result<Vec<_>>>()?;
+        let made = match &node.op {
+            Op::Source(Source::Input(input, _)) => self
+                .one(Source::Input(input.clone(), self.slice_type(value, self.seat.pipeline)?), &[])?,
+            Op::Movement(_) => inputs[0],
+            op => self.one(op.clone(), &inputs)?,
+        };
+        self.forms(value).slice = Some(made);
+        // Shared at once, so that it travels while the next variable is updated.
+        if self.plan.demand.sets_a_whole_variable(value) {
+            self.send(made, value, 0..0, 0..self.seat.pipelines)?;
+        }
+        Ok(())
+    }
+
+    /// Who needs all of a value that is combined slice by slice.
+    fn audience_of_slices(&self, value: Value) -> Range<usize> {
+        if self.plan.demand.sets_a_whole_variable(value) {
+            0..self.seat.pipelines
+        } else {
+            self.audience(value)
+        }
+    }
+
+    /// Every pipeline does this at the same point, even one with no rows and so no use for the result.
+    fn share_combined_slices(&mut self) -> Result<()> {
+        for value in std::mem::take(&mut self.scattered) {
+            let slice = self.slice(value)?;
+            self.at_home(value, |own| own.send(slice, value, 0..0, own.audience_of_slices(value)))?;
+        }
+        Ok(())
+    }
+
+    /// Combines everyone's partials in the fixed tree: all of them, or this pipeline's slice.
+    fn combine(
+        &mut self,
+        value: Value,
+        op: ReduceOp,
+        elements: Option<Range<usize>>,
+    ) -> Result<Value> {
+        let ty = match elements {
+            Some(_) => self.slice_type(value, self.seat.pipeline)?,
+            None => self.bound.ty(value).clone(),
+        };
+        let mut subtrees = Vec::new();
+        for pipeline in 0..self.seat.pipelines {
+            for (position, shards) in self.subtrees_of(pipeline).into_iter().enumerate() {
+                let own = self.forms(value).partials.get(position).map(|own| own.1);
+                let partial = match (own.filter(|_| pipeline == self.seat.pipeline), &elements) {
+                    (Some(own), Some(elements)) => self.take_elements(own, elements.clone())?,
+                    (Some(own), None) => own,
+                    (None, _) => self.receive(ty.clone(), value, shards.clone(), pipeline)?,
+                };
+                subtrees.push((shards, partial));
+            }
+        }
+        let add = Elementwise::Binary(op.binary());
+        let total = tree::combine_subtrees(subtrees, self.shards, |a, b| self.one(add, &[a, b]))?;
+        total.ok_or_else(|| error!(Value, "the shards of {value} do not make a tree"))
+    }
+
+    fn gather_rows(&mut self, value: Value, axis: usize) -> Result<Value> {
+        let mut parts = Vec::new();
+        for pipeline in 0..self.seat.pipelines {
+            let shards = self.seat.in_pipeline(pipeline).run_of(self.shards);
+            let length = self.part(value, axis, self.rows_of(pipeline))?.range.len();
+            let ty = self.bound.ty(value).with_length(axis, length.into());
+            match pipeline == self.seat.pipeline {
+                _ if shards.is_empty() => {}
+                true => parts.push(self.own_rows(value, axis, self.rows_of(pipeline))?),
+                false => parts.push(self.receive(ty, value, shards, pipeline)?),
+            }
+        }
+        self.join(&parts, axis)
+    }
+
+    fn gather_slices(&mut self, value: Value) -> Result<Value> {
+        let pipelines = 0..self.seat.pipelines;
+        let slice_of = |pipeline| match pipeline == self.seat.pipeline {
+            true => self.slice(value),
+            false => self.receive(self.slice_type(value, pipeline)?, value, 0..0, pipeline),
+        };
+        let slices = pipelines.map(slice_of).collect::<Result<Vec<_>>>()?;
+        let flat = self.join(&slices, 0)?;
+        self.one(Movement::Reshape(self.bound.ty(value).shape.clone()), &[flat])
+    }
+
+    fn slice_type(&self, value: Value, pipeline: usize) -> Result<TensorType> {
+        Ok(TensorType::fixed(self.bound.ty(value).dtype, &[self.elements_of(value, pipeline)?.len()]))
+    }
+
+    /// All of a value, received at its first use.
+    fn whole(&mut self, value: Value) -> Result<Value> {
+        if let Some(whole) = self.forms(value).whole {
+            return Ok(whole);
+        }
+        let whole = self.at_home(value, |own| match pieces_of(&own.plan.cuts, value) {
+            Some(Pieces::Along(axis)) => own.gather_rows(value, axis),
+            Some(Pieces::Partial(op)) if !own.plan.scatters(value) => own.combine(value, op, None),
+            _ => own.gather_slices(value),
+        })?;
+        self.forms(value).whole = Some(whole);
+        Ok(whole)
+    }
+
+    /// This pipeline's slice of a value, received at its first use.
+    fn slice(&mut self, value: Value) -> Result<Value> {
+        if let Some(slice) = self.forms(value).slice {
+            return Ok(slice);
+        }
+        let slice = self.at_home(value, |own| own.make_slice(value))?;
+        self.forms(value).slice = Some(slice);
+        Ok(slice)
+    }
+
+    fn make_slice(&mut self, value: Value) -> Result<Value> {
+        let elements = self.elements_of(value, self.seat.pipeline)?;
+        let node = &self.bound.nodes()[value.node];
+        match (pieces_of(&self.plan.cuts, value), &node.op) {
+            (Some(Pieces::Partial(op)), _) => self.combine(value, op, Some(elements)),
+            // A repeated scalar stays a broadcast, which costs no memory.
+            (None, Op::Movement(Movement::Broadcast(_)))
+                if self.bound.ty(node.inputs[0]).count().is_one() =>
+            {
+                let scalar = self.whole(node.inputs[0])?;
+                let single = self.take_elements(scalar, 0..1)?;
+                self.one(Movement::Broadcast(vec![Len::from(elements.len())]), &[single])
+            }
+            _ => {
+                let whole = self
+                    .forms(value)
+                    .whole
+                    .ok_or_else(|| error!(Value, "{value} is not computed here"))?;
+                self.take_elements(whole, elements)
+            }
+        }
+    }
+
+    fn outputs(&mut self) -> Result<Vec<Output>> {
+        let plan = self.plan;
+        let inputs: HashMap<_, _> = plan.variables.iter().copied().collect();
+        let mut outputs = Vec::new();
+        for (&role, &value) in plan.roles.iter().zip(self.bound.outputs()) {
+            let (value, stage) = match role {
+                Role::Update(variable) => {
+                    let input = inputs[&variable].node;
+                    let in_slices = plan.demand.is_sliced(input) && !self.is_alone();
+                    let new = if in_slices { self.slice(value) } else { self.whole(value) };
+                    (new?, plan.stage_of(input))
+                }
+                _ if self.seat.pipeline == 0 => (self.whole(value)?, self.seat.stages - 1),
+                _ => continue,
+            };
+            outputs.push(Output { role, value, stage });
+        }
+        Ok(outputs)
+    }
+}

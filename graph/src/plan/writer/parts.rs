@@ -1,0 +1,181 @@
+//! The nodes that are cut by shard, a micro-batch at a time.
+
+use std::ops::Range;
+
+use super::Writer;
+use crate::{
+    Result, Value,
+    ops::{Cut, Elementwise, Op, PerShard, Pieces, Placed, ReduceOp},
+    plan::pieces_of,
+    tree,
+};
+
+fn outputs(node: usize, cut: &Cut) -> impl Iterator<Item = (Value, Pieces)> {
+    (cut.outputs.iter().enumerate()).map(move |(output, pieces)| (Value { node, output }, *pieces))
+}
+
+impl Writer<'_> {
+    pub(super) fn write_part(&mut self, node: usize, cut: &Cut, micro_batch: usize) -> Result<()> {
+        let mut shards = self.micro_batches[micro_batch].clone();
+        // A column is one input, of which each micro-batch takes its rows.
+        if self.bound.nodes()[node].op.as_input().is_some() {
+            if micro_batch > 0 {
+                return Ok(());
+            }
+            shards = self.seat.run_of(self.shards);
+        }
+        for (value, pieces) in outputs(node, cut) {
+            match pieces {
+                Pieces::Along(axis) => self.write_rows(value, cut, axis, shards.clone())?,
+                Pieces::Partial(_) if self.waits_for_all_rows(value, cut)? => {}
+                Pieces::Partial(combine) => self.write_partial(value, cut, combine, shards.clone())?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish_cut(&mut self, node: usize, cut: &Cut) -> Result<()> {
+        let own = self.seat.run_of(self.shards);
+        for (value, pieces) in outputs(node, cut) {
+            let audience = self.audience(value);
+            let is_wanted = audience.clone().any(|pipeline| pipeline != self.seat.pipeline);
+            match pieces {
+                Pieces::Along(axis) if is_wanted && !own.is_empty() => {
+                    let rows = self.own_rows(value, axis, self.rows_in(own.clone()))?;
+                    self.send(rows, value, own.clone(), audience)?;
+                }
+                Pieces::Along(_) => {}
+                Pieces::Partial(combine) => {
+                    if self.waits_for_all_rows(value, cut)? {
+                        for shards in self.subtrees_of(self.seat.pipeline) {
+                            self.write_partial(value, cut, combine, shards)?;
+                        }
+                    }
+                    self.send_partials(value)?;
+                }
+            }
+            if self.plan.scatters(value)
+                && !self.is_alone()
+                && !self.audience_of_slices(value).is_empty()
+            {
+                self.scattered.push(value);
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a partial is made at once from all the pipeline's rows. A wide layer's gradient is:
+    /// no other stage waits for it, and its rows take less room than a partial for each level of
+    /// the tree would.
+    fn waits_for_all_rows(&self, value: Value, cut: &Cut) -> Result<bool> {
+        let inputs = self.bound.nodes()[value.node].inputs.iter().zip(&cut.inputs);
+        let split = inputs.filter(|own| own.1.is_some()).map(|own| self.bound.ty(*own.0).bytes());
+        let rows = split.sum::<Result<usize>>()? / self.seat.pipelines;
+        let levels = self.micro_batches.len().max(1).ilog2() as usize + 1;
+        Ok(levels == 1 || rows <= self.bound.ty(value).bytes()? * levels)
+    }
+
+    fn write_rows(
+        &mut self,
+        value: Value,
+        cut: &Cut,
+        axis: usize,
+        shards: Range<usize>,
+    ) -> Result<()> {
+        let op = &self.bound.nodes()[value.node].op;
+        let apart = self.plan.products_apart && matches!(op, Op::Matmul(_) | Op::Convolution(_));
+        let (together, mut parts) = (if apart { 1 } else { shards.len() }, Vec::new());
+        for first in shards.clone().step_by(together) {
+            let rows = self.rows_in(first..first + together);
+            let inputs = self.cut_inputs(value.node, cut, rows.clone())?;
+            let op = op.restricted(&self.part(value, axis, rows)?);
+            parts.push(self.push(op, &inputs)?[value.output]);
+        }
+        let part = (self.rows_in(shards), self.join(&parts, axis)?);
+        self.forms(value).parts.push(part);
+        Ok(())
+    }
+
+    /// Adds the partial of one subtree, and combines it with the earlier ones as far as the tree allows.
+    fn write_partial(
+        &mut self,
+        value: Value,
+        cut: &Cut,
+        combine: ReduceOp,
+        mut shards: Range<usize>,
+    ) -> Result<()> {
+        let rows = self.rows_in(shards.clone());
+        let inputs = self.cut_inputs(value.node, cut, rows.clone())?;
+        let mut op = Box::new(self.bound.nodes()[value.node].op.clone());
+        if shards.len() > 1 {
+            let (axes, shard_rows) = (cut.inputs.clone(), self.plan.shard_rows);
+            let per_shard = PerShard { op, axes, rows: rows.len(), shard_rows, combine };
+            op = Box::new(Placed::PerShard(per_shard).into());
+        }
+        let (mut partial, total) = (self.push(*op, &inputs)?[value.output], self.shards);
+        while let Some((earlier, left)) =
+            self.forms(value).partials.pop_if(|left| tree::are_siblings(&left.0, &shards, total))
+        {
+            partial = self.one(Elementwise::Binary(combine.binary()), &[left, partial])?;
+            shards.start = earlier.start;
+        }
+        self.forms(value).partials.push((shards, partial));
+        Ok(())
+    }
+
+    fn send_partials(&mut self, value: Value) -> Result<()> {
+        for (shards, partial) in self.forms(value).partials.clone() {
+            if self.is_alone() {
+                self.forms(value).whole = Some(partial);
+            } else if !self.plan.scatters(value) {
+                self.send(partial, value, shards, self.audience(value))?;
+            } else {
+                // Starting with the next pipeline spreads the first messages over all of them.
+                for offset in 1..self.seat.pipelines {
+                    let other = (self.seat.pipeline + offset) % self.seat.pipelines;
+                    let slice = self.take_elements(partial, self.elements_of(value, other)?)?;
+                    self.send(slice, value, shards.clone(), other..other + 1)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A node's inputs, cut down to some of this pipeline's rows.
+    fn cut_inputs(&mut self, node: usize, cut: &Cut, rows: Range<usize>) -> Result<Vec<Value>> {
+        let inputs = self.bound.nodes()[node].inputs.iter().zip(&cut.inputs);
+        let cut_input = |(&input, axis): (&Value, &Option<usize>)| match *axis {
+            None => self.whole(input),
+            Some(axis) if pieces_of(&self.plan.cuts, input) == Some(Pieces::Along(axis)) => {
+                self.own_rows(input, axis, rows.clone())
+            }
+            Some(axis) => {
+                let whole = self.whole(input)?;
+                self.take(whole, self.part(input, axis, rows.clone())?)
+            }
+        };
+        inputs.map(cut_input).collect()
+    }
+
+    /// Some of this pipeline's rows of a split value.
+    pub(super) fn own_rows(&mut self, value: Value, axis: usize, rows: Range<usize>) -> Result<Value> {
+        let holds = |part: &&(Range<usize>, _)| part.0.start <= rows.start && rows.end <= part.0.end;
+        let (held, from) = match self.forms(value).parts.iter().rev().find(holds).cloned() {
+            Some(part) => part,
+            None => (self.rows_of(self.seat.pipeline), self.joined(value, axis)?),
+        };
+        self.take(from, self.part(value, axis, rows.start - held.start..rows.end - held.start)?)
+    }
+
+    /// A stage joins the parts for itself, since it mostly has them already.
+    fn joined(&mut self, value: Value, axis: usize) -> Result<Value> {
+        let (stage, forms) = (self.stage, self.forms(value));
+        if let Some(&(_, joined)) = forms.joined.iter().find(|own| own.0 == stage) {
+            return Ok(joined);
+        }
+        let parts = Vec::from_iter(forms.parts.iter().map(|part| part.1));
+        let joined = self.join(&parts, axis)?;
+        self.forms(value).joined.push((stage, joined));
+        Ok(joined)
+    }
+}
