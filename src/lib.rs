@@ -35,6 +35,7 @@
 #[doc(hidden)]
 pub mod binding;
 mod cli;
+mod dashboard;
 mod footprint;
 mod launch;
 mod library;

@@ -7,6 +7,7 @@
 
 pub mod core;
 mod driver;
+mod journal;
 pub mod ledger;
 mod queue;
 pub mod state;

@@ -31,12 +31,24 @@ impl ClusterFile {
         serde_json::from_slice(&text).map_err(|cause| unusable(&cause))
     }
 
+    /// The dashboard's address, which is no secret.
+    pub fn dashboard_address(&self) -> String {
+        format!("{}://{}/", self.credentials.scheme(), self.address)
+    }
+
+    /// The same with a read-only token: a URL to open.
+    pub fn dashboard(&self) -> String {
+        self.dashboard_address() + &self.credentials.token.read_only().fragment()
+    }
+
     /// Replaces the file in one step. Only its owner can read it.
     pub fn write(&self, path: &Path) -> Result<()> {
         let replace = || -> std::io::Result<()> {
             let mut file =
                 tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-            file.write_all(&serde_json::to_vec_pretty(self)?)?;
+            let mut fields = serde_json::to_value(self)?;
+            fields["dashboard"] = self.dashboard().into();
+            file.write_all(&serde_json::to_vec_pretty(&fields)?)?;
             file.persist(path)?;
             Ok(())
         };

@@ -25,12 +25,23 @@ impl Token {
         Ok(Self::generate()?.0[..24].into())
     }
 
+    /// A token that opens only the dashboard. This one cannot be worked out from it.
+    pub fn read_only(&self) -> Self {
+        let key = blake3::derive_key("croton read-only token", self.0.as_bytes());
+        Self(blake3::Hash::from_bytes(key).to_string()[..32].into())
+    }
+
+    /// The part of a URL that holds it. Browsers send that to no server.
+    pub(crate) fn fragment(&self) -> String {
+        format!("#token={}", self.0)
+    }
+
     /// The value of the `authorization` header.
     pub(crate) fn bearer(&self) -> String {
         format!("Bearer {}", self.0)
     }
 
-    pub(crate) fn admits(&self, authorization: &[u8]) -> bool {
+    pub fn admits(&self, authorization: &[u8]) -> bool {
         // Hashes compare in constant time.
         blake3::hash(authorization) == blake3::hash(self.bearer().as_bytes())
     }
@@ -54,6 +65,10 @@ impl Credentials {
 
     pub fn has_tls(&self) -> bool {
         self.certificate.is_some()
+    }
+
+    pub fn scheme(&self) -> &'static str {
+        if self.has_tls() { "https" } else { "http" }
     }
 
     /// With a certificate that is valid for `host` too, unless it has one already.

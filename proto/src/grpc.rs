@@ -61,16 +61,19 @@ impl Listener {
         self.0.local_addr().map_err(|cause| error!(Value, "the listener has no address: {cause}"))
     }
 
-    /// Serves the public service, and hands every link that is opened to `arrivals`. Returns only if
-    /// the listener fails.
+    /// Serves the public service, hands every link that is opened to `arrivals`, and leaves all other
+    /// requests to `pages`. Returns only if the listener fails.
     pub async fn serve_coordinator(
         self,
         credentials: Credentials,
         arrivals: mpsc::Sender<Arrival>,
         public: impl v1::Cluster,
+        pages: axum::Router,
     ) -> Error {
         let door = CoordinatorServer::new(Door { token: credentials.token.clone(), arrivals });
-        let routes = v1::routes(public, &credentials.token).map(|routes| routes.add_service(door));
+        let routes = v1::routes(public, &credentials.token).map(|routes| {
+            routes.add_service(door).into_axum_router().fallback_service(pages).into()
+        });
         self.serve(&credentials, routes).await
     }
 
@@ -86,6 +89,8 @@ impl Listener {
 
     fn server(&self, credentials: &Credentials) -> Result<Server> {
         let server = Server::builder()
+            // Without TLS, browsers speak nothing newer.
+            .accept_http1(true)
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(WINDOW_BYTES)
             .max_frame_size(HTTP2_FRAME_BYTES)
@@ -241,7 +246,7 @@ fn call<S: Stream<Item = Frame> + Send + 'static>(
 
 /// A connection that is made at its first use.
 pub(crate) fn channel(address: &str, credentials: &Credentials) -> Result<Channel> {
-    let scheme = if credentials.has_tls() { "https" } else { "http" };
+    let scheme = credentials.scheme();
     let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
         .map_err(|_| error!(Value, "`{address}` is not an address; write it as host:port"))?
         .initial_stream_window_size(WINDOW_BYTES)

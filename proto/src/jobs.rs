@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use croton_graph::{Array, Error, TensorType, call::Holder, job::Job};
 use serde::{Deserialize, Serialize};
 
-use crate::{Pass, calls::Entry};
+use crate::{Pass, calls::Entry, survey::Survey};
 
 /// Each gets one answer, and may be given again if that is lost. A job is named by any start of its
 /// id that no other's has.
@@ -35,6 +35,12 @@ pub enum Order {
         variable: String,
     },
     Status,
+    /// Gives `Survey`, with this job's detail. One that `waits` comes within about a second, and at
+    /// once when a job ends.
+    Survey {
+        job: Option<String>,
+        waits: bool,
+    },
     /// Has the workers of this name finish their work and leave.
     Drain(String),
     /// Gives a `Value` of the rows' bytes, to a worker that cannot read the running job's files.
@@ -68,6 +74,7 @@ pub enum Account {
     },
     Value(Array),
     Status(Status),
+    Survey(Arc<Survey>),
 }
 
 /// Something that the coordinator said of a job.

@@ -11,6 +11,7 @@ pub mod jobs;
 mod link;
 mod messages;
 pub mod route;
+pub mod survey;
 pub mod v1;
 mod wire;
 

@@ -107,6 +107,8 @@ pub struct Pulse {
     pub activity: u64,
     /// Whether the device is idle, or waiting for another process.
     pub waiting: bool,
+    /// The process's resident memory.
+    pub memory_bytes: u64,
 }
 
 /// Asks for the values that a span needs and the worker does not hold.

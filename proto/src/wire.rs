@@ -126,7 +126,7 @@ structs! {
     Named { name, value }
     Subtree { batches, summaries }
     Hello { name, address, device, ops }
-    Pulse { worker, fence, step, activity, waiting }
+    Pulse { worker, fence, step, activity, waiting, memory_bytes }
     Need { fence, span, wanted }
     Wanted { variable, version, elements }
     Slice { variable, start, elements }

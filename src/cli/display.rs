@@ -1,9 +1,13 @@
 //! Shows a run's progress on standard error, with a bar only on a terminal.
 
-use std::sync::Arc;
+use std::{
+    io::{IsTerminal, stderr},
+    path::Path,
+    sync::Arc,
+};
 
 use croton_graph::{Array, Scalar, job::Job};
-use croton_proto::{Named, Notice, Pass, Progress};
+use croton_proto::{ClusterFile, Named, Notice, Pass, Progress};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::say;
@@ -32,10 +36,20 @@ pub fn show_values(all: &[Named]) -> String {
     all.iter().map(|own| format!("{} {}  ", own.name, show_value(&own.value))).collect()
 }
 
+/// Where the dashboard is. Only a terminal gets its token, since others may read a log.
+pub fn invitation(cluster: &ClusterFile, path: &Path) -> String {
+    if stderr().is_terminal() {
+        return format!("dashboard: {}", cluster.dashboard());
+    }
+    let (address, path) = (cluster.dashboard_address(), path.display());
+    format!("dashboard: {address} (its link, with the token, is in {path})")
+}
+
 pub struct ProgressDisplay {
     job: Arc<Job>,
     bar: ProgressBar,
     started: bool,
+    invitation: String,
 }
 
 impl ProgressDisplay {
@@ -46,6 +60,7 @@ impl ProgressDisplay {
             job,
             bar: bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar())),
             started: false,
+            invitation: String::new(),
         }
     }
 
@@ -95,5 +110,13 @@ impl Observer for ProgressDisplay {
             _ => {}
         }
         Vec::new()
+    }
+
+    fn meet(&mut self, path: &Path) {
+        let Ok(line) = ClusterFile::read(path).map(|own| invitation(&own, path)) else { return };
+        if line != self.invitation {
+            self.line(&line);
+            self.invitation = line;
+        }
     }
 }

@@ -16,10 +16,11 @@ use tokio::{
 
 use super::{
     Ended, FAILED, Failure, READY,
+    display::invitation,
     options::{DeviceOptions, TimingOptions},
     print,
 };
-use crate::service::Service;
+use crate::{dashboard, service::Service};
 
 #[derive(clap::Args)]
 pub struct CoordinatorArgs {
@@ -101,12 +102,13 @@ fn open_store(args: &CoordinatorArgs) -> Result<Box<dyn Store>> {
     Ok(Box::new(MemoryStore::new(now.as_millis() as u64)))
 }
 
-/// Keeps an earlier coordinator's secrets, and its port if it may, so that copies of the file hold.
-async fn listen(args: &CoordinatorArgs, supervised: bool) -> Result<(Listener, Credentials)> {
+/// Keeps an earlier coordinator's secrets, and its port if it may, so that copies of the file and
+/// open dashboards hold.
+async fn listen(args: &CoordinatorArgs) -> Result<(Listener, ClusterFile)> {
     let path = args.state.join(ClusterFile::NAME);
     let earlier = ClusterFile::read(&path).ok();
     let last_port = earlier.as_ref().and_then(|own| own.address.rsplit_once(':')?.1.parse().ok());
-    let listener = match last_port.filter(|_| args.listen.port() == 0 && !supervised) {
+    let listener = match last_port.filter(|_| args.listen.port() == 0) {
         Some(port) => Listener::bind(SocketAddr::new(args.listen.ip(), port)).await.ok(),
         None => None,
     };
@@ -133,7 +135,8 @@ async fn listen(args: &CoordinatorArgs, supervised: bool) -> Result<(Listener, C
         cluster.address,
         path.display()
     );
-    Ok((listener, cluster.credentials))
+    tracing::info!("{}", invitation(&cluster, &path));
+    Ok((listener, cluster))
 }
 
 fn roots(args: &CoordinatorArgs, uploads: &Uploads, supervised: bool) -> Result<Roots> {
@@ -149,7 +152,7 @@ pub async fn coordinate(args: CoordinatorArgs, registry: Arc<Registry>, supervis
     let store = open_store(&args).map_err(Failure::Refused)?;
     let uploads = Uploads::open(&args.state).map_err(Failure::Refused)?;
     let roots = roots(&args, &uploads, supervised).map_err(Failure::Refused)?;
-    let (listener, credentials) = listen(&args, supervised).await.map_err(Failure::Refused)?;
+    let (listener, cluster) = listen(&args).await.map_err(Failure::Refused)?;
     if supervised {
         print(READY);
     }
@@ -160,7 +163,9 @@ pub async fn coordinate(args: CoordinatorArgs, registry: Arc<Registry>, supervis
         roots.clone(),
         uploads.clone(),
     );
-    let serving = tokio::spawn(listener.serve_coordinator(credentials, arrivals, public));
+    let pages = dashboard::router(Route::Within(arrivals.clone()), &cluster, &args.state);
+    let serving =
+        tokio::spawn(listener.serve_coordinator(cluster.credentials, arrivals, public, pages));
     let setup = Setup { settings: args.timing.settings(), registry, roots, uploads: Some(uploads) };
     let driving = croton_coordinator::drive(setup, store, arrived, asked_to_end);
     tokio::select! {

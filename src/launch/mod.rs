@@ -10,7 +10,7 @@ use std::time::Duration;
 pub use children::{Role, is_child};
 use croton_device::{DeviceId, Linker};
 pub use keeper::{Happening, Keeper};
-pub use out_folder::OutFolder;
+pub use out_folder::{OutFolder, STATE};
 pub use supervisor::{Finish, Observer, supervise};
 
 /// The processes to start. Only the kind of device changes a result.

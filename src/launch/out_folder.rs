@@ -12,7 +12,7 @@ use croton_proto::Submission;
 
 use crate::results::{RESULT, file_names};
 
-const STATE: &str = ".state";
+pub const STATE: &str = ".state";
 const LOCK: &str = "run.lock";
 const JOB_ID: &str = "job";
 /// The GPU model and library versions that the job began on.

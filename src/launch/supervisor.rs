@@ -1,9 +1,9 @@
 //! The actor that follows a job as its client, and restarts whichever process dies.
 
-use std::process::ExitStatus;
+use std::{path::Path, process::ExitStatus};
 
 use croton_graph::{Result, error};
-use croton_proto::{Notice, Progress, Request, Submission};
+use croton_proto::{ClusterFile, Notice, Progress, Request, Submission};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{Happening, Keeper, Layout, OutFolder, Role};
@@ -13,6 +13,9 @@ use crate::results::{Results, RowFiles};
 pub trait Observer {
     /// Gives the processes to kill, which only `verify` ever does.
     fn observe(&mut self, notice: &Notice) -> Vec<Role>;
+
+    /// There is a coordinator, perhaps a new one, and this is its cluster file.
+    fn meet(&mut self, _cluster_file: &Path) {}
 }
 
 pub enum Finish {
@@ -85,6 +88,7 @@ impl Supervisor<'_> {
     }
 
     fn submit(&mut self) -> Option<Finish> {
+        self.observer.meet(&self.out.state().join(ClusterFile::NAME));
         self.keeper.post(Request::Submit(self.submission.clone()));
         if self.stopping {
             self.keeper.post(Request::Stop);

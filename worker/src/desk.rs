@@ -134,6 +134,7 @@ impl Desk {
             step: self.step.load(Relaxed),
             activity: self.activity.load(Relaxed),
             waiting: !self.computing.load(Relaxed),
+            memory_bytes: crate::memory::resident_bytes(),
         }
     }
 }

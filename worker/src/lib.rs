@@ -9,6 +9,7 @@ mod desk;
 mod engine;
 mod errands;
 mod membership;
+mod memory;
 mod peers;
 mod resident;
 pub mod routine;

@@ -4,6 +4,7 @@ mod orders;
 mod results;
 mod rows;
 mod storekeeper;
+mod surveys;
 mod turns;
 
 use std::{
@@ -20,10 +21,11 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use self::{rows::RowSource, storekeeper::Storekeeper, turns::Known};
+use self::{rows::RowSource, storekeeper::Storekeeper, surveys::Audience, turns::Known};
 use crate::{
     Uploads,
     core::{ClientId, Core, Effect, Event, Settings},
+    journal::Journal,
     ledger::Changes,
     queue::Queue,
     state::State,
@@ -74,6 +76,8 @@ struct Driver {
     /// The job that the core has.
     running: Option<Arc<RowSource>>,
     fatal: Option<Error>,
+    journal: Journal,
+    audience: Audience,
 }
 
 /// Coordinates whoever arrives. Once `shutdown` resolves, it commits the running job and returns.
@@ -93,6 +97,8 @@ pub async fn drive(
     let mut driver = Driver {
         queue: Queue::new(setup.settings.commit_interval * TURN_IN_COMMITS),
         started: Instant::now(),
+        journal: Journal::new(std::time::UNIX_EPOCH.elapsed().unwrap_or_default()),
+        audience: Audience::default(),
         ledger_file: ledger_file.map(|file| Arc::new(Mutex::new(file))),
         setup,
         core,
@@ -117,6 +123,7 @@ pub async fn drive(
             driver.queue.withdraw_all();
         }
         driver.take_turns();
+        driver.show_all_if_due();
         driver.fatal.take().map_or(Ok(()), Err)?;
         if ending && driver.queue.current().is_none() {
             break;
@@ -248,7 +255,10 @@ impl Driver {
         };
         let _entered =
             tracing::debug_span!("coordinator", job = self.queue.current(), worker).entered();
-        let effects = self.core.handle(self.started.elapsed(), event);
+        let now = self.started.elapsed();
+        self.journal.see_event(now, &event);
+        let effects = self.core.handle(now, event);
+        effects.iter().for_each(|effect| self.journal.see_effect(effect, self.core.state()));
         let next: Vec<_> =
             effects.into_iter().filter_map(|effect| self.carry_out(effect)).collect();
         next.into_iter().for_each(|event| self.handle(event));

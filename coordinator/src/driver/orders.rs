@@ -15,7 +15,7 @@ use crate::{
 };
 
 impl Driver {
-    fn answer(&self, client: ClientId, account: Result<Account>) {
+    pub(super) fn answer(&self, client: ClientId, account: Result<Account>) {
         _ = self.clients.get(&client).map(|link| link.post(Notice::Account(account)));
     }
 
@@ -77,6 +77,7 @@ impl Driver {
                     "job {job} is still under way; cancel it, and let it stop"
                 );
                 self.jobs.remove(&id);
+                self.journal.forget(&id);
                 self.answer_from_store(client, move |store| {
                     store.remove(&id).map(|()| Account::Done)
                 });
@@ -124,6 +125,7 @@ impl Driver {
                     })),
                 );
             }
+            Order::Survey { job, waits } => self.survey(client, job, waits),
             Order::Drain(name) => {
                 let mut named = self.core.workers();
                 named.retain(|(_, worker)| worker.name == name);

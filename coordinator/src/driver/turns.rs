@@ -165,7 +165,10 @@ impl Driver {
                 },
             );
         }
+        self.journal.end_turn(&id, &ending, goes_on);
         if !goes_on {
+            // The coordinator of a `croton run` ends with its job.
+            self.show_all();
             self.queue.withdraw(&id);
             self.part_with(&id, &ending);
         }

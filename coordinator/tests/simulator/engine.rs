@@ -97,7 +97,8 @@ impl Engine {
 
     pub fn pulse(&self, worker: WorkerId) -> Pulse {
         let waiting = self.running.as_ref().is_none_or(|own| own.awaiting != Awaiting::Device);
-        Pulse { worker, fence: self.fence, step: self.step, activity: self.activity, waiting }
+        let (fence, step, activity) = (self.fence, self.step, self.activity);
+        Pulse { worker, fence, step, activity, waiting, memory_bytes: 0 }
     }
 
     /// Calls off all work before `fence`.

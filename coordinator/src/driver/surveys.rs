@@ -1,0 +1,110 @@
+//! Answers those who watch the cluster. However many wait, each job is surveyed once a second.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use croton_graph::Result;
+use croton_proto::{Pass, jobs::Account};
+
+use super::Driver;
+use crate::{
+    core::{ClientId, Time},
+    journal::{History, Scene, Story},
+    store::Store,
+};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// A job's history is read in pieces this long, so that no commit waits behind it.
+const PASSES_AT_ONCE: u64 = 256;
+
+#[derive(Default)]
+pub(super) struct Audience {
+    /// By the job that they look at.
+    waiting: BTreeMap<Option<String>, Vec<ClientId>>,
+    due: Time,
+    /// The jobs that are being read from the store, or could not be.
+    opening: BTreeSet<String>,
+}
+
+impl Driver {
+    pub(super) fn survey(&mut self, client: ClientId, job: Option<String>, waits: bool) {
+        if waits {
+            self.audience.waiting.entry(job).or_default().push(client);
+        } else {
+            self.show(job.as_deref(), &[client]);
+        }
+    }
+
+    pub(super) fn show_all_if_due(&mut self) {
+        if self.started.elapsed() >= self.audience.due {
+            self.show_all();
+        }
+    }
+
+    pub(super) fn show_all(&mut self) {
+        self.audience.due = self.started.elapsed() + INTERVAL;
+        for (job, clients) in std::mem::take(&mut self.audience.waiting) {
+            self.show(job.as_deref(), &clients);
+        }
+    }
+
+    fn show(&mut self, job: Option<&str>, clients: &[ClientId]) {
+        let listings = self.jobs.values().filter_map(|known| known.listing.as_ref());
+        let scene = Scene {
+            now: self.started.elapsed(),
+            core: &self.core,
+            queue: &self.queue,
+            listings: listings.map(|listing| (listing.id.as_str(), listing)).collect(),
+        };
+        let survey = Arc::new(self.journal.survey(&scene, job));
+        clients.iter().for_each(|&client| self.answer(client, Ok(Account::Survey(survey.clone()))));
+        survey.chosen.iter().for_each(|id| self.catch_up(id.clone()));
+    }
+
+    /// Starts reading what the store knows of a job, and the journal does not.
+    fn catch_up(&mut self, id: String) {
+        match self.journal.story(&id) {
+            Some(story) if story.history == History::Unread => {
+                story.history = History::Reading;
+                self.read_passes(id, 0);
+            }
+            None if self.audience.opening.insert(id.clone()) => {
+                let own = id.clone();
+                let begin = move |store: &mut dyn Store| Ok(Story::new(&own, &store.job(&own)?));
+                self.after(begin, |driver, story: Result<_>| match story {
+                    Ok(story) => {
+                        driver.audience.opening.remove(&id);
+                        if driver.jobs.contains_key(&id) {
+                            driver.journal.open(&id, || story);
+                            driver.catch_up(id);
+                        }
+                    }
+                    Err(error) => tracing::warn!("the dashboard cannot show job {id}: {error}"),
+                });
+            }
+            _ => {}
+        }
+    }
+
+    fn read_passes(&mut self, id: String, first: u64) {
+        let (own, end) = (id.clone(), first + PASSES_AT_ONCE);
+        let read = move |store: &mut dyn Store| store.passes(&own, first..end);
+        self.after(read, move |driver, passes: Result<Vec<Pass>>| {
+            let Some(story) = driver.journal.story(&id) else { return };
+            let passes = passes.unwrap_or_else(|error| {
+                tracing::warn!("the dashboard lacks some passes of job {id}: {error}");
+                Vec::new()
+            });
+            passes.iter().for_each(|pass| story.add_pass(pass));
+            if passes.len() as u64 == PASSES_AT_ONCE {
+                driver.read_passes(id, end);
+            } else {
+                story.history = History::Whole;
+                driver.show_all();
+            }
+        });
+    }
+}

@@ -1,0 +1,175 @@
+//! What the journal keeps of one job: its curves, its variables and its pace.
+
+use croton_graph::job::Job;
+use croton_proto::{
+    Pass, Progress,
+    jobs::{Listing, Standing},
+    survey::{Detail, Pace, Variable},
+};
+
+use super::{clipped, meter::Meter, series::Series};
+use crate::state::State;
+
+const MOST_ACCUMULATORS: usize = 48;
+const MOST_VARIABLES: usize = 200;
+
+/// How much is known of the passes that were made before the story began.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum History {
+    Unread,
+    Reading,
+    Whole,
+}
+
+struct PhasePace {
+    rows_left: u64,
+    meter: Meter,
+}
+
+pub(crate) struct Story {
+    /// Stands in for the listing of a job that its client brings.
+    pub(super) listing: Listing,
+    pub(crate) history: History,
+    /// When its job last started or was resumed.
+    pub(super) began: f64,
+    /// When it last ran or was looked at.
+    pub(super) used: f64,
+    /// What does not change.
+    outline: Detail,
+    series: Vec<Series>,
+    pace: Option<Pace>,
+    phases: Vec<PhasePace>,
+    meter: Meter,
+    /// The passes and batches at the last reading.
+    sampled: (u64, usize),
+}
+
+fn outline(job: &Job) -> Detail {
+    let bytes = |own: &croton_graph::job::Variable| own.ty().bytes().unwrap_or(0) as u64;
+    let (optimizer, model): (Vec<_>, Vec<_>) =
+        job.variables.iter().partition(|own| own.is_optimizer_state);
+    let shown = model.iter().take(MOST_VARIABLES).map(|own| Variable {
+        name: clipped(&own.name),
+        holds: own.ty().to_string(),
+        bytes: bytes(own),
+    });
+    Detail {
+        is_whole: false,
+        epochs: job.epochs,
+        accumulators: Vec::new(),
+        accumulator_count: job.phases.iter().map(|phase| phase.accumulators.len()).sum(),
+        variables: shown.collect(),
+        variable_count: model.len(),
+        variable_bytes: model.into_iter().map(bytes).sum(),
+        optimizer_bytes: optimizer.into_iter().map(bytes).sum(),
+    }
+}
+
+impl Story {
+    pub(crate) fn new(id: &str, job: &Job) -> Self {
+        let (name, standing) = (String::new(), Standing::Cancelled);
+        let phase = |_| PhasePace { rows_left: 0, meter: Meter::starting_at(0.0, 0) };
+        Self {
+            listing: Listing { id: id.into(), name, number: 0, standing, step: 0, batches: (0, 0) },
+            history: History::Unread,
+            began: 0.0,
+            used: 0.0,
+            outline: outline(job),
+            series: job.phases.iter().flat_map(Series::all_of).take(MOST_ACCUMULATORS).collect(),
+            pace: None,
+            phases: job.phases.iter().map(phase).collect(),
+            meter: Meter::starting_at(0.0, 0),
+            sampled: (0, 0),
+        }
+    }
+
+    pub(crate) fn add_pass(&mut self, pass: &Pass) {
+        let own = self.series.iter_mut().filter(|series| series.is_of(&pass.phase));
+        own.for_each(|series| series.add_pass(pass));
+    }
+
+    fn series_under_way(
+        &mut self,
+        job: &Job,
+        state: &State,
+    ) -> impl Iterator<Item = (&mut Series, u64)> {
+        self.series.iter_mut().filter_map(|series| {
+            let at = state.position.filter(|at| series.is_of(&job.phases[at.phase].name))?;
+            Some((series, at.epoch))
+        })
+    }
+
+    pub(super) fn begin_turn(&mut self, job: &Job, state: &State) {
+        if state.passes == 0 {
+            self.history = History::Whole;
+        }
+        self.sampled = (state.passes, state.forest.batches());
+        let under_way = self.series_under_way(job, state);
+        under_way.for_each(|(series, epoch)| series.resume(epoch, &state.forest));
+        self.measure(job, state);
+    }
+
+    pub(super) fn note_progress(&mut self, job: &Job, at: &Progress) {
+        (self.listing.step, self.listing.batches) = (at.step, at.batches_of(job));
+    }
+
+    /// Takes readings from the running job.
+    pub(super) fn sample(&mut self, job: &Job, state: &State) {
+        let reached = (state.passes, state.forest.batches());
+        if std::mem::replace(&mut self.sampled, reached) != reached {
+            let under_way = self.series_under_way(job, state);
+            under_way.for_each(|(series, epoch)| _ = series.sample(epoch, &state.forest));
+        }
+        self.measure(job, state);
+    }
+
+    fn measure(&mut self, job: &Job, state: &State) {
+        let totals = &state.tally.phases;
+        for ((own, phase), total) in self.phases.iter_mut().zip(&job.phases).zip(totals) {
+            let rows = job.positions(phase, 0..phase.batches).len() as u64;
+            own.rows_left = rows.saturating_mul(job.passes_of(phase)).saturating_sub(total.rows);
+            own.meter.read(total.seconds, total.rows);
+        }
+        let rows = totals.iter().map(|total| total.rows).sum();
+        let seconds = totals.iter().map(|total| total.seconds).sum();
+        self.meter.read(seconds, rows);
+        self.pace = Some(Pace {
+            pass: state.position.map(|at| (clipped(&job.phases[at.phase].name), at.epoch)),
+            epochs: job.epochs,
+            may_stop: job.stop.is_some(),
+            rows,
+            seconds,
+            recoveries: state.tally.recoveries,
+            rows_per_second: None,
+            seconds_left: None,
+        });
+    }
+
+    pub(super) fn pace(&self) -> Option<Pace> {
+        self.pace.clone()
+    }
+
+    pub(super) fn rows_per_second(&self) -> Option<f64> {
+        self.meter.per_second()
+    }
+
+    /// If it had the workers to itself. A phase that has not run yet is taken to be like the others.
+    pub(super) fn seconds_of_work(&self) -> Option<f64> {
+        let usual = self.meter.per_second()?;
+        let seconds =
+            |own: &PhasePace| own.rows_left as f64 / own.meter.per_second().unwrap_or(usual);
+        Some(self.phases.iter().map(seconds).sum())
+    }
+
+    pub(super) fn last_numbers(&self) -> Vec<(String, f64)> {
+        self.series.iter().filter_map(Series::last_number).collect()
+    }
+
+    pub(super) fn detail(&self) -> Detail {
+        Detail {
+            is_whole: self.history == History::Whole,
+            accumulators: self.series.iter().map(Series::survey).collect(),
+            ..self.outline.clone()
+        }
+    }
+}

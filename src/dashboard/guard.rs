@@ -1,0 +1,68 @@
+//! Who may look.
+
+use std::net::IpAddr;
+
+use axum::http::{StatusCode, header, request::Parts, uri::Authority};
+use croton_proto::{ClusterFile, Token};
+
+use super::Refusal;
+
+pub(super) struct Guard {
+    /// The cluster's, and the one that can only look.
+    tokens: [Token; 2],
+    scheme: &'static str,
+    /// The one that the cluster file names.
+    host: String,
+}
+
+/// The host and port that the client means. HTTP/2 puts them in the URI.
+fn authority(request: &Parts) -> Option<Authority> {
+    let from_header = || request.headers.get(header::HOST)?.as_bytes().try_into().ok();
+    request.uri.authority().cloned().or_else(from_header)
+}
+
+impl Guard {
+    pub(super) fn new(ClusterFile { address, credentials }: &ClusterFile) -> Self {
+        Self {
+            tokens: [credentials.token.clone(), credentials.token.read_only()],
+            scheme: credentials.scheme(),
+            host: address.rsplit_once(':').map_or(address.as_str(), |(host, _)| host).into(),
+        }
+    }
+
+    /// Another site can point a name of its own at this machine, but not one of these. Any port will
+    /// do, since a tunnel may have another.
+    fn is_own(&self, host: &str) -> bool {
+        host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+            || ["localhost", &self.host].iter().any(|own| own.eq_ignore_ascii_case(host))
+    }
+
+    /// Refuses what a browser sends for another site's page.
+    pub(super) fn check_site(&self, request: &Parts) -> Result<(), Refusal> {
+        let refusal = |message: &str| Refusal(StatusCode::FORBIDDEN, message.into());
+        let authority = authority(request).filter(|own| self.is_own(own.host())).ok_or_else(|| {
+            refusal("this host name is not the coordinator's; use that of cluster.json, localhost or an IP address")
+        })?;
+        let own = format!("{}://{authority}", self.scheme);
+        let mut origins = request.headers.get_all(header::ORIGIN).iter();
+        match origins.all(|origin| origin.as_bytes().eq_ignore_ascii_case(own.as_bytes())) {
+            true => Ok(()),
+            false => Err(refusal(
+                "the request comes from another site's page; open the dashboard itself",
+            )),
+        }
+    }
+
+    pub(super) fn check_token(&self, request: &Parts) -> Result<(), Refusal> {
+        let message = match request.headers.get(header::AUTHORIZATION) {
+            Some(given) if self.tokens.iter().any(|own| own.admits(given.as_bytes())) => {
+                return Ok(());
+            }
+            Some(_) => "the token is wrong; use that of `dashboard` in this cluster's cluster.json",
+            None => {
+                "send `authorization: Bearer TOKEN`, with the token of `dashboard` in cluster.json"
+            }
+        };
+        Err(Refusal(StatusCode::UNAUTHORIZED, message.into()))
+    }
+}

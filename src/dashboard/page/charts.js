@@ -1,0 +1,188 @@
+// A job's accumulators: curves for numbers, bars for vectors and a grid for matrices.
+
+import { hint, html, percent, svg } from "./dom.js";
+import * as format from "./format.js";
+
+const COLOURS = 5;
+/** Positive values that span a greater ratio get a logarithmic axis. */
+const WIDEST_LINEAR = 50;
+const MOST_DOTS = 30;
+
+function roundStep(rough) {
+  const power = 10 ** Math.floor(Math.log10(rough));
+  return power * [1, 2, 5, 10].find((factor) => power * factor >= rough * (1 - 1e-9));
+}
+
+function axis(ticks, label, warp = (value) => value) {
+  const [low, high] = [warp(ticks[0]), warp(ticks.at(-1))];
+  return { ticks, label, place: (value) => (warp(value) - low) / (high - low) };
+}
+
+function linearAxis(low, high) {
+  const margin = high - low > 1e-12 * Math.abs(high) ? 0 : Math.abs(high) / 10 || 1;
+  const step = roundStep(Math.max((high + margin) / 4 - (low - margin) / 4, 1e-300));
+  const [first, last] = [Math.floor((low - margin) / step), Math.ceil((high + margin) / step)];
+  const ticks = Array.from({ length: last - first + 1 }, (_, nth) => (first + nth) * step);
+  return axis(ticks, (value) => format.tick(value, step));
+}
+
+function valueAxis(values) {
+  const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 1];
+  if (!(low > 0 && high / low > WIDEST_LINEAR)) return linearAxis(low, high);
+  const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
+  const stride = Math.ceil((last - first) / 5);
+  const ticks = Array.from({ length: Math.ceil((last - first) / stride) + 1 }, (_, nth) => 10 ** (first + nth * stride));
+  return { ...axis(ticks, (value) => format.tick(value, value), Math.log10), isLogarithmic: true };
+}
+
+/** Leaves room for the curves to grow, until the job's end is in sight. */
+function passAxis(reached, passes) {
+  const step = roundStep(Math.min(passes, Math.max(1.1 * reached, 0.001)) / 5);
+  const end = Math.min(passes, step * (Math.floor(reached / step) + 1));
+  const ticks = Array.from({ length: Math.floor(end / step + 1e-9) + 1 }, (_, nth) => nth * step);
+  const label = (value) => (passes > 1 ? format.tick(value, step) : `${format.tick(100 * value, 100 * step)}%`);
+  return { ticks, label, end, place: (value) => value / end };
+}
+
+/** Paths take no percentages, so they lie in a unit square that is stretched over the plot. */
+const stretched = (...paths) => svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" }, paths);
+
+/** A value that is not finite leaves a gap. */
+function line(points, x, y, style) {
+  const steps = points.map(([at, value], index) => {
+    if (value === null) return "";
+    const pen = index === 0 || points[index - 1][1] === null ? "M" : "L";
+    return `${pen}${x.place(at).toFixed(4)} ${(1 - y.place(value)).toFixed(4)}`;
+  });
+  return svg("path", { class: `line ${style}`, d: steps.join("") });
+}
+
+function dot([at, value], x, y, r) {
+  return value !== null && svg("circle", { cx: percent(x.place(at)), cy: percent(1 - y.place(value)), r });
+}
+
+function rules(y) {
+  return y.ticks.map((value) => {
+    const height = percent(1 - y.place(value));
+    return [
+      svg("line", { class: "rule", x2: "100%", y1: height, y2: height }),
+      svg("text", { class: "left", x: -8, y: height }, y.label(value)),
+    ];
+  });
+}
+
+const below = (fraction, label) => svg("text", { class: "below", x: percent(fraction), y: "100%", dy: 17 }, label);
+
+function figure(name, note, legend, body) {
+  const title = html("div", { class: "title" }, html("h2", {}, name), html("span", {}, note));
+  return html("figure", { class: "card" }, html("figcaption", {}, title, html("div", { class: "legend" }, legend)), body);
+}
+
+const key = (series, value) =>
+  html("span", { class: series.colour }, html("i"), html("bdi", {}, series.phase), value != null && html("b", {}, value));
+
+const plot = (name, attributes, ...parts) =>
+  html("div", { class: "plot" }, svg("svg", { role: "img", "aria-label": name, ...attributes }, parts));
+
+const nearest = (points, at) =>
+  points.reduce((best, point) => (best && Math.abs(best[0] - at) < Math.abs(point[0] - at) ? best : point), undefined);
+
+function curves(name, group, epochs, pointer) {
+  const pointsOf = (series) => [...series.within, ...series.passes];
+  const all = group.flatMap(pointsOf);
+  const passes = group[0].repeats ? epochs : 1;
+  const x = passAxis(Math.max(0, ...all.map(([at]) => at)), passes);
+  const y = valueAxis(all.map(([, value]) => value).filter((value) => value !== null));
+  const pointed = pointer?.chart === name ? nearest(all, pointer.fraction * x.end)?.[0] : undefined;
+  const marked = (series) =>
+    pointed === undefined ? (series.passes.at(-1) ?? series.within.at(-1)) : nearest(pointsOf(series), pointed);
+
+  const drawn = group.map((series) =>
+    svg(
+      "g",
+      { class: series.colour, "data-series": `${series.phase}.${series.name}` },
+      stretched(line(series.within, x, y, series.passes.length > 1 ? "faint" : ""), line(series.passes, x, y, "passes")),
+      series.passes.length <= MOST_DOTS && series.passes.map((point) => dot(point, x, y, 2.5)),
+      marked(series) && dot(marked(series), x, y, 4),
+    ),
+  );
+  const across = pointed !== undefined && percent(x.place(pointed));
+  const unit = passes > 1 ? "by epoch" : "through the pass";
+  const where = passes > 1 ? `at epoch ${Number(pointed?.toFixed(2))}` : `at ${format.share(pointed)}`;
+  return figure(
+    name,
+    across ? where : unit + (y.isLogarithmic ? ", log scale" : ""),
+    group.map((series) => key(series, marked(series) && format.number(marked(series)[1]))),
+    all.length === 0
+      ? hint("No value yet.")
+      : plot(
+          name,
+          { "data-chart": name },
+          rules(y),
+          x.ticks.map((at) => below(x.place(at), x.label(at))),
+          across && svg("line", { class: "cursor", x1: across, x2: across, y2: "100%" }),
+          drawn,
+        ),
+  );
+}
+
+const tip = (index, value) => svg("title", {}, `[${index}] ${format.number(value)}`);
+
+function bars(name, { elements, colour }) {
+  const y = linearAxis(Math.min(0, ...elements), Math.max(0, ...elements));
+  const [width, step] = [1 / elements.length, Math.max(1, roundStep(elements.length / 10))];
+  const bar = (value, index) => {
+    const [top, bottom] = [Math.max(value, 0), Math.min(value, 0)].map(y.place);
+    const [x, height] = [percent((index + 0.1) * width), percent(top - bottom)];
+    return svg("rect", { x, y: percent(1 - top), width: percent(0.8 * width), height }, tip(index, value));
+  };
+  const labels = elements.map((_, index) => index % step === 0 && below((index + 0.5) * width, index));
+  return plot(name, {}, rules(y), labels, svg("g", { class: colour }, elements.map(bar)));
+}
+
+function grid(name, { elements, shape: [rows, columns], colour }) {
+  const largest = Math.max(...elements.map(Math.abs)) || 1;
+  const [width, height] = [percent(0.94 / columns), percent(0.9 / rows)];
+  const cell = (value, index) => {
+    const [row, column] = [Math.floor(index / columns), index % columns];
+    const opacity = (0.05 + 0.95 * Math.sqrt(Math.abs(value) / largest)).toFixed(3);
+    const place = { x: percent(column / columns), y: percent(row / rows), width, height };
+    return svg("rect", { ...place, opacity, class: value < 0 ? "negative" : null }, tip(`${row}, ${column}`, value));
+  };
+  const labelled = (length) => Array.from({ length }, (_, index) => index).filter((index) => index % Math.ceil(length / 10) === 0);
+  return plot(
+    name,
+    {},
+    labelled(rows).map((row) => svg("text", { class: "left", x: -8, y: percent((row + 0.45) / rows) }, row)),
+    labelled(columns).map((column) => below((column + 0.47) / columns, column)),
+    svg("g", { class: colour }, elements.map(cell)),
+  );
+}
+
+function picture(series) {
+  const draw = series.elements.length > 0 && [null, bars, grid][series.shape.length];
+  const body = draw ? draw(series.name, series) : hint("It is not drawn, but the job's results have it.");
+  return figure(series.name, `[${series.shape.join(", ")}]`, key(series), body);
+}
+
+/** Numbers of one name share a chart, so that a training and a test loss can be compared. */
+export function charts({ accumulators, accumulator_count, epochs }, pointer) {
+  const phases = [...new Set(accumulators.map((own) => own.phase))];
+  const all = accumulators.map((own) => ({ ...own, colour: `colour-${phases.indexOf(own.phase) % COLOURS}` }));
+  const isNumber = (own) => own.shape === null || own.elements.length === 1;
+  const groups = Map.groupBy(all.filter(isNumber), (own) => (own.repeats ? own.name : `${own.phase}.${own.name}`));
+  return html(
+    "div",
+    { id: "charts" },
+    [...groups].map(([name, group]) => curves(name, group, epochs, pointer)),
+    all.filter((own) => !isNumber(own)).map(picture),
+    accumulator_count > all.length && hint(`${format.count(accumulator_count - all.length)} more are not shown.`),
+    accumulator_count === 0 && hint("Give a phase ", html("code", {}, "accumulate"), " to see curves here."),
+  );
+}
+
+export function sparkline(values, slots) {
+  const [x, y] = [axis([values.length - slots, values.length - 1]), axis([0, Math.max(1, ...values)])];
+  const points = values.map((value, index) => [index, value]);
+  return svg("svg", { class: "sparkline colour-0", "aria-hidden": "true" }, stretched(line(points, x, y, "")));
+}

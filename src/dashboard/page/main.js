@@ -1,0 +1,170 @@
+// Follows the coordinator, through its restarts, and draws what it says.
+
+import { charts } from "./charts.js";
+import { hint, html, update } from "./dom.js";
+import * as format from "./format.js";
+import * as panels from "./panels.js";
+import { timeline } from "./timeline.js";
+
+const PATIENCE_MS = 15_000;
+const RETRY_MS = 1000;
+/** The most that is kept of each list from earlier coordinators. */
+const MOST_KEPT = 600;
+
+const view = {
+  /** "connecting", "live", "away" or "refused". */
+  contact: "connecting",
+  survey: null,
+  /** The last that the page showed before the coordinator restarted. */
+  earlier: null,
+  /** Each worker's recent pace, by name. */
+  rates: new Map(),
+  pointer: null,
+};
+
+let token = null;
+let following = new AbortController();
+
+/** Moves the token out of the address bar, into storage that only this tab and this port can read. */
+function takeToken(address) {
+  if (address.has("token")) {
+    token = address.get("token");
+    history.replaceState(null, "", location.pathname);
+  }
+  try {
+    token ??= sessionStorage.getItem("token");
+    if (token) sessionStorage.setItem("token", token);
+  } catch {
+    // Without storage, only a reload loses it.
+  }
+}
+
+/** A new coordinator knows a job's passes, but not the timeline or what lay between the passes. */
+function joined(earlier, survey) {
+  const both = (old, fresh) => [...old.slice(-MOST_KEPT), ...fresh];
+  const restart = { at: survey.started, kind: "recovery", job: null, text: "the coordinator started again" };
+  const gone = earlier.workers.map((own) => (own.left === null ? { ...own, left: earlier.now, status: "left" } : own));
+  const curve = (own, index) => {
+    const old = earlier.detail.accumulators[index];
+    const isUnderWay = ([at]) => at > (own.passes.at(-1)?.[0] ?? 0);
+    // A curve that only covers the pass under way must not get back the passes before it.
+    const kept = old.within.filter((point) => (own.keeps_within || isUnderWay(point)) && !(point[0] >= own.within[0]?.[0]));
+    return { ...own, within: both(kept, own.within) };
+  };
+  let detail = survey.detail;
+  if (survey.chosen === earlier.chosen && earlier.detail) {
+    detail = detail?.is_whole ? { ...detail, accumulators: detail.accumulators.map(curve) } : earlier.detail;
+  }
+  return {
+    ...survey,
+    detail,
+    workers: both(gone, survey.workers),
+    commits: both(earlier.commits, survey.commits),
+    events: both([...earlier.events, restart], survey.events),
+  };
+}
+
+function take(survey) {
+  const last = view.survey;
+  if (last && last.started !== survey.started) view.earlier = last;
+  // The client of a `croton run` needs a moment to bring its job to a new coordinator.
+  if (view.earlier?.jobs.length && !survey.jobs.length && survey.now - survey.started < 3) return;
+  view.survey = view.earlier ? joined(view.earlier, survey) : survey;
+  const members = survey.workers.filter((own) => own.left === null);
+  const rates = (own) => [...(view.rates.get(own.name) ?? []), own.rows_per_second].slice(-panels.RATES_KEPT);
+  view.rates = new Map(members.map((own) => [own.name, rates(own)]));
+}
+
+async function follow() {
+  following.abort();
+  const { signal } = (following = new AbortController());
+  const address = new URLSearchParams(location.hash.slice(1));
+  takeToken(address);
+  const query = new URLSearchParams(address.has("job") ? { job: address.get("job") } : {});
+  while (!signal.aborted) {
+    try {
+      const response = await fetch(`survey?${query}`, {
+        headers: token ? { authorization: `Bearer ${encodeURIComponent(token)}` } : {},
+        signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]),
+      });
+      if (response.status === 401) {
+        Object.assign(view, { contact: "refused", survey: null, earlier: null });
+        return redraw();
+      }
+      take(await response.json());
+      view.contact = "live";
+      query.set("wait", "1");
+    } catch {
+      if (signal.aborted) return;
+      view.contact = "away";
+      query.delete("wait");
+    }
+    redraw();
+    if (view.contact === "away") await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+  }
+}
+
+const chosenJob = () => view.survey?.jobs.find((job) => job.id === view.survey.chosen);
+
+const locked = () =>
+  html(
+    "section",
+    { id: "locked", class: "card notice" },
+    html("h1", {}, token ? "This token is not the cluster's" : "This page needs its token"),
+    hint("Open the whole link from the coordinator's cluster file. For a ", html("code", {}, "croton run"), ", that file is in .state, under its results."),
+    html("pre", {}, "jq -r .dashboard cluster.json"),
+  );
+
+function page() {
+  const { survey, contact, rates, pointer } = view;
+  if (contact === "refused") return locked();
+  if (!survey) return null;
+  const [job, { detail }] = [chosenJob(), survey];
+  const tables = [detail && panels.variables(detail), panels.shared(survey)].filter(Boolean);
+  const body = html(
+    "div",
+    { class: "stack" },
+    job ? panels.summary(job) : panels.noJob(),
+    detail ? charts(detail, pointer) : html("div", { hidden: "" }),
+    panels.workers(survey, rates),
+    html("div", { class: "pair" }, timeline(survey), tables.length > 0 && html("div", { class: "stack" }, tables)),
+  );
+  return [survey.jobs.length > 1 && panels.jobList(survey), body];
+}
+
+function contactLine() {
+  const { survey, contact } = view;
+  const since = survey ? ` since ${format.moment(survey.now, Date.now() / 1000)}` : "";
+  const hasEnded = contact === "away" && survey?.jobs.length > 0 && !survey.jobs.some(panels.isActive);
+  const [style, text] = hasEnded
+    ? ["ended", `no coordinator${since}`]
+    : [contact, { connecting: "connecting", live: "live", away: `no answer${since}`, refused: "locked" }[contact]];
+  return [html("span", { class: "host" }, location.host), html("span", { class: `badge ${style}`, role: "status" }, text)];
+}
+
+let frame = 0;
+
+/** A hidden tab gets no frames, and so keeps only its title up to date. */
+function redraw() {
+  const job = chosenJob();
+  const standing = job && (!panels.isActive(job) ? job.status : view.contact === "live" ? format.share(job.progress) : "no answer");
+  document.title = job ? `${standing} · ${format.jobName(job)} · Croton` : "Croton";
+  cancelAnimationFrame(frame);
+  frame = requestAnimationFrame(() => {
+    update(document.getElementById("contact"), contactLine());
+    update(document.querySelector("main"), page());
+  });
+}
+
+function point({ target, clientX, type }) {
+  const chart = type === "pointermove" && target.closest?.(".plot")?.querySelector("[data-chart]");
+  if (!chart && !view.pointer) return;
+  const box = chart && chart.getBoundingClientRect();
+  view.pointer = chart ? { chart: chart.dataset.chart, fraction: (clientX - box.left) / box.width } : null;
+  redraw();
+}
+
+addEventListener("hashchange", follow);
+addEventListener("pointermove", point);
+document.documentElement.addEventListener("pointerleave", point);
+follow();
