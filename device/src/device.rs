@@ -57,6 +57,11 @@ pub trait Device: Send + 'static {
     type Compiled: Send;
     const TARGET: Target;
 
+    /// [`Self::TARGET`], or more where this very device allows it.
+    fn target(&self) -> Target {
+        Self::TARGET
+    }
+
     fn describe(&self) -> Description;
 
     /// Zeroed memory, aligned to 64 bytes.

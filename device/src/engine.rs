@@ -71,7 +71,7 @@ impl<D: Device> Engine<D> {
         in_place: &[InPlace],
         only_fast: bool,
     ) -> Result<Executable<D>> {
-        let mut plan = Plan::new(graph, in_place, D::TARGET)?;
+        let mut plan = Plan::new(graph, in_place, self.device.target())?;
         if only_fast && let Some(node) = plan.portable_nodes().next() {
             let error = error!(Unsupported, "this op has no fast kernel; use the `auto` linker");
             return Err(node.blame(error));

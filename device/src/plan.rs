@@ -33,19 +33,25 @@ pub enum Target {
     Gpu,
     /// The vendor's library makes the products of floats.
     GpuWithLibrary,
+    /// It also has NVIDIA's instructions for bfloat16 matrices.
+    GpuWithTensorCores,
 }
 
 impl Target {
     pub fn of(kind: DeviceKind) -> Self {
         match kind {
             DeviceKind::Cpu => Self::Cpu,
-            DeviceKind::Cuda => Self::GpuWithLibrary,
+            DeviceKind::Cuda => Self::GpuWithTensorCores,
             DeviceKind::OpenCl => Self::Gpu,
         }
     }
 
     pub fn is_gpu(self) -> bool {
         self != Self::Cpu
+    }
+
+    pub fn has_library(self) -> bool {
+        matches!(self, Self::GpuWithLibrary | Self::GpuWithTensorCores)
     }
 }
 

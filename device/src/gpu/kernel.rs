@@ -19,6 +19,9 @@ pub enum GpuKernel {
     LibraryProduct {
         tf32: bool,
     },
+    /// Reads bfloat16 factors as [`Self::LibraryProduct`] does, and writes the result.
+    StackedProduct,
+    Attention(Attention),
     /// Reads `[planes, taps, rows, columns]`, and adds each value to the pixel under its tap, in
     /// `[…, height, width]`, which includes the padding.
     Overlay(Window),
@@ -44,6 +47,29 @@ pub enum GpuKernel {
     },
     /// A user's own.
     Custom(KernelSource),
+}
+
+/// Reads a query, a key and a value in bfloat16, a scale, what its part names, and then any mask,
+/// which has the scores' shape and any strides.
+#[derive(Clone, Copy, Debug)]
+pub struct Attention {
+    pub part: AttentionPart,
+    pub is_causal: bool,
+}
+
+impl Attention {
+    /// The float32s in a line: what the kernels hand each other about one query's softmax.
+    pub const LINE: usize = 4;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum AttentionPart {
+    /// Writes the result, and the lines.
+    Forward,
+    /// Reads the result's gradient and the lines. Writes the query's gradient, and fuller lines.
+    ToQueries,
+    /// Reads the result's gradient and the fuller lines. Writes the key's and the value's gradients.
+    ToKeys,
 }
 
 /// Straight-line code over `count` elements, with any number of reductions along the same axes.

@@ -64,12 +64,15 @@ pub fn lower(graph: &Graph, targets: &[Option<usize>], target: Target) -> Result
         views: vec![Vec::new(); graph.nodes().len()],
         dense_copies: HashMap::new(),
         factors: HashMap::new(),
+        attentions: gpu::Attentions::of(graph, target),
         inputs: Vec::new(),
         tensors: Vec::new(),
         steps: Vec::new(),
     };
     for (index, node) in graph.nodes().iter().enumerate() {
-        let views = match lowering.fusion.roles[index] {
+        let role = lowering.fusion.roles[index];
+        let views = match role {
+            Role::Alone if let Some(view) = lowering.attention(index)? => Ok(vec![view]),
             Role::Alone => lowering.alone(node),
             Role::Root => lowering.group(index).map(|view| vec![view]),
             Role::Alias | Role::Unused | Role::Recomputed | Role::Member { .. } => continue,
@@ -90,6 +93,7 @@ struct Lowering<'a> {
     dense_copies: HashMap<Value, View>,
     /// Values in the form that a library's products take.
     factors: HashMap<(Value, Precision), View>,
+    attentions: gpu::Attentions,
     /// The tensor of each input.
     inputs: Vec<usize>,
     tensors: Vec<Tensor>,

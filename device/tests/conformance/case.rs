@@ -265,8 +265,10 @@ impl Case {
     /// As [`Self::check`], unless `CROTON_TEST_SAMPLE` leaves this case out.
     #[track_caller]
     pub fn check_if_sampled(&self, executors: &mut [Executor]) {
-        let one_in = env::var("CROTON_TEST_SAMPLE").map_or(1, |text| text.parse().unwrap());
-        if BuildHasherDefault::<DefaultHasher>::new().hash_one(self.graph()).is_multiple_of(one_in)
+        let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(self.graph());
+        if hash % number("CROTON_TEST_SAMPLE").unwrap_or(1)
+            == number("CROTON_TEST_PART").unwrap_or(0)
         {
             self.check(executors);
         }

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// The gradients of a weighted sum of what `model` makes of float32 inputs, after that value itself.
-fn with_gradients(
+pub fn with_gradients(
     shapes: &[&[usize]],
     precision: Precision,
     model: impl Fn(&[Expr]) -> Result<Expr>,

@@ -3,8 +3,10 @@
 //!
 //! `CROTON_TEST_DEVICE=opencl` or `cuda` runs the same cases on that device. A GPU compiles kernels
 //! for each case, so `CROTON_TEST_SAMPLE=N` runs only one in N of those that are drawn at random.
+//! `CROTON_TEST_PART`, from 0 to N - 1, says which.
 
 mod api;
+mod attention;
 mod case;
 mod gpu;
 mod graphs;

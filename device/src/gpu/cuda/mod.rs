@@ -29,6 +29,8 @@ use crate::{
     plan::Target,
 };
 
+const FIRST_WITH_BFLOAT16: i32 = 80;
+
 /// `index` is below [`count`]. The detail names all that a result's bits depend on.
 pub fn describe(index: usize) -> Result<Description> {
     let Card { name, architecture, processors, memory_bytes, .. } = Card::new(index)?;
@@ -48,6 +50,7 @@ pub struct Cuda {
     compiling_threads: usize,
     library: Library<Function>,
     blas: Arc<Handle>,
+    architecture: i32,
 }
 
 /// A kernel that is yet to be compiled, or a library's.
@@ -70,6 +73,7 @@ impl Cuda {
             library: Library::new(),
             blas: Arc::new(Handle::new(&context)?),
             context,
+            architecture: card.architecture,
         })
     }
 
@@ -88,6 +92,14 @@ impl Device for Cuda {
     type Buffer = Memory;
     type Compiled = Vec<Run>;
     const TARGET: Target = Target::GpuWithLibrary;
+
+    fn target(&self) -> Target {
+        if self.architecture >= FIRST_WITH_BFLOAT16 {
+            Target::GpuWithTensorCores
+        } else {
+            Self::TARGET
+        }
+    }
 
     fn describe(&self) -> Description {
         self.description.clone()

@@ -16,6 +16,7 @@ mod product;
 mod reduce;
 mod scalar;
 mod source;
+mod tensor_cores;
 mod window;
 
 use croton_graph::{Result, ensure, error, ops::KernelSource};
@@ -65,8 +66,9 @@ impl Source {
 
 pub fn render(launch: &Launch, dialect: Dialect) -> Result<Source> {
     let Launch { kernel, reads, writes, .. } = launch;
+    let (preamble, body) = Default::default();
     let mut code =
-        Code { reads, writes, dialect, body: String::new(), depth: 1, grid: [0; 2], longest: 0 };
+        Code { reads, writes, dialect, preamble, body, depth: 1, grid: [0; 2], longest: 0 };
     let label = match kernel {
         Kernel::Fused(fused) if fused.is_copy() => code.flat(&Pass::copy(&reads[0])),
         Kernel::Gpu(GpuKernel::Pass(pass)) => match &pass.geometry {
@@ -77,6 +79,8 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Source> {
         Kernel::Gpu(GpuKernel::LibraryProduct { .. }) => {
             code.product(&Product::of_matrices([&reads[0], &reads[1], &writes[0]]))
         }
+        Kernel::Gpu(GpuKernel::StackedProduct) => code.stacked_product(),
+        &Kernel::Gpu(GpuKernel::Attention(attention)) => code.attention(attention),
         Kernel::Gpu(GpuKernel::Overlay(window)) => code.overlay(window),
         &Kernel::Gpu(GpuKernel::ScatterAdd { indexing, layout, piece }) => {
             code.scatter_add(indexing, layout, piece)
@@ -108,6 +112,8 @@ struct Code<'a> {
     reads: &'a [View],
     writes: &'a [View],
     dialect: Dialect,
+    /// What comes before the kernel.
+    preamble: String,
     body: String,
     depth: usize,
     /// Blocks, and threads in each.
@@ -146,7 +152,7 @@ impl Code<'_> {
     }
 
     fn finish(self, label: &str) -> Result<Source> {
-        let Self { reads, writes, body, grid: [blocks, threads], longest, .. } = self;
+        let Self { reads, writes, preamble, body, grid: [blocks, threads], longest, .. } = self;
         ensure!(blocks <= i32::MAX as usize, Limit, "a tensor is too large for one kernel");
         let overwrites = writes.iter().any(|new| reads.iter().any(|old| old.may_overlap(new)));
         let qualifier = if overwrites { "" } else { "APART" };
@@ -166,8 +172,15 @@ impl Code<'_> {
         let rest = format!(
             "({parameters}) {{\n    typedef u{bits} idx; typedef i{bits} pos;{opening}\n{body}}}\n"
         );
-        let name = format!("{label}_{}", &blake3::hash(rest.as_bytes()).to_hex()[..24]);
-        Ok(Source { text: format!("KERNEL({threads}) {name}{rest}"), name, blocks, threads })
+        let hash =
+            blake3::Hasher::new().update(preamble.as_bytes()).update(rest.as_bytes()).finalize();
+        let name = format!("{label}_{}", &hash.to_hex()[..24]);
+        Ok(Source {
+            text: format!("{preamble}KERNEL({threads}) {name}{rest}"),
+            name,
+            blocks,
+            threads,
+        })
     }
 }
 

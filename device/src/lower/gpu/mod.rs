@@ -1,19 +1,22 @@
 //! Lowering for GPUs. Each op first becomes steps of its own, and those are then fused.
 //!
 //! ```text
-//! steps -> translate -> inline -> prune -> merge -> prune
+//! steps -> translate -> prune -> inline -> prune -> merge -> prune
 //! ```
 //!
 //! Every op still rounds on its own, so none of this changes a bit.
 
+mod attention;
 mod draft;
 mod inline;
 mod merge;
 mod products;
+mod recognize;
 mod translate;
 
 use std::collections::HashSet;
 
+pub(super) use attention::Attentions;
 use croton_graph::{Array, Bool, DType, Result, Value, ops::Elementwise};
 use draft::Item;
 
@@ -36,12 +39,13 @@ impl Lowering<'_> {
             let reads = vec![if is_free { view } else { self.copy_of(view) }];
             closing.push(Step { action: Action::Return, reads, writes: Vec::new() });
         }
-        let (mut items, verdicts) = self.translate();
+        let (items, verdicts) = self.translate();
         closing.splice(0..0, verdicts);
 
         let results = Vec::from_iter(closing.iter().map(|step| step.reads[0].clone()));
         let delivered = [&results, updates].concat();
         let holders = Vec::from_iter(outermost(&self.tensors).into_iter().map(|place| place.0));
+        let mut items = prune(items, &holders, &delivered);
         inline::inline(&mut items, &self.tensors, &delivered);
         let items = prune(items, &holders, &delivered);
         let items = merge::merge(items, &holders, &updates.iter().map(|v| v.buffer).collect());

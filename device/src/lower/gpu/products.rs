@@ -4,7 +4,7 @@
 //! must give the same bits wherever its factors lie.
 
 use croton_graph::{
-    DType, Node, Result, Value,
+    DType, Node, Result, TensorType, Value,
     ops::{Convolution, ConvolutionForm, Elementwise, Matmul, Precision},
 };
 
@@ -27,6 +27,23 @@ const MAX_WORKSPACE: usize = 32 << 20;
 /// The library's heuristic leaves most of a GPU idle on a float32 result that is smaller than this.
 const LEAST_LIBRARY_RESULT: usize = 1 << 20;
 
+/// The most columns of a factor that a warp can keep in its registers.
+pub(super) const WIDEST_HEAD: usize = 128;
+/// Past this many terms for each row, a product needs cutting along `k` to keep a GPU busy.
+const MOST_TERMS_FOR_A_ROW: usize = 16;
+
+/// Whether it is a stack of bfloat16 products such as attention makes. Those never go to the library,
+/// whose order is its own, so that they give the same bits in a kernel of attention and alone.
+pub(super) fn is_narrow_stack(op: Matmul, [a, b]: [&TensorType; 2]) -> bool {
+    let (Ok(left), Ok(right)) = (a.fixed_shape(), b.fixed_shape()) else { return false };
+    let [m, k, _, n] = op.axes(left.len());
+    let [m, k, n] = [left[m], left[k], right[n]];
+    (op.precision, a.dtype) == (Precision::BFloat16, DType::Float32)
+        && left.len() > 2
+        && left.iter().chain([&n]).all(|len| (1..1 << 30).contains(len))
+        && (k <= WIDEST_HEAD || n <= WIDEST_HEAD && k <= m * MOST_TERMS_FOR_A_ROW)
+}
+
 impl Lowering<'_> {
     pub(in crate::lower) fn is_for_library(&self, op: Matmul, node: &Node) -> Result<bool> {
         let ty = &node.types[0];
@@ -34,10 +51,10 @@ impl Lowering<'_> {
             && op.precision.is_full()
             && ty.count().fixed()? < LEAST_LIBRARY_RESULT;
         let is_empty = node.inputs.iter().any(|&input| self.elements(input).count() == 0);
-        Ok(self.target == Target::GpuWithLibrary && ty.dtype.is_float() && !is_small && !is_empty)
+        Ok(self.target.has_library() && ty.dtype.is_float() && !is_small && !is_empty)
     }
 
-    /// A product that is not empty, for the vendor's library.
+    /// A product that is not empty, for the vendor's library or the tensor cores.
     pub(in crate::lower) fn library_matmul(&mut self, op: Matmul, node: &Node) -> Result<View> {
         let result = self.temporary_for(&node.types[0])?;
         let mut reads = Vec::new();
@@ -49,6 +66,11 @@ impl Lowering<'_> {
             }
             reads.push(factor);
         }
+        let types = [0, 1].map(|input| self.graph.ty(node.inputs[input]));
+        if self.target == Target::GpuWithTensorCores && is_narrow_stack(op, types) {
+            self.launch(Kernel::Gpu(GpuKernel::StackedProduct), reads, vec![result.clone()]);
+            return Ok(result);
+        }
         let bytes = result.span().len().saturating_mul(PIECES_IN_WORKSPACE).min(MAX_WORKSPACE);
         let workspace = self.temporary(DType::UInt8, &[bytes]);
         let tf32 = op.precision == Precision::Tf32 && result.dtype == DType::Float32;
@@ -58,7 +80,7 @@ impl Lowering<'_> {
     }
 
     /// Dense, aligned and rounded. The backward pass shares the forward pass's copy.
-    fn library_factor(&mut self, input: Value, precision: Precision) -> Result<View> {
+    pub(super) fn library_factor(&mut self, input: Value, precision: Precision) -> Result<View> {
         let (ty, key) = (self.graph.ty(input), (self.fusion.source(input), precision));
         if !self.factors.contains_key(&key) {
             let factor = if precision == Precision::BFloat16 && precision.rounds(ty.dtype) {

@@ -1,0 +1,115 @@
+//! Attention, which CUDA gives kernels of its own. Those must have the bits of its separate ops.
+
+use croton_device::{DeviceKind, Linker, estimate_on};
+use croton_graph::{
+    Array, Bool, DType, Expr, Graph, Result,
+    functions::{Attention, scaled_dot_product_attention},
+    ops::{Matmul, Precision},
+};
+
+use crate::{
+    case::{Case, executors},
+    gpu::with_gradients,
+    random::Random,
+};
+
+#[derive(Clone, Copy)]
+enum Mask {
+    Nothing,
+    /// Hides some keys of each sequence from all its heads and queries.
+    Padding,
+    Bias,
+}
+
+/// The lengths are those of the queries, the keys, a key and a value.
+fn case(lengths: [usize; 4], is_causal: bool, mask: Mask, scale: Option<f64>) -> Result<Case> {
+    let [queries, keys, width, value_width] = lengths;
+    let is_kept = |at: usize| Bool::from(at.is_multiple_of(keys) || !at.is_multiple_of(3));
+    let mask = match mask {
+        Mask::Nothing => None,
+        Mask::Padding => Some(Array::new([2, 1, 1, keys], (0..2 * keys).map(is_kept).collect())),
+        Mask::Bias => Some(Random::new(1).array(DType::Float32, &[2, queries, keys])),
+    };
+    let options = Attention { mask: mask.map(Expr::constant).transpose()?, is_causal, scale };
+    let shapes: [&[usize]; 3] =
+        [&[2, 2, queries, width], &[2, 2, keys, width], &[2, 2, keys, value_width]];
+    with_gradients(&shapes, Precision::BFloat16, |x| {
+        scaled_dot_product_attention(&x[0], &x[1], &x[2], &options)
+    })
+}
+
+/// Whether a plan for CUDA has less room than one float32 for each score.
+fn keeps_no_scores(graph: &Graph, scores: usize) -> Result<bool> {
+    Ok(estimate_on(DeviceKind::Cuda, graph, &[])?.scratch_bytes < 4 * scores as u64)
+}
+
+#[test]
+fn cuda_keeps_no_scores_under_any_mask() -> Result<()> {
+    for mask in [Mask::Nothing, Mask::Padding, Mask::Bias] {
+        for (is_causal, scale) in [(false, None), (true, Some(0.3))] {
+            let graph = case([300, 400, 8, 16], is_causal, mask, scale)?.graph();
+            assert!(keeps_no_scores(&graph, 4 * 300 * 400)?, "{graph}");
+            assert!(!keeps_no_scores(&graph.with_precision(Precision::Float32), 4 * 300 * 400)?);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn lengths_and_widths_around_the_tiles() -> Result<()> {
+    let executors = &mut executors(Linker::Fast);
+    let all = [
+        [128, 128, 64, 64],
+        [1, 1, 8, 8],
+        [70, 33, 24, 40],
+        [31, 200, 128, 128],
+        [97, 130, 72, 16],
+        // Sums of two, three and five chains.
+        [65, 1024, 8, 8],
+        [1100, 1100, 16, 8],
+        [140, 2100, 8, 8],
+    ];
+    for lengths in all {
+        for (is_causal, mask) in [
+            (false, Mask::Nothing),
+            (true, Mask::Nothing),
+            (true, Mask::Padding),
+            (false, Mask::Bias),
+        ] {
+            case(lengths, is_causal, mask, None)?.check_if_sampled(executors);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_so_small_that_they_are_subnormal_or_vanish() -> Result<()> {
+    let executors = &mut executors(Linker::Fast);
+    for scale in [4.0, -11.0] {
+        case([80, 80, 16, 16], true, Mask::Padding, Some(scale))?.check_if_sampled(executors);
+    }
+    Ok(())
+}
+
+#[test]
+fn stacks_of_bfloat16_products_with_either_factor_transposed() {
+    let (executors, random) = (&mut executors(Linker::Fast), &mut Random::new(2));
+    for [m, k, n] in [[64, 64, 64], [1, 1, 1], [70, 33, 131], [9, 128, 1], [72, 200, 24]] {
+        let mut case = Case::default();
+        for (transpose_a, transpose_b) in
+            [(false, false), (false, true), (true, false), (true, true)]
+        {
+            let a = case.input(
+                random.array(DType::Float32, &if transpose_a { [3, k, m] } else { [3, m, k] }),
+            );
+            let b = case.input(
+                random.array(DType::Float32, &if transpose_b { [3, n, k] } else { [3, k, n] }),
+            );
+            case.output(
+                Matmul { transpose_a, transpose_b, precision: Precision::BFloat16 },
+                &[a, b],
+            );
+        }
+        case.check_if_sampled(executors);
+    }
+}
