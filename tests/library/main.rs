@@ -6,6 +6,7 @@ mod custom_ops;
 mod data;
 mod examples;
 mod functions;
+mod gpu;
 mod jobs;
 mod networks;
 mod sessions;

@@ -1,0 +1,50 @@
+"""The package on the GPU that CROTON_TEST_DEVICE names."""
+
+import os
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import croton as ct
+
+GPU = os.environ.get("CROTON_TEST_DEVICE", "cpu")
+pytestmark = [
+    pytest.mark.skipif(GPU == "cpu", reason="CROTON_TEST_DEVICE names no GPU"),
+    pytest.mark.usefixtures("scope"),
+]
+
+
+def test_tensors_compute_on_their_device(rng):
+    a = rng.normal(size=(5, 7)).astype("float32")
+    x = ct.Tensor.from_value(a, device=GPU)
+    y = (x @ x.T)[[3, 0], ::2] - 1
+    assert str(y.device) == str(pickle.loads(pickle.dumps(y)).device) == f"{GPU}:0"
+    assert_allclose(y.numpy(), (a @ a.T)[[3, 0], ::2] - 1, atol=1e-5)
+    assert_array_equal(np.from_dlpack(x), a)
+    assert_array_equal(x[x > 0].numpy(), a[a > 0])
+    x[1] = 0
+    a[1] = 0
+    assert_array_equal((x + a).to("cpu").numpy(), 2 * a)
+    with pytest.raises(ValueError, match="two devices"):
+        (x + ct.Tensor.from_value(a)).numpy()
+
+
+def test_a_function_and_jobs_on_any_workers_descend_as_numpy_does(rng):
+    rows, expected = rng.normal(size=(32, 3)).astype("float32"), np.zeros(3)
+    for _ in range(4):
+        expected -= 0.1 * 2 * (rows @ expected - 1) @ rows / len(rows)
+    x, w = ct.input("x", "float32", [None, 3]), ct.shared(np.zeros(3, "float32"), "w", target=GPU)
+    loss = ((x @ w - 1) ** 2).mean()
+    phase = ct.Phase({x: rows}, batch=32, minimize=loss, optimizer=ct.sgd(lr=0.1))
+    job = ct.Job([phase], epochs=4, shards=2)
+
+    step = ct.function([x], loss, updates={w: w - 0.1 * ct.grad(loss, w)})
+    for _ in range(4):
+        step(rows)
+    assert_allclose(w.get_value(), expected, atol=1e-6)
+    here = ct.Session().run(job)
+    assert_allclose(here.variables["w"], expected, atol=1e-6)
+    with ct.local(workers=2, device=GPU) as session:
+        assert session.run(job).digest == here.digest
