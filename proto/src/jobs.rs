@@ -135,6 +135,8 @@ pub struct Status {
 pub struct WorkerStatus {
     pub name: String,
     pub device: String,
+    /// The model and the library versions, if that is a GPU.
+    pub gpu: Option<String>,
     pub is_busy: bool,
     pub is_draining: bool,
 }

@@ -92,6 +92,8 @@ pub struct Hello {
     /// Where other workers reach this one.
     pub address: String,
     pub device: String,
+    /// The model and the library versions, if that is a GPU.
+    pub gpu: Option<String>,
     /// Its custom ops.
     pub ops: Vec<String>,
 }

@@ -51,7 +51,7 @@ macro_rules! unchanged {
     )+};
 }
 
-unchanged!(u64, bool, String);
+unchanged!(u64, bool, String, Option<String>);
 
 /// Every float in a message is a time.
 impl Wire<f64> for f64 {
@@ -125,7 +125,7 @@ structs! {
     Submission { id, job, workers }
     Named { name, value }
     Subtree { batches, summaries }
-    Hello { name, address, device, ops }
+    Hello { name, address, device, gpu, ops }
     Pulse { worker, fence, step, activity, waiting }
     Need { fence, span, wanted }
     Wanted { variable, version, elements }

@@ -107,7 +107,7 @@ impl Service {
     }
 
     fn read_job(&self, request: v1::SubmitRequest) -> Result<Order> {
-        let v1::SubmitRequest { name, job, files, data_dir, set } = request;
+        let v1::SubmitRequest { name, job, files, data_dir, set, device: _ } = request;
         let name = if name.is_empty() { "job".into() } else { name };
         let (Compiled { job, identity: id, .. }, uploads) = match &job {
             Some(submit_request::Job::Text(text)) => {
@@ -159,8 +159,12 @@ impl Service {
     }
 
     pub(super) async fn submit_job(&self, request: v1::SubmitRequest) -> Result<v1::Job> {
-        let service = self.clone();
-        self.change_job(blocking(move || service.read_job(request)).await?).await
+        let (service, device) = (self.clone(), request.device.clone());
+        let mut order = blocking(move || service.read_job(request)).await?;
+        if let (Order::Enqueue { id, job, .. }, false) = (&mut order, device.is_empty()) {
+            self.contact.choose_device(&device, id, Arc::make_mut(job)).await?;
+        }
+        self.change_job(order).await
     }
 
     pub(super) async fn change_job(&self, order: Order) -> Result<v1::Job> {

@@ -163,6 +163,30 @@ fn the_queue_outlives_its_clients_and_its_coordinator() {
 }
 
 #[test]
+fn a_job_for_a_gpu_needs_a_worker_with_one() {
+    let cluster = Cluster::start(1);
+    cluster.refuses("submit job.toml --device cuda", "croton worker --device cuda");
+    cluster.refuses("submit job.toml --device cuda:1", "leave out the number");
+    cluster.refuses("submit job.toml --device tpu", "cpu, cuda or opencl");
+}
+
+#[test]
+#[ignore = "needs OpenCL or CUDA"]
+fn jobs_for_a_gpu_and_for_the_cpu_each_keep_to_their_workers() {
+    let (mut cluster, gpu) = (Cluster::start(1), crate::gpu::name());
+    cluster.workers.push(cluster.spawn(&format!("worker --device {gpu} --name w1")));
+    eventually("both joined", || cluster.json("status")["workers"][1].is_object());
+    for (device, shown) in [(gpu.as_str(), format!("{gpu}:0")), ("cpu", "cpu".into())] {
+        let options = format!("job.toml --set shards=2 --device {device}");
+        let submitted = cluster.json(&format!("submit {options} --wait"));
+        assert_eq!(submitted["digest"], cluster.json(&format!("run {options}"))["digest"]);
+        for worker in submitted["workers"].as_array().unwrap() {
+            assert_eq!(worker["rows"], if worker["device"] == *shown { 15 } else { 0 });
+        }
+    }
+}
+
+#[test]
 fn jobs_take_turns_and_can_be_cancelled_and_resumed() {
     let mut cluster = Cluster::start(2);
     let (a, b) = (cluster.submit(ENDLESS), cluster.submit(&format!("{ENDLESS} --set seed=1")));

@@ -251,6 +251,9 @@ def test_bad_requests_get_their_status(client, v1, croton, bystander):
             client.CreateVariable(iter([v1.VariableRequest(name="v", value=value)]))
     with fails(Code.NOT_FOUND, "`v`", "NOT_FOUND"):
         get(client, v1, "v")
+    files = {f"{name}.npy": upload(client, v1, croton.folder / f"{name}.npy") for name in "xy"}
+    with fails(Code.UNIMPLEMENTED, "croton worker --device cuda"):
+        client.Submit(v1.SubmitRequest(text=JOB, files=files, device="cuda"))
     with fails(Code.NOT_FOUND, "no job"):
         client.Cancel(v1.JobRequest(id="none"))
 

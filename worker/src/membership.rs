@@ -60,6 +60,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
 
     let (tasks, queue) = mpsc::channel(QUEUED_TASKS);
     let (describe, described) = oneshot::channel();
+    let is_on_a_gpu = !options.device.device.is_cpu();
     // Dropped when the thread ends, by a panic too.
     let (engine_alive, engine_ended) = oneshot::channel::<()>();
     let (peers, engine_desk, config) =
@@ -78,12 +79,13 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
     };
     let spawned = std::thread::Builder::new().name("device".into()).spawn(own_the_device);
     spawned.map_err(|cause| error!(Limit, "cannot start the device's thread: {cause}"))?;
-    let device = described.await.map_err(|_| engine_failed())??.name;
+    let description = described.await.map_err(|_| engine_failed())??;
+    let (device, gpu) = (description.name, is_on_a_gpu.then_some(description.detail));
 
     let member = Member {
         coordinator: options.coordinator,
         on_joining: options.on_joining,
-        hello: Hello { name: options.name, address, device, ops },
+        hello: Hello { name: options.name, address, device, gpu, ops },
         desk,
         tasks,
     };

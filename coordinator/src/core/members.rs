@@ -54,7 +54,7 @@ impl Members {
         let status = |(&worker, Member { hello, pulse, .. }): (_, &Member)| {
             let (name, device) = (hello.name.clone(), hello.device.clone());
             let (is_busy, is_draining) = (!pulse.waiting, self.draining.contains(&worker));
-            (worker, WorkerStatus { name, device, is_busy, is_draining })
+            (worker, WorkerStatus { name, device, gpu: hello.gpu.clone(), is_busy, is_draining })
         };
         self.all.iter().map(status).collect()
     }

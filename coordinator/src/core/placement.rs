@@ -115,7 +115,8 @@ impl Placement {
     pub(super) fn place(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
         let waiting = available.is_empty() && self.flights.is_empty();
         if waiting && !self.said_waiting {
-            cx.tell("there is no worker; the job waits until one joins".into());
+            let device = work.submission.job.gpu.as_deref().unwrap_or("the CPU");
+            cx.tell(format!("there is no worker on {device}; the job waits until one joins"));
         }
         self.said_waiting = waiting;
         if available.is_empty() || self.unassigned.is_empty() {

@@ -187,6 +187,9 @@ impl Run {
     /// Does whatever has become possible, and says if the job is over.
     pub(super) fn advance(&mut self, cx: &mut Context<'_>) -> Option<Ending> {
         let mut available = cx.members.available(cx.now, cx.settings.heartbeat_timeout);
+        // Another device would give other bits.
+        let gpu = &self.submission.job.gpu;
+        available.retain(|&worker| cx.members.get(worker).is_some_and(|own| own.hello.gpu == *gpu));
         // Once the job has started, a newcomer without its ops is only left out.
         let lack = available.iter().find_map(|&worker| cx.members.lack(worker, &self.custom_ops));
         if let Some(error) = lack.filter(|_| self.counted_until.is_none()) {

@@ -172,10 +172,10 @@ impl World {
             _ if workers.len() < 2 => {
                 self.joined += 1;
                 self.workers.insert(self.joined, Worker::default());
-                let (name, address, device, ops) = Default::default();
+                let (name, address, device, gpu, ops) = Default::default();
                 self.handle(Event::Report(
                     self.joined,
-                    Report::Hello(Hello { name, address, device, ops }),
+                    Report::Hello(Hello { name, address, device, gpu, ops }),
                 ));
             }
             0 => {

@@ -113,7 +113,13 @@ impl Worker {
         let (name, address) = (format!("worker {}", self.process), self.process.to_string());
         network.report(
             link,
-            Report::Hello(Hello { name, address, device: "model".into(), ops: Vec::new() }),
+            Report::Hello(Hello {
+                name,
+                address,
+                device: "model".into(),
+                gpu: None,
+                ops: Vec::new(),
+            }),
         );
     }
 

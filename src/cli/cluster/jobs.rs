@@ -30,6 +30,9 @@ pub struct Submit {
     job: JobOptions,
     #[command(flatten)]
     target: Target,
+    /// cpu, cuda or opencl. It runs only on workers that have such a device
+    #[arg(long, default_value = "cpu")]
+    device: String,
     /// Follow it and write its results, as `run` does. An interrupt cancels it
     #[arg(long)]
     wait: bool,
@@ -58,7 +61,11 @@ fn claim(out: &std::path::Path, id: &str, job: &Arc<Job>) -> Result<OutFolder, F
 pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
     let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    let (id, job) = (compiled.identity, Arc::new(compiled.job));
+    let (mut id, mut job, contact) = (compiled.identity, compiled.job, args.target.contact());
+    block_on(async {
+        contact.choose_device(&args.device, &mut id, &mut job).await.map_err(failure)
+    })?;
+    let job = Arc::new(job);
     let out = args.wait.then(|| {
         let out = args.out.clone().unwrap_or_else(|| default_out(&name, &id));
         inputs
@@ -68,7 +75,6 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
     });
     let out = out.transpose()?;
     let announce = |file: &std::path::Path| say(format_args!("uploading {}", file.display()));
-    let contact = args.target.contact();
     let account = Account::Job(block_on(async {
         contact.enqueue(&id, &name, &job, announce).await.map_err(failure)
     })?);

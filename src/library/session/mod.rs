@@ -3,6 +3,7 @@
 pub(crate) mod client;
 mod cluster;
 pub(crate) mod follow;
+mod gpus;
 pub(crate) mod local;
 pub(crate) mod runtime;
 mod submit;
