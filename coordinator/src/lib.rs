@@ -10,8 +10,10 @@ mod driver;
 mod journal;
 pub mod ledger;
 mod queue;
+pub mod sizing;
 pub mod state;
 pub mod store;
+pub mod stored;
 mod uploads;
 
 pub use driver::{Setup, drive};

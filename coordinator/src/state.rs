@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
+use croton_data::Spool;
 use croton_graph::{
     Array, Bool, Graph, Result,
     accumulator::Forest,
@@ -12,6 +13,8 @@ use croton_graph::{
 };
 use croton_proto::{Hello, Named, Pass, PhaseTotal, WorkerTotal};
 
+use crate::stored::Stored;
+
 /// The pass that is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
@@ -19,10 +22,22 @@ pub struct Position {
     pub epoch: u64,
 }
 
+impl Position {
+    /// The next pass, if neither it nor the variables that it starts from depend on this one's results.
+    pub(crate) fn sure_successor(self, job: &Job) -> Option<Self> {
+        let Phase { when: When::Epoch, after: None, .. } = job.phases[self.phase] else {
+            return None;
+        };
+        let goes_on = job.stop.is_none() && self.epoch + 1 < job.epochs;
+        first_phase(job, When::Epoch, self.phase + 1, self.epoch)
+            .or_else(|| first_phase(job, When::Epoch, 0, self.epoch + 1).filter(|_| goes_on))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Versioned {
     pub version: u64,
-    pub value: Array,
+    pub value: Stored,
 }
 
 /// Where the store keeps the rows that one span wrote.
@@ -47,7 +62,7 @@ pub struct CommitId {
 pub struct Best {
     pub score: f64,
     /// The model's variables, by index.
-    pub variables: Vec<(usize, Array)>,
+    pub variables: Vec<(usize, Stored)>,
 }
 
 /// Figures about how the job ran. They are no part of its result.
@@ -98,8 +113,8 @@ fn first_phase(job: &Job, when: When, from: usize, epoch: u64) -> Option<Positio
 }
 
 impl State {
-    /// Runs the variables' initializers.
-    pub fn initial(job: &Job) -> Result<Self> {
+    /// Runs the variables' initializers. With a spool, only one variable is in memory at a time.
+    pub fn initial(job: &Job, spool: Option<&Spool>) -> Result<Self> {
         let mut variables = Vec::new();
         for variable in &job.variables {
             let streams =
@@ -108,7 +123,8 @@ impl State {
             let value = values
                 .map_err(|error| error.within(format_args!("starting `{}`", variable.name)))?
                 .remove(0);
-            variables.push(Versioned { version: 0, value: value.with_canonical_nans() });
+            let value = Stored::from(value.with_canonical_nans()).spooled(spool);
+            variables.push(Versioned { version: 0, value });
         }
         let phases = job
             .phases
@@ -150,6 +166,7 @@ impl State {
         let listed = self.finish_accumulators(phase)?;
         if let Some(after) = &phase.after {
             let values = self.evaluate(job, &after.graph, at.epoch)?;
+            let values = values.into_iter().map(|value| value.with_canonical_nans().into());
             self.set(after.variables.iter().copied().zip(values));
         }
         self.position = self.following(job, at)?;
@@ -234,11 +251,10 @@ impl State {
         Ok(goes_on)
     }
 
-    fn set(&mut self, values: impl IntoIterator<Item = (usize, Array)>) {
+    fn set(&mut self, values: impl IntoIterator<Item = (usize, Stored)>) {
         self.version += 1;
         for (variable, value) in values {
-            self.variables[variable] =
-                Versioned { version: self.version, value: value.with_canonical_nans() };
+            self.variables[variable] = Versioned { version: self.version, value };
         }
     }
 
@@ -248,7 +264,7 @@ impl State {
             let value = match input {
                 Input::Variable(name) => {
                     let index = job.variables.iter().position(|variable| *variable.name == **name);
-                    index.map(|index| self.variables[index].value.clone())
+                    index.map(|index| self.variables[index].value.whole()).transpose()?
                 }
                 Input::Accumulator(name) => self.accumulators.get(&**name).cloned(),
                 Input::Step => Some(Array::scalar(self.step as i64)),

@@ -312,7 +312,7 @@ mod tests {
             value: croton_graph::Value { node: 1, output: 0 },
             shards: (0, 1),
         };
-        let label = Label { fence: Fence::default(), step: 2, channel, from: 0 };
+        let label = Label { fence: Fence::default(), span: 1, batch: 2, channel, from: 0 };
         Partial { label, data: Payload(vec!["data".into()]), window: String::new(), slot: 0..0 }
     }
 

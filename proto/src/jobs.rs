@@ -18,6 +18,7 @@ pub enum Order {
         name: String,
         job: Arc<Job>,
         uploads: BTreeMap<PathBuf, String>,
+        stages: Option<usize>,
     },
     /// Gives `Following`, and then the job's notices up to its results.
     Follow(String),
@@ -123,6 +124,9 @@ pub struct Listing {
     pub step: u64,
     /// Batches that are finished, and in all.
     pub batches: (u64, u64),
+    /// Without it, the fewest that fit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stages: Option<usize>,
 }
 
 impl Listing {

@@ -62,6 +62,11 @@ impl<M> Outbox<M> {
         self.send(message).await
     }
 
+    /// Whether an earlier message waits for an end that is still there.
+    pub fn is_backed_up(&self) -> bool {
+        self.0.capacity() < self.0.max_capacity() && !self.0.is_closed()
+    }
+
     /// Waits until the other end is gone.
     pub async fn broken(&self) {
         self.0.closed().await;

@@ -8,6 +8,7 @@ use croton_graph::{
     accumulator::Subtree,
     job::{Job, When},
     ops::Channel,
+    plan::Seat,
 };
 
 use serde::{Deserialize, Serialize};
@@ -64,6 +65,14 @@ pub struct Submission {
     pub job: Arc<Job>,
     /// How many workers are on their way. The job waits a moment for them.
     pub workers: usize,
+    /// Without it, the fewest that fit.
+    pub stages: Option<usize>,
+}
+
+impl Submission {
+    pub fn new(id: String, job: Arc<Job>) -> Self {
+        Self { id, job, workers: 1, stages: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,6 +88,7 @@ pub enum Report {
     Need(Need),
     /// Sent ahead of the result, so that the next span can start while that travels.
     Ended(SpanEnded),
+    Slices(Slices),
     Result(SpanResult),
     Failed(SpanFailed),
     Returned(Returned),
@@ -94,6 +104,8 @@ pub struct Hello {
     pub device: String,
     /// The model and the library versions, if that is a GPU.
     pub gpu: Option<String>,
+    /// The bytes that a job may take of it.
+    pub memory: u64,
     /// Its custom ops.
     pub ops: Vec<String>,
 }
@@ -136,6 +148,18 @@ pub struct Slice {
     pub elements: Array,
 }
 
+/// Some of a large model's new values, ahead of the span's result.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slices {
+    pub fence: Fence,
+    pub span: u64,
+    pub slices: Vec<Slice>,
+}
+
+impl Slices {
+    pub const MOST_BYTES: usize = 8 << 20;
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct SpanEnded {
     pub fence: Fence,
@@ -148,11 +172,11 @@ pub struct SpanEnded {
 pub struct SpanResult {
     pub fence: Fence,
     pub span: u64,
-    /// The elements of each updated variable that this worker answers for.
+    /// The elements of each updated variable that this worker answers for, and has not sent.
     pub slices: Vec<Slice>,
-    /// From the first worker only: subtrees that hold the span's batches.
+    /// From the leader only: subtrees that hold the span's batches.
     pub subtrees: Vec<Subtree>,
-    /// From the first worker only: the span's rows for each file, if it keeps rows.
+    /// From the leader only: the span's rows for each file, if it keeps rows.
     pub written: Vec<Array>,
     /// The rows that this worker read.
     pub rows: u64,
@@ -206,8 +230,16 @@ pub struct Span {
     /// The address of each worker that shares these batches, by rank.
     pub peers: Vec<String>,
     pub rank: usize,
+    /// The depths at which the plan is cut into stages.
+    pub boundaries: Vec<usize>,
     /// False where a later pass is sure to replace the written rows.
     pub keeps_rows: bool,
+}
+
+impl Span {
+    pub fn seat(&self) -> Seat {
+        Seat::new(self.rank, self.peers.len(), self.boundaries.len() + 1)
+    }
 }
 
 /// The answer to a [`Need`], in its order.
@@ -232,7 +264,8 @@ pub struct Partial {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Label {
     pub fence: Fence,
-    pub step: u64,
+    pub span: u64,
+    pub batch: usize,
     pub channel: Channel,
     /// The sender's rank.
     pub from: usize,

@@ -75,6 +75,16 @@ impl Wire<u64> for usize {
     }
 }
 
+impl Wire<Option<u64>> for Option<usize> {
+    fn encode(self, attachments: &mut Attachments) -> Option<u64> {
+        self.map(|number| number.encode(attachments))
+    }
+
+    fn decode(encoded: Option<u64>, attachments: &mut Attachments) -> Result<Self> {
+        encoded.map(|number| usize::decode(number, attachments)).transpose()
+    }
+}
+
 impl<P, T: Wire<P>> Wire<Vec<P>> for Vec<T> {
     fn encode(self, attachments: &mut Attachments) -> Vec<P> {
         self.into_iter().map(|item| item.encode(attachments)).collect()
@@ -122,21 +132,22 @@ macro_rules! structs {
 
 structs! {
     Fence { term, generation }
-    Submission { id, job, workers }
+    Submission { id, job, workers, stages }
     Named { name, value }
     Subtree { batches, summaries }
-    Hello { name, address, device, gpu, ops }
+    Hello { name, address, device, gpu, memory, ops }
     Pulse { worker, fence, step, activity, waiting, memory_bytes }
     Need { fence, span, wanted }
     Wanted { variable, version, elements }
     Slice { variable, start, elements }
     Values { fence, span, slices }
+    Slices { fence, span, slices }
     SpanEnded { fence, span, seconds }
     SpanFailed { fence, span, error }
     SpanResult { fence, span, slices, subtrees, written, rows, variable_bytes, snapshot_seconds }
-    Span { fence, id, phase, epoch, batches, step, versions, next_version, peers, rank, keeps_rows }
+    Span { fence, id, phase, epoch, batches, step, versions, next_version, peers, rank, boundaries, keeps_rows }
     Welcome { worker, fence, pulse_seconds }
-    Label { fence, step, channel, from }
+    Label { fence, span, batch, channel, from }
     Partial { label, data, window, slot }
     Progress { phase, epoch, batches, step, commits }
     Pass { phase, epoch, step, rows, seconds, accumulators }
@@ -169,7 +180,7 @@ macro_rules! enums {
 }
 
 enums! {
-    Report in report { Hello, Need, Ended, Result, Failed, Returned; Drain }
+    Report in report { Hello, Need, Ended, Slices, Result, Failed, Returned; Drain }
     Command in command { Welcome, Load, Run, Values, Call, Abort; Dismiss }
     Request in request { Submit, Ask, Order; Stop, Watch }
     Notice in notice { Progress, Pass, Message, Silent, Stopped, Failed, Rows, Done, Reply, Account; }

@@ -9,14 +9,14 @@ use std::{
 };
 
 use croton_graph::{Error, Result, error};
-use croton_proto::{Fence, Label, Payload, Pulse, Values, WorkerId};
+use croton_proto::{Fence, Label, Payload, Pulse, Span, Values, WorkerId};
 use dashmap::DashMap;
 
 #[derive(Default)]
 pub struct Desk {
     standing: Mutex<Standing>,
     /// Tensors from peers, taken off the wire as they come, so that no sender ever waits for this
-    /// worker's device. Lockstep keeps them to about one step's worth.
+    /// worker's device. No worker gets more than a few batches ahead, which bounds them.
     partials: DashMap<Label, Payload>,
     engine: OnceLock<Thread>,
     step: AtomicU64,
@@ -121,8 +121,9 @@ impl Desk {
     }
 
     /// Notes a finished batch, and drops what peers sent for it that this worker had no use for.
-    pub fn finish_batch(&self, fence: Fence, step: u64) {
-        self.partials.retain(|label, _| (label.fence, label.step) >= (fence, step));
+    pub fn finish_batch(&self, span: &Span, batch: usize, step: u64) {
+        self.partials
+            .retain(|own, _| (own.fence, own.span, own.batch) > (span.fence, span.id, batch));
         self.step.store(step, Relaxed);
         self.activity.fetch_add(1, Relaxed);
     }

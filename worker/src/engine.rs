@@ -1,7 +1,8 @@
 //! The actor that owns the device and runs spans, on a thread of its own.
 
 use std::{
-    collections::{HashMap, VecDeque, hash_map::Entry},
+    collections::{BTreeSet, HashMap, VecDeque, hash_map::Entry},
+    ops::Range,
     sync::Arc,
     time::Instant,
 };
@@ -9,15 +10,13 @@ use std::{
 use croton_data::Order;
 use croton_device::Executor;
 use croton_graph::{
-    Array, Error, ErrorKind, Result,
-    accumulator::{Forest, Statistic, Subtree},
-    ensure, error,
+    Error, ErrorKind, Result, ensure, error,
     job::{Job, Phase, Role},
     plan::{Plan, Seat},
     registry::Registry,
 };
 use croton_proto::{
-    Need, Outbox, Report, Span, SpanEnded, SpanFailed, SpanResult, Submission,
+    Outbox, Report, Span, SpanEnded, SpanFailed, SpanResult, Submission,
     calls::{Errand, Returned},
 };
 use tokio::sync::mpsc;
@@ -25,10 +24,12 @@ use tokio::sync::mpsc;
 use crate::{
     desk::Desk,
     errands::Errands,
+    harvest::Harvest,
     peers::Peers,
     rows::Supplier,
     step::{Batch, Columns, Started, Step},
-    variables::{Snapshot, Variables},
+    transfer::Transfer,
+    variables::Variables,
 };
 
 /// Steps that a GPU is given beyond the one whose outputs are awaited, so that it never runs dry.
@@ -54,8 +55,10 @@ struct Loaded {
     id: String,
     job: Arc<Job>,
     plans: HashMap<usize, Plan>,
-    /// By phase, seat and rows in the batch.
-    steps: HashMap<(usize, Seat, usize), Step>,
+    /// Where each of those is cut, and this worker's place in it.
+    seats: HashMap<usize, (Vec<usize>, Seat)>,
+    /// By phase, and rows in the batch.
+    steps: HashMap<(usize, usize), Step>,
     columns: Columns,
     variables: Variables,
 }
@@ -65,7 +68,41 @@ impl Loaded {
         Arc::make_mut(&mut job).link(&engine.registry);
         let (variables, columns) =
             (Variables::new(&job), Columns::new(&id, engine.supplier.clone()));
-        Self { id, job, plans: HashMap::new(), steps: HashMap::new(), columns, variables }
+        let (plans, seats, steps) = Default::default();
+        Self { id, job, plans, seats, steps, columns, variables }
+    }
+
+    /// Cuts the plan as the span says, and gives what this worker must hold for it.
+    fn take_seat(&mut self, span: &Span, is_on_a_gpu: bool) -> Result<Vec<(usize, Range<usize>)>> {
+        let plan = match self.plans.entry(span.phase) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(
+                Plan::new(&self.job, &self.job.phases[span.phase])?
+                    .with_products_apart(is_on_a_gpu),
+            ),
+        };
+        let (seat, last) = (span.seat(), self.seats.get(&span.phase));
+        // Such a phase is never cut, and says nothing of this worker's stage in the others.
+        if !plan.has_variables() {
+            return Ok(Vec::new());
+        }
+        if last.is_some_and(|last| (&last.0, last.1) == (&span.boundaries, seat)) {
+            return plan.holdings(seat);
+        }
+        plan.cut_at(&span.boundaries)?;
+        let holdings = plan.holdings(seat)?;
+        // With another part of the model, what it holds of the last would break its budget.
+        let is_moved = |(phase, (boundaries, old)): (&usize, &(Vec<usize>, Seat))| {
+            (old.stage, old.stages) != (seat.stage, seat.stages)
+                || *phase == span.phase && *boundaries != span.boundaries
+        };
+        if self.seats.iter().any(is_moved) {
+            self.variables.keep_only(&holdings);
+            (self.seats, self.steps) = Default::default();
+        }
+        self.steps.retain(|key, _| key.0 != span.phase);
+        self.seats.insert(span.phase, (span.boundaries.clone(), seat));
+        Ok(holdings)
     }
 }
 
@@ -125,22 +162,18 @@ impl Engine {
         let phase = phase
             .filter(|_| span.versions.len() == job.variables.len() && span.rank < span.peers.len());
         let phase = phase.ok_or_else(|| error!(Value, "the span does not fit its job"))?;
-        let seat = Seat { rank: span.rank, workers: span.peers.len() };
+        let seat = span.seat();
+        ensure!(
+            seat.pipelines * seat.stages == span.peers.len(),
+            Value,
+            "a pipeline lacks a stage"
+        );
         check_device(&self.executor, &job)?;
 
-        loaded.steps.retain(|key, _| key.0 != span.phase || key.1 == seat);
-        if let Entry::Vacant(entry) = loaded.plans.entry(span.phase) {
-            entry.insert(
-                Plan::new(&job, phase)?.with_products_apart(!self.executor.device().is_cpu()),
-            );
-        }
-        let wanted =
-            loaded.variables.missing(loaded.plans[&span.phase].holdings(seat)?, &span.versions);
-        if !wanted.is_empty() {
-            _ = reports.post(Report::Need(Need { fence, span: span.id, wanted: wanted.clone() }));
-            let values = self.desk.wait_for_values(fence, span.id)?;
-            loaded.variables.fill(&mut self.executor, wanted, values.slices)?;
-        }
+        let holdings = loaded.take_seat(span, !self.executor.device().is_cpu())?;
+        let held = BTreeSet::from_iter(holdings.iter().map(|own| own.0));
+        let updated = Vec::from_iter(phase.updated().filter(|variable| held.contains(variable)));
+        self.transfer(&job, span, reports).fetch(&mut loaded.variables, holdings)?;
 
         let started = Instant::now();
         phase.updated().for_each(|variable| loaded.variables.set_version(variable, None));
@@ -152,26 +185,35 @@ impl Engine {
         _ = reports.post(Report::Ended(SpanEnded { fence, span: span.id, seconds }));
 
         let ended = Instant::now();
-        let mut copies = Vec::new();
-        for variable in phase.updated() {
-            loaded.variables.set_version(variable, Some(span.next_version));
-            copies.push(loaded.variables.snapshot(&mut self.executor, &job, variable, seat)?);
-        }
-        let snapshots = copies.into_iter().map(|finish| finish()).collect::<Result<Vec<_>>>()?;
+        updated.iter().for_each(|&own| loaded.variables.set_version(own, Some(span.next_version)));
+        let handover =
+            self.transfer(&job, span, reports).hand_over(&loaded.variables, &updated, seat)?;
         // No loss follows a pass's last update. Testing there alone keeps the verdict free of timing.
-        if span.batches.end == phase.batches && phase.roles.contains(&Role::Loss) {
-            check_for_nan(&job, phase, span, &snapshots)?;
+        if let Some(variable) = handover.first_with_nan
+            && span.batches.end == phase.batches
+            && phase.roles.contains(&Role::Loss)
+        {
+            return Err(nan_in(&job.variables[variable].name, phase, span));
         }
         Ok(SpanResult {
             fence,
             span: span.id,
-            slices: snapshots.into_iter().map(|snapshot| snapshot.slice).collect(),
+            slices: handover.slices,
             written: harvest.written()?,
             subtrees: harvest.forest.into_subtrees(),
             rows: harvest.rows_read,
             variable_bytes: loaded.variables.bytes(),
             snapshot_seconds: ended.elapsed().as_secs_f64(),
         })
+    }
+
+    fn transfer<'a>(
+        &'a mut self,
+        job: &'a Job,
+        span: &'a Span,
+        reports: &'a Outbox<Report>,
+    ) -> Transfer<'a> {
+        Transfer { executor: &mut self.executor, desk: &self.desk, job, span, reports }
     }
 
     fn run_batches(
@@ -200,7 +242,7 @@ impl Engine {
         for index in span.batches.clone() {
             self.desk.check(span.fence)?;
             let positions = job.positions(phase, index..index + 1);
-            let compiled = match loaded.steps.entry((span.phase, seat, positions.len())) {
+            let compiled = match loaded.steps.entry((span.phase, positions.len())) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
                     let share = loaded.plans[&span.phase].share(positions.len(), seat)?;
@@ -221,7 +263,8 @@ impl Engine {
                 epoch: span.epoch,
                 stream,
             };
-            let mut exchange = self.peers.for_step(span, step);
+            self.peers.keep_abreast(span, index)?;
+            let mut exchange = self.peers.for_batch(span, index);
             let (variables, columns) = (&mut loaded.variables, &mut loaded.columns);
             let started =
                 compiled.start(&mut self.executor, &batch, variables, columns, &mut exchange);
@@ -232,13 +275,15 @@ impl Engine {
                 let outputs = started.and_then(Started::finish);
                 outputs
                     .and_then(
-                        |outputs| if seat.rank == 0 { harvest.add(index, outputs) } else { Ok(()) },
+                        |outputs| {
+                            if seat.is_leader() { harvest.add(index, outputs) } else { Ok(()) }
+                        },
                     )
                     .map_err(|error| locate(error, step, index))?;
             }
             harvest.rows_read += compiled.rows() as u64;
             step += steps_per_batch;
-            self.desk.finish_batch(span.fence, step);
+            self.desk.finish_batch(span, index, step);
         }
         Ok(harvest)
     }
@@ -256,73 +301,12 @@ fn check_device(executor: &Executor, job: &Job) -> Result<()> {
     Ok(())
 }
 
-fn check_for_nan(job: &Job, phase: &Phase, span: &Span, snapshots: &[Snapshot]) -> Result<()> {
-    let Some(Snapshot { slice, .. }) = snapshots.iter().find(|own| own.has_nan) else {
-        return Ok(());
-    };
-    let (name, step) =
-        (&job.variables[slice.variable].name, span.step + span.batches.len() as u64 - 1);
-    Err(error!(
+fn nan_in(name: &str, phase: &Phase, span: &Span) -> Error {
+    let step = span.step + span.batches.len() as u64 - 1;
+    error!(
         Value,
         "`{name}` holds NaN after step {step} (phase `{}`, epoch {}), though the loss was finite; look for an op with no gradient at its input, such as sqrt at 0",
         phase.name,
         span.epoch
-    ))
-}
-
-/// What a span's batches give, other than variables.
-struct Harvest {
-    statistics: Vec<Statistic>,
-    batches_in_pass: usize,
-    forest: Forest,
-    /// Each batch's rows, for each file. Empty if the span keeps none.
-    rows: Vec<Vec<Array>>,
-    rows_read: u64,
-}
-
-impl Harvest {
-    fn new(phase: &Phase, span: &Span) -> Self {
-        let files = if span.keeps_rows && span.rank == 0 { phase.writes.len() } else { 0 };
-        Self {
-            statistics: phase.statistics(),
-            batches_in_pass: phase.batches,
-            forest: Forest::default(),
-            rows: vec![Vec::new(); files],
-            rows_read: 0,
-        }
-    }
-
-    fn add(&mut self, batch: usize, outputs: Vec<(Role, Array)>) -> Result<()> {
-        let mut summaries = vec![Vec::new(); self.statistics.len()];
-        for (role, value) in outputs {
-            match role {
-                Role::Loss => {
-                    let loss = value.to_vec::<f64>()[0];
-                    ensure!(
-                        loss.is_finite(),
-                        Value,
-                        "the loss is {loss}; lower the learning rate, set `clip_norm`, or look for NaN in the data"
-                    );
-                }
-                Role::Summary(accumulator) => summaries[accumulator].push(value),
-                Role::Write(file) if file < self.rows.len() => self.rows[file].push(value),
-                Role::Write(_) | Role::Update(_) => {}
-            }
-        }
-        self.forest.insert(
-            Subtree { batches: batch..batch + 1, summaries },
-            &self.statistics,
-            self.batches_in_pass,
-        )
-    }
-
-    fn written(&self) -> Result<Vec<Array>> {
-        let join = |batches: &Vec<Array>| {
-            let first = batches.first().ok_or_else(|| error!(Value, "a file got no rows"))?;
-            let rows = batches.iter().map(|batch| batch.shape()[0]).sum();
-            let bytes = batches.iter().map(|batch| &batch.bytes()[..]).collect::<Vec<_>>().concat();
-            Array::from_bytes(first.dtype(), [&[rows], &first.shape()[1..]].concat(), bytes.into())
-        };
-        self.rows.iter().map(join).collect()
-    }
+    )
 }

@@ -8,6 +8,7 @@
 mod desk;
 mod engine;
 mod errands;
+mod harvest;
 mod membership;
 mod memory;
 mod peers;
@@ -15,6 +16,7 @@ mod resident;
 pub mod routine;
 mod rows;
 mod step;
+mod transfer;
 mod variables;
 mod window;
 

@@ -37,6 +37,8 @@ pub struct Options {
     pub registry: Arc<Registry>,
     pub name: String,
     pub device: croton_device::Config,
+    /// The bytes that a job may take. By default, what the device has.
+    pub memory: Option<u64>,
     /// Called each time a coordinator takes the worker in.
     pub on_joining: fn(),
 }
@@ -80,12 +82,13 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
     let spawned = std::thread::Builder::new().name("device".into()).spawn(own_the_device);
     spawned.map_err(|cause| error!(Limit, "cannot start the device's thread: {cause}"))?;
     let description = described.await.map_err(|_| engine_failed())??;
+    let memory = options.memory.unwrap_or(description.memory_bytes);
     let (device, gpu) = (description.name, is_on_a_gpu.then_some(description.detail));
 
     let member = Member {
         coordinator: options.coordinator,
         on_joining: options.on_joining,
-        hello: Hello { name: options.name, address, device, gpu, ops },
+        hello: Hello { name: options.name, address, device, gpu, memory, ops },
         desk,
         tasks,
     };

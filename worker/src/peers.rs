@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use croton_graph::{Result, ensure, error, ops::Channel, reference::Exchange};
+use croton_graph::{Result, Value, ensure, error, ops::Channel, reference::Exchange};
 use croton_proto::{
     Credentials, Fence, Label, Link, Nothing, Outbox, Partial, Payload, Span, Undeliverable, grpc,
 };
@@ -20,6 +20,12 @@ use crate::{
 
 /// How long the engine rests when a link's queue is full.
 const FULL_QUEUE_REST: Duration = Duration::from_micros(200);
+
+/// How far a stage may be ahead of the next, or of the one before.
+const BATCHES_AHEAD: usize = 2;
+/// No plan has a node with this number.
+const LEAVE_TO_START: Channel =
+    Channel { value: Value { node: usize::MAX, output: 0 }, shards: (0, 0) };
 
 /// Puts everything that other workers send on the desk.
 pub async fn accept(mut arrivals: mpsc::Receiver<Link<Nothing, Partial>>, desk: Arc<Desk>) {
@@ -77,12 +83,27 @@ impl Peers {
         }
     }
 
-    /// The exchange of one step of `span`.
-    pub fn for_step<'a>(&'a mut self, span: &'a Span, step: u64) -> impl Exchange + 'a {
+    /// Waits until the stages on either side are near enough for this one to start a batch. Without
+    /// that, one that needs nothing from them would fill their memory with what it sends.
+    pub fn keep_abreast(&mut self, span: &Span, batch: usize) -> Result<()> {
+        let seat = span.seat();
+        let stages = [seat.stage.wrapping_sub(1), seat.stage + 1].into_iter();
+        let neighbours = stages.filter(|&stage| stage < seat.stages);
+        let neighbours = Vec::from_iter(neighbours.map(|stage| seat.at_stage(stage).rank()));
+        if batch + BATCHES_AHEAD < span.batches.end {
+            self.for_batch(span, batch + BATCHES_AHEAD).send(LEAVE_TO_START, &neighbours, &[])?;
+        }
+        let mut exchange = self.for_batch(span, batch);
+        let mut awaited = neighbours.iter().filter(|_| batch >= span.batches.start + BATCHES_AHEAD);
+        awaited.try_for_each(|&rank| exchange.receive(LEAVE_TO_START, rank, &mut []))
+    }
+
+    /// The exchange of one batch of `span`.
+    pub fn for_batch<'a>(&'a mut self, span: &'a Span, batch: usize) -> impl Exchange + 'a {
         if span.fence != self.fence {
             (self.fence, self.links) = (span.fence, HashMap::new());
         }
-        StepExchange { peers: self, span, step }
+        StepExchange { peers: self, span, batch }
     }
 
     fn open(&self, address: &str) -> Outgoing {
@@ -150,12 +171,12 @@ impl Peers {
 struct StepExchange<'a> {
     peers: &'a mut Peers,
     span: &'a Span,
-    step: u64,
+    batch: usize,
 }
 
 impl StepExchange<'_> {
     fn label(&self, channel: Channel, from: usize) -> Label {
-        Label { fence: self.span.fence, step: self.step, channel, from }
+        Label { fence: self.span.fence, span: self.span.id, batch: self.batch, channel, from }
     }
 }
 

@@ -3,14 +3,13 @@
 use std::ops::Range;
 
 use croton_device::{Buffer, Executor};
-use croton_graph::{Array, Element, Result, ensure, error, job::Job, plan::Seat, with_element};
+use croton_graph::{Array, Element, Result, error, job::Job, with_element};
 use croton_proto::{Slice, Wanted};
 
 struct Copy {
-    /// `None` while a span is changing it.
+    /// `None` while it is fetched, or a span is changing it.
     version: Option<u64>,
     elements: Range<usize>,
-    bytes: usize,
     buffer: Buffer,
 }
 
@@ -30,18 +29,32 @@ impl Variables {
         Self(job.variables.iter().map(|_| None).collect())
     }
 
-    /// Drops the copies that are not these elements at these versions, and lists what to fetch.
-    pub fn missing(
+    /// Drops the copies of all other variables.
+    pub fn keep_only(&mut self, holdings: &[(usize, Range<usize>)]) {
+        let mut old = std::mem::take(&mut self.0);
+        self.0.resize_with(old.len(), || None);
+        holdings.iter().for_each(|&(variable, _)| self.0[variable] = old[variable].take());
+    }
+
+    /// Replaces the copies that are not these elements at these versions by blank ones, and lists those.
+    pub fn make_room(
         &mut self,
-        holdings: Vec<(usize, Range<usize>)>,
+        executor: &mut Executor,
+        job: &Job,
+        mut holdings: Vec<(usize, Range<usize>)>,
         versions: &[u64],
-    ) -> Vec<Wanted> {
-        let want = |(variable, elements): (usize, Range<usize>)| {
-            let (copy, version) = (&mut self.0[variable], versions[variable]);
-            copy.take_if(|copy| copy.version != Some(version) || copy.elements != elements);
-            copy.is_none().then_some(Wanted { variable, version, elements })
-        };
-        holdings.into_iter().filter_map(want).collect()
+    ) -> Result<Vec<(usize, Range<usize>)>> {
+        holdings.retain(|(variable, elements)| {
+            let (copy, version) = (&mut self.0[*variable], versions[*variable]);
+            copy.take_if(|copy| copy.version != Some(version) || copy.elements != *elements);
+            copy.is_none()
+        });
+        for (variable, elements) in holdings.iter().cloned() {
+            let buffer =
+                executor.allocate(elements.len() * job.variables[variable].ty().dtype.size())?;
+            self.0[variable] = Some(Copy { version: None, elements, buffer });
+        }
+        Ok(holdings)
     }
 
     pub fn fill(
@@ -50,26 +63,17 @@ impl Variables {
         wanted: Vec<Wanted>,
         slices: Vec<Slice>,
     ) -> Result<()> {
-        ensure!(
-            wanted.len() == slices.len(),
-            Value,
-            "the coordinator sent too few or too many values"
-        );
-        for (Wanted { variable, version, elements }, slice) in wanted.into_iter().zip(slices) {
+        let wrong = || error!(Value, "the coordinator sent other values than were asked for");
+        (wanted.len() == slices.len()).then_some(()).ok_or_else(wrong)?;
+        for (Wanted { variable, elements, .. }, slice) in wanted.into_iter().zip(slices) {
             let sent = (slice.variable, slice.start..slice.start + slice.elements.count());
-            ensure!(
-                sent == (variable, elements.clone()),
-                Value,
-                "the coordinator sent the wrong value"
-            );
-            let data = slice.elements.bytes();
-            let mut buffer = executor.allocate(data.len())?;
-            executor.write(&mut buffer, &mut |into| {
+            let copy = self.0[variable].as_mut().filter(|_| sent == (variable, elements));
+            let (copy, data) = (copy.ok_or_else(wrong)?, slice.elements.bytes());
+            let start = (slice.start - copy.elements.start) * slice.elements.dtype().size();
+            executor.write_part(&mut copy.buffer, start..start + data.len(), &mut |into| {
                 into.copy_from_slice(data);
                 Ok(())
             })?;
-            self.0[variable] =
-                Some(Copy { version: Some(version), elements, bytes: data.len(), buffer });
         }
         Ok(())
     }
@@ -85,19 +89,18 @@ impl Variables {
         self.0.iter_mut().map(|copy| copy.as_mut().map(|copy| &mut copy.buffer)).collect()
     }
 
-    /// Starts to copy the elements of a variable that this seat answers for, and gives what ends that.
+    /// Starts to copy some elements of a variable, and gives what ends that.
     pub fn snapshot(
         &self,
         executor: &mut Executor,
         job: &Job,
         variable: usize,
-        seat: Seat,
+        own: Range<usize>,
     ) -> Result<impl FnOnce() -> Result<Snapshot> + Send + use<>> {
         let ty = job.variables[variable].ty();
         let copy = self.0[variable]
             .as_ref()
             .ok_or_else(|| error!(Value, "variable {variable} is not held"))?;
-        let own = seat.slice_of(ty.count().fixed()?);
         let offset = |element: usize| (element - copy.elements.start) * ty.dtype.size();
         let reading = executor.start_read(&copy.buffer, offset(own.start)..offset(own.end))?;
         let dtype = ty.dtype;
@@ -110,6 +113,6 @@ impl Variables {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.0.iter().flatten().map(|copy| copy.bytes as u64).sum()
+        self.0.iter().flatten().map(|copy| copy.buffer.len() as u64).sum()
     }
 }

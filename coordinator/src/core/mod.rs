@@ -12,6 +12,7 @@ mod progress;
 mod recovery;
 mod run;
 mod spans;
+mod staffing;
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,6 +29,7 @@ use crate::{
     ledger::{Changes, Ledger},
     state::State,
     store::{Commit, CommitError},
+    stored::Part,
 };
 
 /// Time since any fixed moment.
@@ -60,6 +62,13 @@ impl Settings {
 pub enum Event {
     /// Its `Hello` makes a worker a member. An id is never used again within a term.
     Report(WorkerId, Report),
+    /// A report of slices, which may be on disk by now.
+    Parts {
+        worker: WorkerId,
+        fence: Fence,
+        span: u64,
+        parts: Vec<Part>,
+    },
     Pulse(Pulse),
     LinkBroken(WorkerId),
     /// Runs a job from its last commit, which has this number, or from its initial state and 0.
@@ -200,6 +209,12 @@ impl Core {
                     (true, Report::Returned(returned), _) => calls.returned(worker, returned),
                     (true, report, Some(run)) => run.receive(cx, worker, report),
                     _ => {}
+                }
+            }
+            Event::Parts { worker, fence, span, parts } => {
+                if let Some(run) = run.as_mut().filter(|_| fence == *cx.fence) {
+                    cx.members.note_new_work(now, worker);
+                    run.receive_parts(worker, span, parts);
                 }
             }
             Event::LinkBroken(worker) => remove(cx, run, calls, worker, "was lost"),

@@ -3,13 +3,17 @@
 use std::{
     collections::{BTreeSet, VecDeque},
     ops::Range,
+    sync::Arc,
 };
 
 use croton_graph::job::{Job, Phase, When};
 use croton_proto::{Command, Span, Submission, WorkerId};
 
-use super::{Context, pace::Pace, spans::Flight};
+use super::{Context, pace::Pace, spans::Flight, staffing::Staffing};
 use crate::state::{Position, State};
+
+/// A lone worker's spans: the one whose variables travel, two that only read, and the next.
+const MOST_FLIGHTS_AHEAD: usize = 4;
 
 /// The pass that work is placed for.
 pub(super) struct Work<'a> {
@@ -17,11 +21,27 @@ pub(super) struct Work<'a> {
     pub(super) state: &'a State,
     pub(super) at: Position,
     pub(super) pace: &'a Pace,
+    pub(super) staffing: &'a Staffing,
 }
 
 impl Work<'_> {
     fn phase(&self) -> &Phase {
         &self.submission.job.phases[self.at.phase]
+    }
+
+    fn boundaries(&self) -> &[usize] {
+        self.staffing.boundaries(self.at.phase)
+    }
+
+    fn stages(&self) -> usize {
+        self.boundaries().len() + 1
+    }
+
+    /// What a worker is sent of the job.
+    fn load(&self) -> Command {
+        let job = &self.submission.job;
+        let job = job.without_starting_values().map_or_else(|_| job.clone(), Arc::new);
+        Command::Load(Submission { job, ..self.submission.clone() })
     }
 
     fn keeps_rows(&self) -> bool {
@@ -32,15 +52,36 @@ impl Work<'_> {
     }
 }
 
+/// The workers that are linked to each other, pipeline by pipeline. None, while each works alone.
+#[derive(Default, PartialEq)]
+struct Gang {
+    workers: Vec<WorkerId>,
+    boundaries: Vec<usize>,
+    is_lockstep: bool,
+}
+
+impl Gang {
+    fn for_work(work: &Work<'_>, workers: &[WorkerId]) -> Self {
+        let (is_lockstep, boundaries) = (work.phase().is_lockstep(), work.boundaries().to_vec());
+        let are_linked = is_lockstep || !boundaries.is_empty();
+        Self {
+            workers: if are_linked { workers.to_vec() } else { Vec::new() },
+            boundaries,
+            is_lockstep,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Placement {
-    /// The batches of this pass that are neither finished nor out with a worker.
+    /// The state's pass, or a later one while a lone worker runs ahead.
+    at: Option<Position>,
+    /// The batches of that pass that are neither finished nor out with a worker.
     unassigned: VecDeque<Range<usize>>,
     flights: VecDeque<Flight>,
     /// Span ids count from 0 within a generation.
     next_span: u64,
-    /// The workers that run in lockstep. Empty while each works alone.
-    gang: Vec<WorkerId>,
+    gang: Gang,
     has_the_job: BTreeSet<WorkerId>,
     said_waiting: bool,
     said_idle: bool,
@@ -61,19 +102,24 @@ impl Placement {
     /// Takes a span whose results are all in, and can be applied now.
     pub(super) fn take_complete(&mut self) -> Option<Flight> {
         // Steps build on each other, so their spans land in order.
-        let reach = if self.gang.is_empty() { usize::MAX } else { 1 };
-        let index = self.flights.iter().take(reach).position(Flight::is_complete)?;
+        let reach = if self.flights.front()?.is_lockstep { 1 } else { usize::MAX };
+        let index = self.of_the_oldest_pass().take(reach).position(Flight::is_complete)?;
         self.flights.remove(index)
     }
 
+    fn of_the_oldest_pass(&self) -> impl Iterator<Item = &Flight> {
+        self.flights.iter().take_while(|flight| flight.at == self.flights[0].at)
+    }
+
+    /// Within the state's pass.
     pub(super) fn steps_in_flight(&self) -> u64 {
-        let steps = self.flights.iter().filter(|_| !self.gang.is_empty());
+        let steps = self.of_the_oldest_pass().filter(|flight| flight.is_lockstep);
         steps.map(|flight| flight.batches.len() as u64).sum()
     }
 
     /// How many workers may be fetching variables at once.
     pub(super) fn width(&self) -> usize {
-        self.gang.len().max(self.flights.len())
+        self.gang.workers.len().max(self.flights.len())
     }
 
     pub(super) fn forget(&mut self, worker: WorkerId) {
@@ -92,7 +138,12 @@ impl Placement {
         self.list_unassigned(job, state);
     }
 
+    /// Takes up the state's pass, unless spans have run ahead into it.
     pub(super) fn list_unassigned(&mut self, job: &Job, state: &State) {
+        if !self.flights.is_empty() {
+            return;
+        }
+        self.at = state.position;
         let total = state.position.map_or(0, |at| job.phases[at.phase].batches);
         self.unassigned = state.unfinished(total).into();
     }
@@ -104,11 +155,14 @@ impl Placement {
 
     /// A gang's links last as long as its generation, and one that breaks calls off all work in that
     /// generation. So work that no longer needs the gang gets a new one, and a member may leave.
-    fn change_gang(&mut self, cx: &mut Context<'_>, gang: &[WorkerId]) {
-        if gang != self.gang {
+    /// Says whether it is the gang now: none is changed while its spans are out.
+    fn change_gang(&mut self, cx: &mut Context<'_>, gang: Gang) -> bool {
+        if gang != self.gang && self.flights.is_empty() {
             self.new_generation(cx);
-            self.gang = gang.to_vec();
+            self.gang = gang;
+            return true;
         }
+        gang == self.gang
     }
 
     /// Sends out every span that can start now.
@@ -119,8 +173,8 @@ impl Placement {
             cx.tell(format!("there is no worker on {device}; the job waits until one joins"));
         }
         self.said_waiting = waiting;
-        if available.is_empty() || self.unassigned.is_empty() {
-            return;
+        if available.is_empty() || self.unassigned.is_empty() || self.at != Some(work.at) {
+            return self.run_ahead(cx, work, available);
         }
         if work.phase().is_lockstep() {
             self.place_in_lockstep(cx, work, available);
@@ -129,35 +183,63 @@ impl Placement {
         }
     }
 
+    /// A lone worker holds every variable that it has changed. So while those travel, it goes on
+    /// into the next passes, as far as the next span that updates.
+    fn run_ahead(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
+        let job = &work.submission.job;
+        while let (Some(mut at), Some(oldest), [_]) = (self.at, self.flights.front(), available)
+            && (oldest.is_lockstep && oldest.ended && oldest.gang == available)
+            && self.flights.iter().skip(1).all(|flight| !flight.is_lockstep)
+            && self.flights.len() < MOST_FLIGHTS_AHEAD
+        {
+            if self.unassigned.is_empty() {
+                let Some(next) = at.sure_successor(job) else { return };
+                (at, self.at) = (next, Some(next));
+                self.unassigned.push_back(0..job.phases[at.phase].batches);
+            }
+            let work = Work { at, ..*work };
+            // It has no links, so it needs no new generation.
+            self.gang = Gang::for_work(&work, available);
+            self.issue(cx, &work, available, usize::MAX);
+        }
+    }
+
     fn place_freely(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
-        self.change_gang(cx, &[]);
+        let pipelines = available.chunks_exact(work.stages());
+        let count = pipelines.len();
+        if !self.change_gang(cx, Gang::for_work(work, &available[..count * work.stages()])) {
+            return;
+        }
         let busy: BTreeSet<_> = self.flights.iter().map(|flight| flight.gang[0]).collect();
-        for &worker in available.iter().filter(|worker| !busy.contains(worker)) {
+        for pipeline in pipelines.filter(|pipeline| !busy.contains(&pipeline[0])) {
             // Shares shrink towards the end of the pass, so that no worker is left with a long one.
             let remaining: usize = self.unassigned.iter().map(Range::len).sum();
-            self.issue(cx, work, &[worker], remaining.div_ceil(available.len()));
+            self.issue(cx, work, pipeline, remaining.div_ceil(count));
         }
     }
 
     fn place_in_lockstep(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
-        let shards = work.phase().filled_shards();
-        let gang = &available[..available.len().min(shards)];
+        let (shards, stages) = (work.phase().filled_shards(), work.stages());
+        let gang = &available[..work.staffing.pipelines().min(shards) * stages];
         if gang.len() < available.len() && !std::mem::replace(&mut self.said_idle, true) {
-            cx.tell(format!(
-                "phase `{}` has {shards} shards, so {} of {} workers are idle in it; raise \
-                 `shards` or `batch` to use them",
-                work.phase().name,
-                available.len() - gang.len(),
-                available.len()
-            ));
+            let (name, idle, all) =
+                (&work.phase().name, available.len() - gang.len(), available.len());
+            cx.tell(match gang.len() == shards * stages {
+                true => format!(
+                    "phase `{name}` has {shards} shards, so {idle} of {all} workers are idle in it; \
+                     raise `shards` or `batch` to use them"
+                ),
+                false => format!(
+                    "{idle} of {all} workers are idle in phase `{name}`: another pipeline takes \
+                     {stages}, each with memory for its part"
+                ),
+            });
         }
-        match self.flights.len() {
-            0 => self.change_gang(cx, gang),
-            // The same workers go straight on, while their results travel.
-            1 if self.flights[0].ended && gang == self.gang => {}
-            _ => return,
+        // The same workers go straight on, while their results travel.
+        let is_free = self.flights.len() <= 1 && self.flights.iter().all(|flight| flight.ended);
+        if is_free && self.change_gang(cx, Gang::for_work(work, gang)) {
+            self.issue(cx, work, gang, usize::MAX);
         }
-        self.issue(cx, work, gang, usize::MAX);
     }
 
     /// Sends out the next span, of at most `most` batches, if any are left.
@@ -168,10 +250,13 @@ impl Placement {
         next.start = batches.end;
         self.unassigned.pop_front_if(|next| next.start == next.end);
 
-        let ahead = self.steps_in_flight();
+        let mut ahead = 0;
         let mut versions: Vec<_> = state.variables.iter().map(|own| own.version).collect();
-        for variable in phase.updated().filter(|_| ahead > 0) {
-            versions[variable] = state.version + ahead;
+        for flight in self.flights.iter().filter(|flight| flight.is_lockstep) {
+            ahead += flight.batches.len() as u64;
+            for variable in work.submission.job.phases[flight.at.phase].updated() {
+                versions[variable] = state.version + ahead;
+            }
         }
         let members = gang.iter().filter_map(|&worker| cx.members.get(worker));
         let span = Span {
@@ -185,16 +270,18 @@ impl Placement {
             batches,
             peers: members.map(|member| member.hello.address.clone()).collect(),
             rank: 0,
+            boundaries: work.boundaries().to_vec(),
             keeps_rows: work.keeps_rows(),
         };
         self.next_span += 1;
+        let mut load = None;
         for (rank, &worker) in gang.iter().enumerate() {
             cx.members.note_new_work(cx.now, worker);
             if self.has_the_job.insert(worker) {
-                cx.send(worker, Command::Load(work.submission.clone()));
+                cx.send(worker, load.get_or_insert_with(|| work.load()).clone());
             }
             cx.send(worker, Command::Run(Span { rank, ..span.clone() }));
         }
-        self.flights.push_back(Flight::new(span, gang.to_vec()));
+        self.flights.push_back(Flight::new(span, gang.to_vec(), phase.is_lockstep()));
     }
 }

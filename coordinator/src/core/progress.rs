@@ -33,7 +33,7 @@ pub(super) fn stall(cx: &Context<'_>, state: &State, placement: &Placement) -> O
     // Those whose results are in count too: the others may have been waiting for them until now.
     let workers = placement.flights().iter().flat_map(|own| &own.gang);
     let last_sign = workers.filter_map(|&id| Some(cx.members.get(id)?.active_at)).max()?;
-    let bytes: usize = state.variables.iter().map(|variable| variable.value.bytes().len()).sum();
+    let bytes: usize = state.variables.iter().map(|variable| variable.value.size()).sum();
     let transfer = bytes as f64 * placement.width() as f64 / SLOWEST_BYTES_PER_SECOND;
     let patience = cx.settings.heartbeat_timeout * 3 / 2 + Duration::from_secs_f64(transfer);
     (cx.now > last_sign + patience).then_some(patience)

@@ -14,11 +14,9 @@ use super::{
     placement::{Placement, Work},
     progress,
     recovery::Recovery,
+    staffing::Staffing,
 };
-use crate::{
-    state::{Position, State},
-    store::CommitError,
-};
+use crate::{state::State, store::CommitError, stored::Part};
 
 pub(super) struct Run {
     submission: Submission,
@@ -28,6 +26,7 @@ pub(super) struct Run {
     pace: Pace,
     placement: Placement,
     recovery: Recovery,
+    staffing: Staffing,
     /// The moment up to which the tally has counted. It starts when work can first be placed.
     counted_until: Option<Time>,
     stopping: bool,
@@ -49,6 +48,7 @@ impl Run {
             state,
             placement: Placement::default(),
             recovery: Recovery::new(cx.now),
+            staffing: Staffing::default(),
             counted_until: None,
             stopping: false,
             failure: None,
@@ -112,7 +112,7 @@ impl Run {
     pub(super) fn receive(&mut self, cx: &mut Context<'_>, worker: WorkerId, report: Report) {
         let current = span_of(&report).filter(|(fence, _)| fence == cx.fence);
         let awaiting = current.and_then(|(_, span)| self.placement.awaiting(worker, span));
-        let (Some((flight, rank)), Some(at)) = (awaiting, self.state.position) else { return };
+        let Some((flight, rank)) = awaiting else { return };
         match report {
             Report::Need(need) => match values_for(&self.state, need) {
                 Some(values) => cx.send(worker, Command::Values(values)),
@@ -120,12 +120,14 @@ impl Run {
             },
             Report::Ended(ended) => {
                 if !std::mem::replace(&mut flight.ended, true) {
-                    self.pace.record_batches(at.phase, flight.batches.len(), ended.seconds);
+                    self.pace.record_batches(flight.at.phase, flight.batches.len(), ended.seconds);
                 }
             }
-            Report::Result(result) => {
+            Report::Slices(sent) => flight.add_parts(Part::all_of(sent.slices, None)),
+            Report::Result(mut result) => {
+                flight.add_parts(Part::all_of(std::mem::take(&mut result.slices), None));
                 flight.results.insert(rank, result);
-                if let Err(error) = self.land_flights(cx, at) {
+                if let Err(error) = self.land_flights(cx) {
                     self.fail_without_commit(cx, error);
                 }
             }
@@ -137,18 +139,25 @@ impl Run {
         }
     }
 
-    fn land_flights(&mut self, cx: &mut Context<'_>, at: Position) -> Result<()> {
+    pub(super) fn receive_parts(&mut self, worker: WorkerId, span: u64, parts: Vec<Part>) {
+        if let Some((flight, _)) = self.placement.awaiting(worker, span) {
+            flight.add_parts(parts);
+        }
+    }
+
+    fn land_flights(&mut self, cx: &mut Context<'_>) -> Result<()> {
         let job = &self.submission.job;
-        let phase = &job.phases[at.phase];
         while let Some(flight) = self.placement.take_complete() {
+            let (at, phase) = (flight.at, &job.phases[flight.at.phase]);
             let since = self.counted_until.replace(cx.now).unwrap_or(cx.now);
             flight.count(&mut self.state.tally, at, cx.now - since, cx.members);
             if phase.is_lockstep() {
                 self.pace.record_snapshot(flight.snapshot_seconds());
             }
             flight.land(job, at, &mut self.state, &mut self.commits)?;
-        }
-        if self.state.forest.batches() == phase.batches {
+            if self.state.forest.batches() < phase.batches {
+                continue;
+            }
             // Workers that got no work are listed too.
             cx.members.iter().for_each(|member| _ = self.state.tally.of_worker(&member.hello));
             let pass = self.state.finish_pass(job, at)?;
@@ -197,6 +206,14 @@ impl Run {
         }
         available.retain(|&worker| cx.members.lack(worker, &self.custom_ops).is_none());
 
+        let released = self.recovery.release(cx.now, available.len() >= self.submission.workers);
+        if released && self.state.position.is_some() && self.failure.is_none() {
+            let has_run = self.commits.durable() > 0;
+            if let Err(error) = self.staffing.review(cx, &self.submission, has_run, &available) {
+                self.fail(cx, error);
+            }
+        }
+
         let cut_short = self.stopping || self.failure.is_some();
         if cut_short && self.commits.is_refused() {
             let error =
@@ -209,11 +226,11 @@ impl Run {
         let wanted = nothing_to_come || self.commits.is_due(cx.now, span_time);
         self.commits.advance(cx, &self.state, wanted);
 
-        let released = self.recovery.release(cx.now, available.len() >= self.submission.workers);
-        if let Some(at) = next.filter(|_| released && !self.commits.is_behind(cx.now, span_time)) {
+        let may_place = released && !self.staffing.is_short();
+        if let Some(at) = next.filter(|_| may_place && !self.commits.is_behind(cx.now, span_time)) {
             self.counted_until.get_or_insert(cx.now);
-            let Self { submission, state, pace, placement, .. } = self;
-            placement.place(cx, &Work { submission, state, at, pace }, &available);
+            let Self { submission, state, pace, placement, staffing, .. } = self;
+            placement.place(cx, &Work { submission, state, at, pace, staffing }, &staffing.able);
         }
         (nothing_to_come && self.commits.is_settled()).then(|| self.ending(cx))
     }
@@ -235,6 +252,7 @@ fn span_of(report: &Report) -> Option<(Fence, u64)> {
     match report {
         Report::Need(need) => Some((need.fence, need.span)),
         Report::Ended(ended) => Some((ended.fence, ended.span)),
+        Report::Slices(sent) => Some((sent.fence, sent.span)),
         Report::Result(result) => Some((result.fence, result.span)),
         Report::Failed(failed) => Some((failed.fence, failed.span)),
         Report::Hello(_) | Report::Returned(_) | Report::Drain => None,

@@ -2,29 +2,57 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
-use croton_graph::{Array, Result, ensure, error, job::Job};
-use croton_proto::{Slice, Span, SpanResult, WorkerId};
+use croton_graph::{Array, Result, ensure, job::Job};
+use croton_proto::{Span, SpanResult, WorkerId};
 
 use super::{commits::Commits, members::Members};
-use crate::state::{Chunk, Position, State, Tally, Versioned};
+use crate::{
+    state::{Chunk, Position, State, Tally, Versioned},
+    stored::Part,
+};
 
 /// A span whose results are not all in.
 pub(super) struct Flight {
     pub(super) id: u64,
+    pub(super) at: Position,
     pub(super) batches: Range<usize>,
+    pub(super) is_lockstep: bool,
     /// The workers, by rank, which is also in order of id.
     pub(super) gang: Vec<WorkerId>,
     /// Whether a worker has finished its batches.
     pub(super) ended: bool,
     keeps_rows: bool,
+    /// The rank of the worker that has the summaries and the written rows.
+    leader: usize,
+    /// The new values so far, by variable and first element.
+    parts: BTreeMap<usize, BTreeMap<usize, Part>>,
     /// By rank.
     pub(super) results: BTreeMap<usize, SpanResult>,
 }
 
 impl Flight {
-    pub(super) fn new(span: Span, gang: Vec<WorkerId>) -> Self {
-        let Span { id, batches, keeps_rows, .. } = span;
-        Self { id, batches, gang, ended: false, keeps_rows, results: BTreeMap::new() }
+    pub(super) fn new(span: Span, gang: Vec<WorkerId>, is_lockstep: bool) -> Self {
+        let Span { id, phase, epoch, batches, keeps_rows, boundaries, .. } = span;
+        let (leader, parts) = (boundaries.len(), BTreeMap::new());
+        let (at, results) = (Position { phase, epoch }, BTreeMap::new());
+        Self {
+            id,
+            at,
+            batches,
+            is_lockstep,
+            gang,
+            ended: false,
+            keeps_rows,
+            leader,
+            parts,
+            results,
+        }
+    }
+
+    pub(super) fn add_parts(&mut self, parts: Vec<Part>) {
+        for part in parts.into_iter().filter(|part| part.piece.size() > 0) {
+            self.parts.entry(part.variable).or_default().insert(part.start, part);
+        }
     }
 
     pub(super) fn rank(&self, worker: WorkerId) -> Option<usize> {
@@ -71,17 +99,14 @@ impl Flight {
             state.step += self.batches.len() as u64;
             state.version += self.batches.len() as u64;
         }
-        let mut slices: Vec<_> = results
-            .iter_mut()
-            .map(|result| std::mem::take(&mut result.slices).into_iter())
-            .collect();
+        let mut parts = self.parts;
         for variable in phase.updated() {
-            let own: Vec<_> = slices.iter_mut().filter_map(Iterator::next).collect();
-            let value = assemble(variable, &state.variables[variable].value, &own)?;
+            let own = parts.remove(&variable).unwrap_or_default().into_values();
+            let value = state.variables[variable].value.replaced(own)?;
             state.variables[variable] = Versioned { version: state.version, value };
         }
 
-        let SpanResult { subtrees, written, .. } = results.swap_remove(0);
+        let SpanResult { subtrees, written, .. } = results.swap_remove(self.leader);
         let mut covered = self.batches.start;
         for subtree in subtrees {
             ensure!(subtree.batches.start == covered, Value, "a result skips batch {covered}");
@@ -111,22 +136,4 @@ impl Flight {
         commits.note_change();
         Ok(())
     }
-}
-
-/// Puts a variable's new value together from its workers' slices, in order of rank.
-fn assemble(variable: usize, old: &Array, slices: &[Slice]) -> Result<Array> {
-    let end = slices.iter().try_fold(0, |start, slice| {
-        let fits =
-            (slice.variable, slice.start, slice.elements.dtype()) == (variable, start, old.dtype());
-        fits.then(|| start + slice.elements.count())
-    });
-    end.filter(|&end| end == old.count())
-        .ok_or_else(|| error!(Shape, "the results do not make up variable {variable}"))?;
-    let pieces =
-        slices.iter().map(|slice| slice.elements.bytes().clone()).filter(|bytes| !bytes.is_empty());
-    Array::from_bytes(
-        old.dtype(),
-        old.shape(),
-        croton_proto::Payload(pieces.collect()).into_contiguous(),
-    )
 }

@@ -9,12 +9,15 @@ mod turns;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    future::ready,
     sync::{Arc, Mutex, PoisonError},
 };
 
-use croton_data::Roots;
+use croton_data::{Roots, Spool};
 use croton_graph::{Error, Result, error, job::Job, registry::Registry};
-use croton_proto::{Command, Link, Notice, Outbox, Request, WorkerId, grpc::Arrival};
+use croton_proto::{
+    Command, Link, Notice, Outbox, Report, Request, Slices, WorkerId, grpc::Arrival,
+};
 use tokio::{
     sync::mpsc,
     task::{AbortHandle, JoinSet},
@@ -30,6 +33,7 @@ use crate::{
     queue::Queue,
     state::State,
     store::{Commit, LedgerFile, Store},
+    stored::Part,
 };
 
 const MAILBOX: usize = 256;
@@ -61,6 +65,7 @@ struct Driver {
     core: Core,
     started: Instant,
     store: Storekeeper,
+    spool: Option<Spool>,
     ledger_file: Option<Arc<Mutex<LedgerFile>>>,
     mailbox: mpsc::Sender<Message>,
     tasks: JoinSet<()>,
@@ -91,6 +96,7 @@ pub async fn drive(
     let (mailbox, mut messages) = mpsc::channel(MAILBOX);
     let ((ledger, ledger_file), mut listings) = (store.ledger()?, store.listings()?);
     let core = Core::new(setup.settings, store.term(), ledger);
+    let spool = store.spool();
     let (store, mut store_failed) = Storekeeper::start(store)?;
     let (tasks, workers, clients, watchers, links, jobs, listed, running, fatal) =
         Default::default();
@@ -103,6 +109,7 @@ pub async fn drive(
         setup,
         core,
         store,
+        spool,
         mailbox,
         tasks,
         workers,
@@ -150,12 +157,26 @@ pub async fn drive(
     Ok(())
 }
 
+/// Slices go to disk before the next report is read, so a worker sends no faster than the disk takes.
+async fn take_report(worker: WorkerId, report: Report, spool: Option<Spool>) -> Message {
+    let Report::Slices(Slices { fence, span, slices }) = report else {
+        return Message::Event(Event::Report(worker, report));
+    };
+    let parts = tokio::task::spawn_blocking(move || Part::all_of(slices, spool.as_ref())).await;
+    Message::Event(parts.map_or(Event::LinkBroken(worker), |parts| Event::Parts {
+        worker,
+        fence,
+        span,
+        parts,
+    }))
+}
+
 impl Driver {
     /// Posts everything that comes in on a link, and then `last`.
-    fn listen<Out: Send + 'static, In: Send + 'static>(
+    fn listen<Out: Send + 'static, In: Send + 'static, Wrapped: Future<Output = Message> + Send>(
         &mut self,
         mut link: Link<Out, In>,
-        wrap: impl Fn(In) -> Message + Send + 'static,
+        wrap: impl Fn(In) -> Wrapped + Send + 'static,
         last: Option<Message>,
     ) -> AbortHandle {
         let mailbox = self.mailbox.clone();
@@ -163,7 +184,8 @@ impl Driver {
             // The whole link lives here, since dropping its unused half would close it.
             let link = &mut link;
             while let Some(incoming) = link.inbox.recv().await {
-                _ = mailbox.send(wrap(incoming)).await;
+                let wrapped = wrap(incoming);
+                _ = mailbox.send(wrapped.await).await;
             }
             if let Some(last) = last {
                 _ = mailbox.send(last).await;
@@ -209,19 +231,19 @@ impl Driver {
         self.links += 1;
         match arrival {
             Arrival::Worker(link) => {
-                let (outbox, wrap) =
-                    (link.outbox.clone(), move |report| Message::Event(Event::Report(id, report)));
+                let (outbox, spool) = (link.outbox.clone(), self.spool.clone());
+                let wrap = move |report| take_report(id, report, spool.clone());
                 let task = self.listen(link, wrap, Some(Message::Event(Event::LinkBroken(id))));
                 self.workers.insert(id, (outbox, task));
             }
             Arrival::Pulses(link) => {
-                _ = self.listen(link, |pulse| Message::Event(Event::Pulse(pulse)), None)
+                _ = self.listen(link, |pulse| ready(Message::Event(Event::Pulse(pulse))), None)
             }
             Arrival::Client(link) => {
                 self.clients.insert(id, link.outbox.clone());
                 self.listen(
                     link,
-                    move |request| Message::Request(id, request),
+                    move |request| ready(Message::Request(id, request)),
                     Some(Message::ClientLeft(id)),
                 );
             }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use croton_graph::{Result, ensure, error, job::Job, registry::suggestion};
+use croton_graph::{Result, ensure, error, job::Job, limits::MAX_STAGES, registry::suggestion};
 use croton_proto::{
     Notice, Progress, Report,
     jobs::{Account, Listing, Order, Standing, Status},
@@ -35,8 +35,14 @@ impl Driver {
 
     fn try_to_obey(&mut self, client: ClientId, order: Order) -> Result<()> {
         match order {
-            Order::Enqueue { id, name, mut job, uploads } => {
-                if let Some(listing) = self.jobs.get(&id).and_then(|known| known.listing.clone()) {
+            Order::Enqueue { id, name, mut job, uploads, stages } => {
+                let is_sound = stages.is_none_or(|stages| (1..=MAX_STAGES).contains(&stages));
+                ensure!(is_sound, Value, "`stages` must be from 1 to {MAX_STAGES}");
+                if let Some(listing) =
+                    self.jobs.get_mut(&id).and_then(|known| known.listing.as_mut())
+                {
+                    listing.stages = stages;
+                    let listing = listing.clone();
                     self.restand(client, listing, Standing::Queued);
                     return Ok(());
                 }
@@ -49,7 +55,7 @@ impl Driver {
                 };
                 self.after_blocking(settle, move |driver, settled| match settled {
                     Ok((missing, job)) if missing.is_empty() => {
-                        driver.enqueue(client, id, name, job)
+                        driver.enqueue(client, id, name, job, stages)
                     }
                     other => {
                         driver.answer(client, other.map(|(missing, _)| Account::Missing(missing)))
@@ -107,7 +113,7 @@ impl Driver {
                         )
                     })?;
                     Ok(Account::Value(
-                        last_state(store, &id, &job)?.1.variables.swap_remove(index).value,
+                        last_state(store, &id, &job)?.1.variables[index].value.whole()?,
                     ))
                 });
             }
@@ -143,14 +149,28 @@ impl Driver {
         Ok(())
     }
 
-    fn enqueue(&mut self, client: ClientId, id: String, name: String, job: Arc<Job>) {
+    fn enqueue(
+        &mut self,
+        client: ClientId,
+        id: String,
+        name: String,
+        job: Arc<Job>,
+        stages: Option<usize>,
+    ) {
         if let Some(listing) = self.jobs.get(&id).and_then(|known| known.listing.clone()) {
             return self.restand(client, listing, Standing::Queued);
         }
         self.listed += 1;
         let batches = (0, Progress::default().batches_of(&job).1);
-        let listing =
-            Listing { id, name, number: self.listed, standing: Standing::Queued, step: 0, batches };
+        let listing = Listing {
+            id,
+            name,
+            number: self.listed,
+            standing: Standing::Queued,
+            step: 0,
+            batches,
+            stages,
+        };
         let save = move |store: &mut dyn Store| store.list(&listing, Some(&job)).map(|()| listing);
         self.after(save, move |driver, saved| {
             saved.iter().for_each(|listing| driver.take_up(listing.clone()));

@@ -6,7 +6,7 @@ use croton_graph::{Result, error, job::Job};
 use croton_proto::{Named, Notice, Outbox, Outcome, Rows};
 
 use super::storekeeper::Storekeeper;
-use crate::state::State;
+use crate::{state::State, store::Store, stored::Stored};
 
 /// Sends the written rows in order, a span's worth at a time, and then the outcome.
 pub(super) async fn send(
@@ -41,11 +41,16 @@ async fn send_rows(
 }
 
 async fn outcome(store: &Storekeeper, id: String, job: &Job, state: State) -> Result<Outcome> {
-    let model = job
-        .variables
-        .iter()
-        .zip(state.variables)
-        .filter(|(variable, _)| !variable.is_optimizer_state);
+    let model = job.variables.iter().zip(state.variables).filter(|own| !own.0.is_optimizer_state);
+    let model = Vec::from_iter(model.map(|(variable, last)| (variable.name.clone(), last.value)));
+    let is_large = job.is_large();
+    let join = move |store: &mut dyn Store| {
+        let spool = store.spool().filter(|_| is_large);
+        let named = |(name, value): (_, Stored)| {
+            Ok(Named { name, value: value.spooled(spool.as_ref()).whole()? })
+        };
+        model.into_iter().map(named).collect::<Result<_>>()
+    };
     let (mut accumulators, mut summaries) = (Vec::new(), Vec::new());
     for (name, value) in state.accumulators {
         match name.split_once('/') {
@@ -57,9 +62,7 @@ async fn outcome(store: &Storekeeper, id: String, job: &Job, state: State) -> Re
         steps: state.step,
         seconds: state.tally.phases.iter().map(|phase| phase.seconds).sum(),
         recoveries: state.tally.recoveries,
-        variables: model
-            .map(|(variable, last)| Named { name: variable.name.clone(), value: last.value })
-            .collect(),
+        variables: store.with(join).await?,
         accumulators,
         summaries,
         passes: store.with(move |store| store.all_passes(&id, state.passes)).await?,

@@ -36,8 +36,9 @@ pub(super) fn last_state(
     job: &Job,
 ) -> Result<(u64, State, Vec<String>)> {
     let loaded = store.load(id, job)?;
+    let spool = store.spool().filter(|_| job.is_large());
     let (commits, state) =
-        loaded.last.map_or_else(|| State::initial(job).map(|new| (0, new)), Ok)?;
+        loaded.last.map_or_else(|| State::initial(job, spool.as_ref()).map(|new| (0, new)), Ok)?;
     Ok((commits, state, loaded.damage))
 }
 
@@ -73,10 +74,13 @@ impl Driver {
         let Some(id) = self.queue.begin(self.started.elapsed()) else { return };
         self.set_standing(&id, Standing::Running);
         let attached = self.jobs.get(&id).and_then(|known| known.attached.clone());
+        let stages = self.jobs.get(&id).and_then(|known| known.listing.as_ref()?.stages);
         let (registry, roots) = (self.setup.registry.clone(), self.setup.roots.clone());
         let load = move |store: &mut dyn Store| {
             let stored = || {
-                store.job(&id).map(|job| Submission { id: id.clone(), job: job.into(), workers: 1 })
+                store
+                    .job(&id)
+                    .map(|job| Submission { stages, ..Submission::new(id.clone(), job.into()) })
             };
             let mut submission = attached.map_or_else(stored, Ok)?;
             let columns =

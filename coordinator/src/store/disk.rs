@@ -13,6 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use croton_data::Spool;
 use croton_graph::{Array, Error, Result, ensure, error, job::Job};
 use croton_proto::{Pass, jobs::Listing};
 
@@ -166,8 +167,11 @@ impl DiskStore {
                 (0..file.tensors()).try_for_each(|i| file.read(i).map(drop))
             })?;
         }
+        let spool = self.spool().filter(|_| job.is_large());
         let all = |file: TensorFile| {
-            (0..file.tensors()).map(|index| file.read(index)).collect::<io::Result<Vec<_>>>()
+            (0..file.tensors())
+                .map(|index| file.read_into(index, spool.as_ref()))
+                .collect::<io::Result<Vec<_>>>()
         };
         record.restore(job, &self.read_tensors(id, &state_file(commit), all)?)
     }
@@ -213,6 +217,10 @@ impl DiskStore {
 impl Store for DiskStore {
     fn term(&self) -> u64 {
         self.log.term()
+    }
+
+    fn spool(&self) -> Option<Spool> {
+        Some(Spool::new(&self.folder))
     }
 
     fn ledger(&mut self) -> Result<(Ledger, Option<LedgerFile>)> {

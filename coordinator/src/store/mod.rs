@@ -10,6 +10,7 @@ mod tensor_file;
 
 use std::ops::Range;
 
+use croton_data::Spool;
 use croton_graph::{Array, Error, Result, ensure, job::Job};
 use croton_proto::{Pass, jobs::Listing};
 pub use disk::DiskStore;
@@ -57,6 +58,11 @@ pub struct Loaded {
 pub trait Store: Send {
     /// Greater than that of every earlier opening of this store.
     fn term(&self) -> u64;
+
+    /// Where a large model's variables wait for their commit, unless that is in memory.
+    fn spool(&self) -> Option<Spool> {
+        None
+    }
 
     /// The ledger as it was left, and where its changes go, unless they need go nowhere.
     fn ledger(&mut self) -> Result<(Ledger, Option<LedgerFile>)> {

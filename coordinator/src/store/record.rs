@@ -15,7 +15,10 @@ use croton_graph::{
 use croton_proto::{Named, Pass, PhaseTotal, WorkerTotal};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::state::{Best, Chunk, CommitId, Position, State, Tally, Versioned};
+use crate::{
+    state::{Best, Chunk, CommitId, Position, State, Tally, Versioned},
+    stored::Stored,
+};
 
 pub(super) fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut cbor = Vec::new();
@@ -111,10 +114,10 @@ fn find<'a, T>(records: &'a BTreeMap<String, T>, name: &str) -> Result<&'a T> {
 
 impl StateRecord {
     /// The record, and the tensors that it refers to.
-    pub(super) fn of(job: &Job, state: &State) -> (Self, Vec<Array>) {
+    pub(super) fn of(job: &Job, state: &State) -> (Self, Vec<Stored>) {
         let mut tensors = Vec::new();
-        let mut keep = |tensor: &Array| {
-            tensors.push(tensor.clone());
+        let mut keep = |tensor: Stored| {
+            tensors.push(tensor);
             tensors.len() - 1
         };
         let name = |variable: usize| job.variables[variable].name.clone();
@@ -123,7 +126,10 @@ impl StateRecord {
             batches: (batches.start, batches.end),
             summaries: (accumulators.iter().zip(summaries))
                 .map(|(accumulator, parts)| {
-                    (accumulator.name.clone(), parts.iter().map(&mut keep).collect())
+                    (
+                        accumulator.name.clone(),
+                        parts.iter().map(|part| keep(part.clone().into())).collect(),
+                    )
                 })
                 .collect(),
         };
@@ -142,13 +148,16 @@ impl StateRecord {
             version: state.version,
             variables: (state.variables.iter().enumerate())
                 .map(|(index, own)| {
-                    (name(index), VariableRecord { version: own.version, tensor: keep(&own.value) })
+                    (
+                        name(index),
+                        VariableRecord { version: own.version, tensor: keep(own.value.clone()) },
+                    )
                 })
                 .collect(),
             accumulators: state
                 .accumulators
                 .iter()
-                .map(|(name, value)| (name.clone(), keep(value)))
+                .map(|(name, value)| (name.clone(), keep(value.clone().into())))
                 .collect(),
             written: state.written.iter().map(chunk).collect(),
             best: state.best.as_ref().map(|best| BestRecord {
@@ -156,7 +165,7 @@ impl StateRecord {
                 variables: best
                     .variables
                     .iter()
-                    .map(|(index, value)| (name(*index), keep(value)))
+                    .map(|(index, value)| (name(*index), keep(value.clone())))
                     .collect(),
             }),
             passes: state.passes,
@@ -179,10 +188,11 @@ impl StateRecord {
         self.written.iter().map(|chunk| CommitId { number: chunk.commit, term: chunk.term })
     }
 
-    pub(super) fn restore(self, job: &Job, tensors: &[Array]) -> Result<State> {
-        let tensor = |&index: &usize| {
+    pub(super) fn restore(self, job: &Job, tensors: &[Stored]) -> Result<State> {
+        let stored = |&index: &usize| {
             tensors.get(index).cloned().ok_or_else(|| error!(Data, "tensor {index} is missing"))
         };
+        let tensor = |index: &usize| stored(index)?.whole();
         let position = self.position.as_ref().map(|at| at.restore(job)).transpose()?;
 
         let mut forest = Forest::default();
@@ -206,7 +216,7 @@ impl StateRecord {
             self.best.as_ref().map(|best| Best { score: best.score, variables: Vec::new() });
         for (index, variable) in job.variables.iter().enumerate() {
             let (name, record) = (&variable.name, find(&self.variables, &variable.name)?);
-            let value = tensor(&record.tensor)?;
+            let value = stored(&record.tensor)?;
             ensure!(
                 value.ty() == *variable.ty(),
                 Data,
@@ -218,7 +228,7 @@ impl StateRecord {
             if let (Some(best), Some(kept)) =
                 (&mut best, self.best.as_ref().and_then(|best| best.variables.get(name)))
             {
-                best.variables.push((index, tensor(kept)?));
+                best.variables.push((index, stored(kept)?));
             }
         }
 

@@ -12,10 +12,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use croton_data::{Piece, Spool};
 use croton_graph::{Array, DType, TensorType};
+use croton_proto::Slices;
 use serde::{Deserialize, Serialize};
 
 use super::record::{decode, encode};
+use crate::stored::Stored;
 
 const MAGIC: &[u8; 8] = b"CROTONT1";
 
@@ -42,11 +45,17 @@ fn damaged(what: impl Into<String>) -> io::Error {
 }
 
 /// Writes, syncs and renames the file. The caller syncs the folder.
-pub(super) fn publish(folder: &Path, name: &str, tensors: &[Array]) -> io::Result<()> {
-    let entry = |array: &Array| Entry {
-        dtype: array.dtype(),
-        shape: array.shape().to_vec(),
-        blake3: hash(array.bytes()),
+pub(super) fn publish(
+    folder: &Path,
+    name: &str,
+    tensors: &[impl Clone + Into<Stored>],
+) -> io::Result<()> {
+    let tensors: Vec<Stored> = tensors.iter().cloned().map(Into::into).collect();
+    let entry = |tensor: &Stored| {
+        let mut hasher = blake3::Hasher::new();
+        tensor.read().for_each(|bytes| _ = hasher.update(&bytes));
+        let blake3 = Bytes::copy_from_slice(hasher.finalize().as_bytes());
+        Entry { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), blake3 }
     };
     let header =
         encode(&Header { name: name.into(), tensors: tensors.iter().map(entry).collect() })?;
@@ -56,7 +65,7 @@ pub(super) fn publish(folder: &Path, name: &str, tensors: &[Array]) -> io::Resul
         for part in [MAGIC, &(header.len() as u64).to_le_bytes(), &header[..], &hash(&header)] {
             out.write_all(part)?;
         }
-        tensors.iter().try_for_each(|tensor| out.write_all(tensor.bytes()))?;
+        tensors.iter().flat_map(Stored::read).try_for_each(|bytes| out.write_all(&bytes))?;
         out.into_inner()?.sync_all()?;
         fs::rename(&unfinished, folder.join(name))
     };
@@ -108,13 +117,27 @@ impl TensorFile {
     }
 
     pub(super) fn read(&self, index: usize) -> io::Result<Array> {
+        self.read_into(index, None)?.whole().map_err(io::Error::other)
+    }
+
+    /// With a spool, only a little of the tensor is in memory at a time.
+    pub(super) fn read_into(&self, index: usize, spool: Option<&Spool>) -> io::Result<Stored> {
         let (entry, offset, size) =
             self.entries.get(index).ok_or_else(|| damaged(format!("it has no tensor {index}")))?;
-        let mut bytes = vec![0; *size];
-        self.file.read_exact_at(&mut bytes, *offset)?;
-        if hash(&bytes) != entry.blake3 {
+        let most = spool.map_or(usize::MAX, |_| Slices::MOST_BYTES);
+        let (mut hasher, mut pieces) = (blake3::Hasher::new(), Vec::new());
+        for start in (0..*size).step_by(most) {
+            let mut bytes = vec![0; most.min(size - start)];
+            self.file.read_exact_at(&mut bytes, offset + start as u64)?;
+            hasher.update(&bytes);
+            let piece = Piece::from(Bytes::from(bytes));
+            pieces.push(
+                spool.and_then(|spool| spool.join(std::slice::from_ref(&piece))).unwrap_or(piece),
+            );
+        }
+        if hasher.finalize() != entry.blake3[..] {
             return Err(damaged(format!("tensor {index} fails its checksum")));
         }
-        Array::from_bytes(entry.dtype, entry.shape.clone(), bytes.into()).map_err(io::Error::other)
+        Ok(Stored::new(entry.dtype, entry.shape.clone(), pieces))
     }
 }

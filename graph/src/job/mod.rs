@@ -25,7 +25,10 @@ use serde::{Deserialize, Serialize};
 pub use spec::{Goal, JobSpec, Minimize, PhaseSpec, Refusal, total_steps};
 pub use starts::check_starts;
 
-use crate::{Graph, TensorType, accumulator::Statistic, philox};
+use crate::{Expr, Graph, Result, Scalar, TensorType, accumulator::Statistic, philox};
+
+/// Up to this many bytes of variables, a second copy costs less than the time that it saves.
+const LARGEST_COPIED: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -153,6 +156,25 @@ impl Job {
         if !self.names_shards {
             self.phases.iter_mut().for_each(|phase| phase.shards = 1);
         }
+    }
+
+    /// Of all variables, the optimizers' included.
+    pub fn variable_bytes(&self) -> usize {
+        self.variables.iter().filter_map(|own| own.ty().bytes().ok()).fold(0, usize::saturating_add)
+    }
+
+    /// Whether its variables travel a little at a time, and wait on the coordinator's disk.
+    pub fn is_large(&self) -> bool {
+        self.variable_bytes() > LARGEST_COPIED
+    }
+
+    /// The job as a worker needs it. Starting values may be as large as the model.
+    pub fn without_starting_values(&self) -> Result<Self> {
+        let mut job = self.clone();
+        for variable in &mut job.variables {
+            variable.initializer = Graph::new(&[Expr::full(variable.ty(), Scalar::Signed(0))?])?;
+        }
+        Ok(job)
     }
 
     /// The random stream that initializers draw from.

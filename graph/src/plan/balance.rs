@@ -30,12 +30,13 @@ pub enum Aim {
 pub fn balance(plans: &[Plan], stages: usize, aim: Aim) -> Result<Vec<Vec<usize>>> {
     let mut boundaries = vec![Vec::new(); plans.len()];
     let mut order = Vec::from_iter((0..plans.len()).filter(|_| stages > 1));
-    order.retain(|&phase| !plans[phase].variables.is_empty());
+    order.retain(|&phase| plans[phase].has_variables());
     order.sort_by_cached_key(|&phase| std::cmp::Reverse(plans[phase].variable_bytes()));
     let mut homes = BTreeMap::new();
     for phase in order {
         let (plan, depths) = (&plans[phase], plans[phase].depths());
-        let placed = || plan.variables.iter().map(|(own, input)| (*own, depths.of_node[input.node]));
+        let placed =
+            || plan.variables.iter().map(|(own, input)| (*own, depths.of_node[input.node]));
         let known = placed().filter_map(|(variable, depth)| Some((depth, *homes.get(&variable)?)));
         let known: Vec<(usize, usize)> = known.collect();
         let start = |stage: usize| {

@@ -38,7 +38,7 @@ pub(super) fn is_view(node: &Node) -> bool {
 fn is_heavy(node: &Node) -> bool {
     matches!(
         node.op,
-        Op::Matmul(_) | Op::Convolution(_) | Op::Index(Index::Gather { .. }) | Op::Custom(_)
+        Op::Matmul(_) | Op::Convolution(_) | Op::Index(Index::Gather(_)) | Op::Custom(_)
     )
 }
 
@@ -200,8 +200,8 @@ impl<'a> Walk<'a> {
             }
         }
         // Work on a variable alone, such as a penalty, is done where the variable is.
-        for node in 0..self.nodes.len() {
-            let is_loose = self.flows[node] == Flow::Loose && cuts[node].is_none();
+        for (node, cut) in cuts.iter().enumerate() {
+            let is_loose = self.flows[node] == Flow::Loose && cut.is_none();
             let tensor = self.inputs(node).find(|&input| !self.is_uniform[input]);
             let source = tensor.filter(|_| is_loose).unwrap_or(self.sources[node]);
             self.depths[node] = self.depths[source];

@@ -125,6 +125,10 @@ impl Plan {
         self.homes.get(node).copied().unwrap_or(0)
     }
 
+    pub fn has_variables(&self) -> bool {
+        !self.variables.is_empty()
+    }
+
     fn variable_bytes(&self) -> usize {
         let sizes = self.variables.iter().filter_map(|own| self.graph.ty(own.1).bytes().ok());
         sizes.fold(0, usize::saturating_add)

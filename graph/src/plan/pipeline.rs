@@ -43,7 +43,9 @@ impl Pipeline {
                 true => wanted,
                 false => Stages::from(is_send || wanted != 0) << homes[index],
             };
-            node.inputs.iter().for_each(|&input| *readers.entry(input).or_default() |= runners[index]);
+            node.inputs
+                .iter()
+                .for_each(|&input| *readers.entry(input).or_default() |= runners[index]);
         }
         Self { graph, outputs, runners, readers }
     }
@@ -51,7 +53,8 @@ impl Pipeline {
     /// One stage's graph, and the roles of its outputs. A value that crosses to another stage is sent
     /// as soon as it is made, and received at its first use.
     pub(super) fn stage(&self, seat: Seat) -> Result<(Graph, Vec<Role>)> {
-        let mut own = Stage { pipeline: self, seat, graph: Graph::default(), copies: HashMap::new() };
+        let mut own =
+            Stage { pipeline: self, seat, graph: Graph::default(), copies: HashMap::new() };
         for (index, node) in self.graph.nodes().iter().enumerate() {
             if self.runners[index] & 1 << seat.stage != 0 {
                 own.copy(index, node)?;
@@ -105,7 +108,9 @@ impl Stage<'_> {
             Op::Placed(Placed::Receive { from, .. }) => address(from),
             _ => {}
         }
-        for (output, made) in self.graph.push(op, inputs, node.origin.clone())?.into_iter().enumerate() {
+        for (output, made) in
+            self.graph.push(op, inputs, node.origin.clone())?.into_iter().enumerate()
+        {
             let value = Value { node: index, output };
             self.copies.insert(value, made);
             let lacking = self.pipeline.readers.get(&value).map_or(0, |all| all & !runners);

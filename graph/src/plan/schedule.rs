@@ -98,7 +98,8 @@ impl Plan {
         micro_batches: usize,
         legs: &mut [Option<usize>],
     ) -> Vec<Turn> {
-        let (cut, whole): (Vec<_>, Vec<_>) = round.iter().partition(|&&own| self.cuts[own].is_some());
+        let (cut, whole): (Vec<_>, Vec<_>) =
+            round.iter().partition(|&&own| self.cuts[own].is_some());
         let mut parts = Vec::with_capacity(cut.len() * micro_batches);
         for &index in &cut {
             let (node, stage) = (&self.graph.nodes()[index], self.stage_of(index));
@@ -116,7 +117,8 @@ impl Plan {
         }
         cut.iter().for_each(|&node| legs[node] = None);
         parts.sort_unstable();
-        let parts = parts.into_iter().map(|(.., node, micro_batch)| Turn::Part { node, micro_batch });
+        let parts =
+            parts.into_iter().map(|(.., node, micro_batch)| Turn::Part { node, micro_batch });
         let finishes = cut.into_iter().map(Turn::Finish);
         whole.into_iter().map(Turn::Whole).chain(parts).chain(finishes).collect()
     }

@@ -1,7 +1,5 @@
 //! The `[[phase]]` tables.
 
-use std::sync::Arc;
-
 use super::document::{Item, Value};
 use crate::{
     Expr, Origin, error,

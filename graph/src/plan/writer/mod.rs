@@ -218,8 +218,10 @@ impl<'a> Writer<'a> {
         let inputs =
             node.inputs.iter().map(|&input| self.slice(input)).collect::<Result<Vec<_>>>()?;
         let made = match &node.op {
-            Op::Source(Source::Input(input, _)) => self
-                .one(Source::Input(input.clone(), self.slice_type(value, self.seat.pipeline)?), &[])?,
+            Op::Source(Source::Input(input, _)) => self.one(
+                Source::Input(input.clone(), self.slice_type(value, self.seat.pipeline)?),
+                &[],
+            )?,
             Op::Movement(_) => inputs[0],
             op => self.one(op.clone(), &inputs)?,
         };
@@ -304,7 +306,10 @@ impl<'a> Writer<'a> {
     }
 
     fn slice_type(&self, value: Value, pipeline: usize) -> Result<TensorType> {
-        Ok(TensorType::fixed(self.bound.ty(value).dtype, &[self.elements_of(value, pipeline)?.len()]))
+        Ok(TensorType::fixed(
+            self.bound.ty(value).dtype,
+            &[self.elements_of(value, pipeline)?.len()],
+        ))
     }
 
     /// All of a value, received at its first use.

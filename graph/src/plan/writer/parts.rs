@@ -28,7 +28,9 @@ impl Writer<'_> {
             match pieces {
                 Pieces::Along(axis) => self.write_rows(value, cut, axis, shards.clone())?,
                 Pieces::Partial(_) if self.waits_for_all_rows(value, cut)? => {}
-                Pieces::Partial(combine) => self.write_partial(value, cut, combine, shards.clone())?,
+                Pieces::Partial(combine) => {
+                    self.write_partial(value, cut, combine, shards.clone())?
+                }
             }
         }
         Ok(())
@@ -158,8 +160,14 @@ impl Writer<'_> {
     }
 
     /// Some of this pipeline's rows of a split value.
-    pub(super) fn own_rows(&mut self, value: Value, axis: usize, rows: Range<usize>) -> Result<Value> {
-        let holds = |part: &&(Range<usize>, _)| part.0.start <= rows.start && rows.end <= part.0.end;
+    pub(super) fn own_rows(
+        &mut self,
+        value: Value,
+        axis: usize,
+        rows: Range<usize>,
+    ) -> Result<Value> {
+        let holds =
+            |part: &&(Range<usize>, _)| part.0.start <= rows.start && rows.end <= part.0.end;
         let (held, from) = match self.forms(value).parts.iter().rev().find(holds).cloned() {
             Some(part) => part,
             None => (self.rows_of(self.seat.pipeline), self.joined(value, axis)?),

@@ -1,0 +1,129 @@
+//! A variable's value, in the pieces that it came in. Those of a large model are on disk.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use croton_data::{Piece, Spool};
+use croton_graph::{Array, DType, Result, TensorType, ensure};
+use croton_proto::{Payload, Slice, Slices};
+
+/// Clones share the bytes. Two are equal when their types and bits are.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    dtype: DType,
+    shape: Vec<usize>,
+    pieces: Vec<Piece>,
+}
+
+/// Consecutive elements of a variable's new value.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub variable: usize,
+    pub start: usize,
+    dtype: DType,
+    pub(crate) piece: Piece,
+}
+
+impl From<Slice> for Part {
+    fn from(Slice { variable, start, elements }: Slice) -> Self {
+        Self { variable, start, dtype: elements.dtype(), piece: elements.bytes().clone().into() }
+    }
+}
+
+impl Part {
+    /// Takes as long as writing them does, if there is a spool.
+    pub fn all_of(slices: Vec<Slice>, spool: Option<&Spool>) -> Vec<Self> {
+        let mut parts = Vec::from_iter(slices.into_iter().map(Self::from));
+        if let Some(spool) = spool {
+            let kept = spool.keep(parts.iter().map(|part| part.piece.clone()).collect());
+            parts.iter_mut().zip(kept).for_each(|(part, piece)| part.piece = piece);
+        }
+        parts
+    }
+}
+
+impl From<Array> for Stored {
+    fn from(array: Array) -> Self {
+        let (dtype, shape) = (array.dtype(), array.shape().to_vec());
+        Self { dtype, shape, pieces: vec![array.bytes().clone().into()] }
+    }
+}
+
+impl Stored {
+    pub(crate) fn new(dtype: DType, shape: Vec<usize>, pieces: Vec<Piece>) -> Self {
+        Self { dtype, shape, pieces }
+    }
+
+    /// The next value, from its parts in order.
+    pub(crate) fn replaced(&self, parts: impl Iterator<Item = Part>) -> Result<Self> {
+        let (mut pieces, mut end, mut fits) = (Vec::new(), 0, true);
+        for Part { start, dtype, piece, .. } in parts {
+            fits &= dtype == self.dtype && start.checked_mul(dtype.size()) == Some(end);
+            end += piece.size();
+            pieces.push(piece);
+        }
+        ensure!(fits && end == self.size(), Shape, "the results do not make up a {}", self.ty());
+        Ok(Self::new(self.dtype, self.shape.clone(), pieces))
+    }
+
+    /// The same value, on disk if there is a spool.
+    pub(crate) fn spooled(self, spool: Option<&Spool>) -> Self {
+        match spool.and_then(|spool| spool.join(&self.pieces)) {
+            Some(joined) => Self { pieces: vec![joined], ..self },
+            None => self,
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn ty(&self) -> TensorType {
+        TensorType::fixed(self.dtype, &self.shape)
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        self.pieces.iter().map(Piece::size).sum()
+    }
+
+    /// Its bytes, a little at a time.
+    pub(crate) fn read(&self) -> impl Iterator<Item = Bytes> + '_ {
+        self.pieces.iter().flat_map(|piece| {
+            let starts = (0..piece.size()).step_by(Slices::MOST_BYTES);
+            starts
+                .map(|start| piece.part(start..piece.size().min(start + Slices::MOST_BYTES)).read())
+        })
+    }
+
+    fn contiguous(&self, bytes: Range<usize>) -> Bytes {
+        let (mut found, mut start) = (Vec::new(), 0);
+        for piece in &self.pieces {
+            let (first, end) = (bytes.start.max(start), bytes.end.min(start + piece.size()));
+            found.extend((first < end).then(|| piece.part(first - start..end - start).read()));
+            start += piece.size();
+        }
+        Payload(found).into_contiguous()
+    }
+
+    pub fn whole(&self) -> Result<Array> {
+        Array::from_bytes(self.dtype, self.shape.clone(), self.contiguous(0..self.size()))
+    }
+
+    /// A run of the elements as a vector, if the run is in range.
+    pub fn flat_slice(&self, elements: Range<usize>) -> Option<Array> {
+        let size = self.dtype.size();
+        let bytes = elements.start.checked_mul(size)?..elements.end.checked_mul(size)?;
+        Array::from_bytes(self.dtype, [elements.len()], self.contiguous(bytes)).ok()
+    }
+}
+
+impl PartialEq for Stored {
+    fn eq(&self, other: &Self) -> bool {
+        self.whole() == other.whole()
+    }
+}

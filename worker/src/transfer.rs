@@ -1,0 +1,118 @@
+//! Moves variables between the coordinator and the device. A large model moves a little at a time,
+//! so that neither side ever holds a second copy.
+
+use std::{ops::Range, time::Duration};
+
+use croton_device::Executor;
+use croton_graph::{Result, error, job::Job, plan::Seat};
+use croton_proto::{Need, Outbox, Report, Slice, Slices, Span, Wanted};
+
+use crate::{desk::Desk, variables::Variables};
+
+/// How long the engine rests while the link takes the last message.
+const BUSY_LINK_REST: Duration = Duration::from_micros(500);
+
+/// Some elements of a variable.
+type Run = (usize, Range<usize>);
+
+pub struct Transfer<'a> {
+    pub executor: &'a mut Executor,
+    pub desk: &'a Desk,
+    pub job: &'a Job,
+    pub span: &'a Span,
+    pub reports: &'a Outbox<Report>,
+}
+
+/// What a worker's variables come to at a span's end.
+#[derive(Default)]
+pub struct Handover {
+    /// Those that are not sent yet.
+    pub slices: Vec<Slice>,
+    pub first_with_nan: Option<usize>,
+}
+
+impl Transfer<'_> {
+    /// Divides the runs among messages.
+    fn messages(&self, runs: Vec<Run>) -> Vec<Vec<Run>> {
+        let most = if self.job.is_large() { Slices::MOST_BYTES } else { usize::MAX };
+        let (mut messages, mut room) = (Vec::<Vec<Run>>::new(), 0);
+        for (variable, Range { mut start, end }) in runs {
+            let size = self.job.variables[variable].ty().dtype.size();
+            while start < end {
+                if room < size {
+                    messages.push(Vec::new());
+                    room = most;
+                }
+                let count = (end - start).min(room / size);
+                messages
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|last| last.push((variable, start..start + count)));
+                (start, room) = (start + count, room - count * size);
+            }
+        }
+        messages
+    }
+
+    /// Gets those of the holdings that the worker lacks at the span's versions.
+    pub fn fetch(&mut self, variables: &mut Variables, holdings: Vec<Run>) -> Result<()> {
+        let Span { fence, id: span, ref versions, .. } = *self.span;
+        let missing = variables.make_room(self.executor, self.job, holdings, versions)?;
+        for message in self.messages(missing.clone()) {
+            let want =
+                |(variable, elements)| Wanted { variable, version: versions[variable], elements };
+            let wanted = Vec::from_iter(message.into_iter().map(want));
+            _ = self.reports.post(Report::Need(Need { fence, span, wanted: wanted.clone() }));
+            variables.fill(
+                self.executor,
+                wanted,
+                self.desk.wait_for_values(fence, span)?.slices,
+            )?;
+        }
+        missing.into_iter().for_each(|(own, _)| variables.set_version(own, Some(versions[own])));
+        Ok(())
+    }
+
+    /// Copies the elements of the updated variables that this seat answers for.
+    pub fn hand_over(
+        &mut self,
+        variables: &Variables,
+        updated: &[usize],
+        seat: Seat,
+    ) -> Result<Handover> {
+        let own = |&variable: &usize| {
+            Ok((variable, seat.slice_of(self.job.variables[variable].ty().count().fixed()?)))
+        };
+        let mut handover = Handover::default();
+        for message in self.messages(updated.iter().map(own).collect::<Result<_>>()?) {
+            let start = |(variable, elements)| {
+                variables.snapshot(self.executor, self.job, variable, elements)
+            };
+            for finish in message.into_iter().map(start).collect::<Result<Vec<_>>>()? {
+                let snapshot = finish()?;
+                let with_nan = snapshot.has_nan.then_some(snapshot.slice.variable);
+                handover.first_with_nan = handover.first_with_nan.or(with_nan);
+                handover.slices.push(snapshot.slice);
+            }
+            if self.job.is_large() {
+                self.send_paced(std::mem::take(&mut handover.slices))?;
+            }
+        }
+        Ok(handover)
+    }
+
+    fn send_paced(&self, slices: Vec<Slice>) -> Result<()> {
+        let Span { fence, id: span, .. } = *self.span;
+        while self.reports.is_backed_up() {
+            // A peer that has finished may leave, so only a new placement ends this wait.
+            if self.desk.fence() != fence {
+                return self.desk.check(fence);
+            }
+            self.desk.set_computing(false);
+            std::thread::sleep(BUSY_LINK_REST);
+        }
+        self.desk.set_computing(true);
+        let posted = self.reports.post(Report::Slices(Slices { fence, span, slices }));
+        posted.map_err(|_| error!(Interrupted, "the coordinator was lost"))
+    }
+}
