@@ -96,10 +96,9 @@ pub struct Accumulator {
     pub elements: Vec<f64>,
     /// For one number: the passes finished, and its value after the last of them.
     pub passes: Vec<(f64, f64)>,
-    /// The same at fractions of a pass.
+    /// The same at fractions of a pass: a training mean over the stretch since the point before,
+    /// and any other over the first pass so far.
     pub within: Vec<(f64, f64)>,
-    /// Whether those outlast their pass.
-    pub keeps_within: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

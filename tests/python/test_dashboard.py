@@ -8,6 +8,7 @@ import pty
 import signal
 import ssl
 import subprocess
+import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -215,18 +216,26 @@ def test_a_curve_grows_within_a_pass_and_a_recovery_is_told(standing):
     left = (1000 * rows - job["pace"]["rows"]) / job["pace"]["rows_per_second"]
     assert job["pace"]["seconds_left"] == pytest.approx(left)
 
-    # A frozen worker is sure to be given a span, and never to answer it.
+    def owes_a_span():
+        [before] = standing.survey()["workers"]
+        time.sleep(1.5)
+        [after] = standing.survey()["workers"]
+        return (
+            after["rows"] == before["rows"]
+            and after["placement"] == "train: shards 1\N{EN DASH}2 of 2"
+        )
+
     worker.send_signal(signal.SIGSTOP)
-    eventually(lambda: standing.survey()["now"] > standing.survey()["commits"][-1]["at"] + 1)
+    eventually(owes_a_span)
     worker.kill()
     eventually(lambda: standing.metrics()("recoveries_total") == 1)
     survey = standing.survey()
     told = [(own["kind"], own["text"]) for own in survey["events"] if own["kind"] != "note"]
-    assert told[-2] == ("loss", "only was lost")
-    assert told[-1] == (
-        "recovery",
-        f"only was lost; going on from step {survey['commits'][-1]['step']}",
-    )
+    step = survey["jobs"][0]["pace"]["rows"] // 64
+    assert told[-2:] == [
+        ("loss", "only was lost"),
+        ("recovery", f"only was lost; going on from step {step}"),
+    ]
     assert survey["jobs"][0]["pace"]["seconds_left"] is None
 
 

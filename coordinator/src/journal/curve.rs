@@ -32,8 +32,8 @@ impl Curve {
         self.points.values().map(|&(place, value)| (place as f64 / places as f64, value)).collect()
     }
 
-    pub(super) fn last(&self) -> Option<(u64, f64)> {
-        self.points.values().next_back().copied()
+    pub(super) fn last(&self) -> Option<f64> {
+        self.points.values().next_back().map(|&(_, value)| value)
     }
 }
 

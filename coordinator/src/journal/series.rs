@@ -84,10 +84,6 @@ impl Series {
             self.latest = value.ok().map(|value| (passes, value));
         }
         number(&own.value).into_iter().for_each(|value| self.passes.add(passes, value));
-        let end = passes.saturating_mul(self.batches as u64);
-        if !self.is_by_stretch && self.within.last().is_some_and(|(place, _)| place <= end) {
-            self.within = Curve::default();
-        }
     }
 
     /// Of the pass so far, if it is small.
@@ -100,6 +96,9 @@ impl Series {
 
     /// Takes a reading from the pass under way.
     pub(super) fn sample(&mut self, epoch: u64, forest: &Forest) -> Option<()> {
+        if self.passes_before(epoch) > 0 && !self.is_by_stretch {
+            return None;
+        }
         let summary = self.summary(forest)?;
         let so_far = self.statistic.finish(&summary).ok()?;
         let mut value = number(&so_far);
@@ -127,8 +126,7 @@ impl Series {
 
     /// Its full name, and its value after its last pass.
     pub(super) fn last_number(&self) -> Option<(String, f64)> {
-        let (_, value) = self.passes.last()?;
-        Some((clipped(&format!("{}.{}", self.phase, self.name)), value))
+        Some((clipped(&format!("{}.{}", self.phase, self.name)), self.passes.last()?))
     }
 
     pub(super) fn survey(&self) -> survey::Accumulator {
@@ -141,7 +139,6 @@ impl Series {
             elements: latest.map(elements).unwrap_or_default(),
             passes: self.passes.points(1),
             within: self.within.points(self.batches),
-            keeps_within: self.is_by_stretch,
         }
     }
 }

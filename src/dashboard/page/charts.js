@@ -7,6 +7,12 @@ const COLOURS = 5;
 /** Positive values that span a greater ratio get a logarithmic axis. */
 const WIDEST_LINEAR = 50;
 const MOST_DOTS = 30;
+/** An axis spans at least this share of its values' size, which keeps its labels short. */
+const NARROWEST = 1e-4;
+/** Values beyond this lie on an axis's end, so that the arithmetic here stays finite. */
+const LARGEST = 1e150;
+
+const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
 
 function roundStep(rough) {
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -15,19 +21,24 @@ function roundStep(rough) {
 
 function axis(ticks, label, warp = (value) => value) {
   const [low, high] = [warp(ticks[0]), warp(ticks.at(-1))];
-  return { ticks, label, place: (value) => (warp(value) - low) / (high - low) };
+  return { ticks, label, place: (value) => clamp((warp(value) - low) / (high - low), 0, 1) };
+}
+
+function extent(values) {
+  const ends = values.length ? [Math.min(...values), Math.max(...values)] : [0, 1];
+  return ends.map((end) => (Math.abs(end) < 1 / LARGEST ? 0 : clamp(end, -LARGEST, LARGEST)));
 }
 
 function linearAxis(low, high) {
-  const margin = high - low > 1e-12 * Math.abs(high) ? 0 : Math.abs(high) / 10 || 1;
-  const step = roundStep(Math.max((high + margin) / 4 - (low - margin) / 4, 1e-300));
+  const margin = high - low > NARROWEST * Math.abs(high) ? 0 : NARROWEST * Math.abs(high) || 1;
+  const step = roundStep((high - low + 2 * margin) / 4);
   const [first, last] = [Math.floor((low - margin) / step), Math.ceil((high + margin) / step)];
   const ticks = Array.from({ length: last - first + 1 }, (_, nth) => (first + nth) * step);
   return axis(ticks, (value) => format.tick(value, step));
 }
 
 function valueAxis(values) {
-  const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 1];
+  const [low, high] = extent(values);
   if (!(low > 0 && high / low > WIDEST_LINEAR)) return linearAxis(low, high);
   const [first, last] = [Math.floor(Math.log10(low)), Math.ceil(Math.log10(high))];
   const stride = Math.ceil((last - first) / 5);
@@ -62,11 +73,12 @@ function dot([at, value], x, y, r) {
 }
 
 function rules(y) {
+  const style = y.ticks.some((value) => y.label(value).length > 7) ? "left long" : "left";
   return y.ticks.map((value) => {
     const height = percent(1 - y.place(value));
     return [
       svg("line", { class: "rule", x2: "100%", y1: height, y2: height }),
-      svg("text", { class: "left", x: -8, y: height }, y.label(value)),
+      svg("text", { class: style, x: -8, y: height }, y.label(value)),
     ];
   });
 }
@@ -87,15 +99,19 @@ const plot = (name, attributes, ...parts) =>
 const nearest = (points, at) =>
   points.reduce((best, point) => (best && Math.abs(best[0] - at) < Math.abs(point[0] - at) ? best : point), undefined);
 
+const pointsOf = (series) => [...series.within, ...series.passes].sort(([a], [b]) => a - b);
+
+/** The steep start of the first pass would flatten all that follows it. */
+const settled = (series) => (series.passes.length < 2 ? series : { ...series, within: series.within.filter(([at]) => at > 1) });
+
 function curves(name, group, epochs, pointer) {
-  const pointsOf = (series) => [...series.within, ...series.passes];
   const all = group.flatMap(pointsOf);
   const passes = group[0].repeats ? epochs : 1;
   const x = passAxis(Math.max(0, ...all.map(([at]) => at)), passes);
   const y = valueAxis(all.map(([, value]) => value).filter((value) => value !== null));
   const pointed = pointer?.chart === name ? nearest(all, pointer.fraction * x.end)?.[0] : undefined;
-  const marked = (series) =>
-    pointed === undefined ? (series.passes.at(-1) ?? series.within.at(-1)) : nearest(pointsOf(series), pointed);
+  const newest = (series) => (series.passes.length > 1 ? series.passes : pointsOf(series)).at(-1);
+  const marked = (series) => (pointed === undefined ? newest(series) : nearest(pointsOf(series), pointed));
 
   const drawn = group.map((series) =>
     svg(
@@ -113,23 +129,21 @@ function curves(name, group, epochs, pointer) {
     name,
     across ? where : unit + (y.isLogarithmic ? ", log scale" : ""),
     group.map((series) => key(series, marked(series) && format.number(marked(series)[1]))),
-    all.length === 0
-      ? hint("No value yet.")
-      : plot(
-          name,
-          { "data-chart": name },
-          rules(y),
-          x.ticks.map((at) => below(x.place(at), x.label(at))),
-          across && svg("line", { class: "cursor", x1: across, x2: across, y2: "100%" }),
-          drawn,
-        ),
+    plot(
+      name,
+      { "data-chart": name },
+      rules(y),
+      x.ticks.map((at) => below(x.place(at), x.label(at))),
+      across && svg("line", { class: "cursor", x1: across, x2: across, y2: "100%" }),
+      drawn,
+    ),
   );
 }
 
 const tip = (index, value) => svg("title", {}, `[${index}] ${format.number(value)}`);
 
 function bars(name, { elements, colour }) {
-  const y = linearAxis(Math.min(0, ...elements), Math.max(0, ...elements));
+  const y = linearAxis(...extent([0, ...elements]));
   const [width, step] = [1 / elements.length, Math.max(1, roundStep(elements.length / 10))];
   const bar = (value, index) => {
     const [top, bottom] = [Math.max(value, 0), Math.min(value, 0)].map(y.place);
@@ -159,23 +173,31 @@ function grid(name, { elements, shape: [rows, columns], colour }) {
   );
 }
 
-function picture(series) {
-  const draw = series.elements.length > 0 && [null, bars, grid][series.shape.length];
-  const body = draw ? draw(series.name, series) : hint("It is not drawn, but the job's results have it.");
-  return figure(series.name, `[${series.shape.join(", ")}]`, key(series), body);
+const shapeOf = (series) => `[${series.shape.join(", ")}]`;
+
+const drawingOf = (series) => series.elements.length > 1 && [null, bars, grid][series.shape.length];
+
+const picture = (series) => figure(series.name, shapeOf(series), key(series), drawingOf(series)(series.name, series));
+
+/** For what has no value yet, only one, or one that cannot be drawn. */
+function plain(series) {
+  const value = series.shape === null ? "–" : series.elements.length === 1 ? format.number(series.elements[0]) : shapeOf(series);
+  return html("div", {}, html("dt", {}, `${series.phase}.${series.name}`), html("dd", {}, value));
 }
 
 /** Numbers of one name share a chart, so that a training and a test loss can be compared. */
 export function charts({ accumulators, accumulator_count, epochs }, pointer) {
   const phases = [...new Set(accumulators.map((own) => own.phase))];
   const all = accumulators.map((own) => ({ ...own, colour: `colour-${phases.indexOf(own.phase) % COLOURS}` }));
-  const isNumber = (own) => own.shape === null || own.elements.length === 1;
-  const groups = Map.groupBy(all.filter(isNumber), (own) => (own.repeats ? own.name : `${own.phase}.${own.name}`));
+  const isCurve = (own) => pointsOf(own).length > (own.repeats && epochs > 1 ? 0 : 1);
+  const groups = Map.groupBy(all.filter(isCurve).map(settled), (own) => (own.repeats ? own.name : `${own.phase}.${own.name}`));
+  const others = all.filter((own) => !isCurve(own) && !drawingOf(own));
+  const figures = [...[...groups].map(([name, group]) => curves(name, group, epochs, pointer)), ...all.filter(drawingOf).map(picture)];
   return html(
     "div",
-    { id: "charts" },
-    [...groups].map(([name, group]) => curves(name, group, epochs, pointer)),
-    all.filter((own) => !isNumber(own)).map(picture),
+    { id: "accumulators", class: "stack" },
+    figures.length > 0 && html("div", { id: "charts" }, figures),
+    others.length > 0 && html("dl", { class: "card" }, others.map(plain)),
     accumulator_count > all.length && hint(`${format.count(accumulator_count - all.length)} more are not shown.`),
     accumulator_count === 0 && hint("Give a phase ", html("code", {}, "accumulate"), " to see curves here."),
   );
@@ -184,5 +206,5 @@ export function charts({ accumulators, accumulator_count, epochs }, pointer) {
 export function sparkline(values, slots) {
   const [x, y] = [axis([values.length - slots, values.length - 1]), axis([0, Math.max(1, ...values)])];
   const points = values.map((value, index) => [index, value]);
-  return svg("svg", { class: "sparkline colour-0", "aria-hidden": "true" }, stretched(line(points, x, y, "")));
+  return svg("svg", { class: "sparkline busy", "aria-hidden": "true" }, svg("line", { class: "rule", x2: "100%", y1: "100%", y2: "100%" }), stretched(line(points, x, y, "")));
 }

@@ -45,10 +45,7 @@ function joined(earlier, survey) {
   const restart = { at: survey.started, kind: "recovery", job: null, text: "the coordinator started again" };
   const gone = earlier.workers.map((own) => (own.left === null ? { ...own, left: earlier.now, status: "left" } : own));
   const curve = (own, index) => {
-    const old = earlier.detail.accumulators[index];
-    const isUnderWay = ([at]) => at > (own.passes.at(-1)?.[0] ?? 0);
-    // A curve that only covers the pass under way must not get back the passes before it.
-    const kept = old.within.filter((point) => (own.keeps_within || isUnderWay(point)) && !(point[0] >= own.within[0]?.[0]));
+    const kept = earlier.detail.accumulators[index].within.filter(([at]) => at < (own.within[0]?.[0] ?? Infinity));
     return { ...own, within: both(kept, own.within) };
   };
   let detail = survey.detail;

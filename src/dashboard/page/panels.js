@@ -36,6 +36,7 @@ export function summary(job) {
     fact("Progress", format.share(job.progress)),
     isActive(job) && fact("Time left", timeLeft(job)),
     pace?.pass && fact("Epoch", format.count(epoch + 1), ` of ${format.count(pace.epochs)}`),
+    pace?.pass && isActive(job) && fact("Phase", phase),
     fact("Steps", format.count(job.step)),
     pace && fact("Rows a second", format.rate(isActive(job) ? pace.rows_per_second : pace.rows / pace.seconds)),
     pace && fact("Time worked", format.duration(pace.seconds || null)),
@@ -52,7 +53,7 @@ export function summary(job) {
       html("span", {}, html("code", { title: job.id }, format.shortId(job.id))),
     ),
     progress(job),
-    html("dl", {}, facts, isActive(job) && phase != null && html("div", { class: "phase" }, html("dt", {}, "Phase"), html("dd", {}, phase))),
+    html("dl", {}, facts),
     job.error && html("p", { class: "error" }, job.error),
   );
 }
@@ -91,7 +92,7 @@ export function workers({ workers: all, now }, rates) {
   const columns = [
     ["Worker", "name", (own) => own.name],
     ["Status", "status", (own) => badge(own.status)],
-    ["Device", null, (own) => own.device],
+    ["Device", "device", (own) => own.device],
     ["Placement", "placement", (own) => own.placement ?? "–"],
     ["Memory", "number", living((own) => format.bytes(own.memory_bytes))],
     ["Variables", "number", living((own) => format.bytes(own.variable_bytes))],

@@ -1,6 +1,6 @@
 // Commits, joins and recoveries: as lanes over the last minutes, and as a list.
 
-import { card, html, percent, svg } from "./dom.js";
+import { card, hint, html, percent, svg } from "./dom.js";
 import * as format from "./format.js";
 
 /** The lanes show the shortest of these that holds every commit and membership, or else the last. */
@@ -62,6 +62,7 @@ export function timeline(survey) {
       html("i", { title: kind }),
       html("span", {}, job && [html("b", {}, nameOf(job)), " "], text),
     );
+  if (events.length === 0) return card("timeline", "Timeline", null, hint("Nothing has happened yet."));
   const last = commits.at(-1);
   const note = last && `last commit at ${format.moment(last.at, now)}, in ${format.duration(last.seconds)}`;
   return card("timeline", "Timeline", note, lanes(survey), html("ol", { class: "scroll" }, events.toReversed().map(entry)));
