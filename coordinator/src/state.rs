@@ -19,6 +19,18 @@ pub struct Position {
     pub epoch: u64,
 }
 
+impl Position {
+    /// The next pass, if neither it nor the variables that it starts from depend on this one's results.
+    pub(crate) fn sure_successor(self, job: &Job) -> Option<Self> {
+        let Phase { when: When::Epoch, after: None, .. } = job.phases[self.phase] else {
+            return None;
+        };
+        let goes_on = job.stop.is_none() && self.epoch + 1 < job.epochs;
+        first_phase(job, When::Epoch, self.phase + 1, self.epoch)
+            .or_else(|| first_phase(job, When::Epoch, 0, self.epoch + 1).filter(|_| goes_on))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Versioned {
     pub version: u64,

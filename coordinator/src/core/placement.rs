@@ -11,6 +11,9 @@ use croton_proto::{Command, Span, Submission, WorkerId};
 use super::{Context, pace::Pace, spans::Flight};
 use crate::state::{Position, State};
 
+/// A lone worker's spans: the one whose variables travel, two that only read, and the next.
+const MOST_FLIGHTS_AHEAD: usize = 4;
+
 /// The pass that work is placed for.
 pub(super) struct Work<'a> {
     pub(super) submission: &'a Submission,
@@ -34,7 +37,9 @@ impl Work<'_> {
 
 #[derive(Default)]
 pub(super) struct Placement {
-    /// The batches of this pass that are neither finished nor out with a worker.
+    /// The state's pass, or a later one while a lone worker runs ahead.
+    at: Option<Position>,
+    /// The batches of that pass that are neither finished nor out with a worker.
     unassigned: VecDeque<Range<usize>>,
     flights: VecDeque<Flight>,
     /// Span ids count from 0 within a generation.
@@ -61,13 +66,18 @@ impl Placement {
     /// Takes a span whose results are all in, and can be applied now.
     pub(super) fn take_complete(&mut self) -> Option<Flight> {
         // Steps build on each other, so their spans land in order.
-        let reach = if self.gang.is_empty() { usize::MAX } else { 1 };
-        let index = self.flights.iter().take(reach).position(Flight::is_complete)?;
+        let reach = if self.flights.front()?.is_lockstep { 1 } else { usize::MAX };
+        let index = self.of_the_oldest_pass().take(reach).position(Flight::is_complete)?;
         self.flights.remove(index)
     }
 
+    fn of_the_oldest_pass(&self) -> impl Iterator<Item = &Flight> {
+        self.flights.iter().take_while(|flight| flight.at == self.flights[0].at)
+    }
+
+    /// Within the state's pass.
     pub(super) fn steps_in_flight(&self) -> u64 {
-        let steps = self.flights.iter().filter(|_| !self.gang.is_empty());
+        let steps = self.of_the_oldest_pass().filter(|flight| flight.is_lockstep);
         steps.map(|flight| flight.batches.len() as u64).sum()
     }
 
@@ -92,7 +102,12 @@ impl Placement {
         self.list_unassigned(job, state);
     }
 
+    /// Takes up the state's pass, unless spans have run ahead into it.
     pub(super) fn list_unassigned(&mut self, job: &Job, state: &State) {
+        if !self.flights.is_empty() {
+            return;
+        }
+        self.at = state.position;
         let total = state.position.map_or(0, |at| job.phases[at.phase].batches);
         self.unassigned = state.unfinished(total).into();
     }
@@ -119,13 +134,34 @@ impl Placement {
             cx.tell(format!("there is no worker on {device}; the job waits until one joins"));
         }
         self.said_waiting = waiting;
-        if available.is_empty() || self.unassigned.is_empty() {
-            return;
+        if available.is_empty() || self.unassigned.is_empty() || self.at != Some(work.at) {
+            return self.run_ahead(cx, work, available);
         }
         if work.phase().is_lockstep() {
             self.place_in_lockstep(cx, work, available);
         } else {
             self.place_freely(cx, work, available);
+        }
+    }
+
+    /// A lone worker holds every variable that it has changed. So while those travel, it goes on
+    /// into the next passes, as far as the next span that updates.
+    fn run_ahead(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
+        let job = &work.submission.job;
+        while let (Some(mut at), Some(oldest), [_]) = (self.at, self.flights.front(), available)
+            && (oldest.is_lockstep && oldest.ended && oldest.gang == available)
+            && self.flights.iter().skip(1).all(|flight| !flight.is_lockstep)
+            && self.flights.len() < MOST_FLIGHTS_AHEAD
+        {
+            if self.unassigned.is_empty() {
+                let Some(next) = at.sure_successor(job) else { return };
+                (at, self.at) = (next, Some(next));
+                self.unassigned.push_back(0..job.phases[at.phase].batches);
+            }
+            let work = Work { at, ..*work };
+            // It has no links, so it needs no new generation.
+            self.gang = if work.phase().is_lockstep() { available.to_vec() } else { Vec::new() };
+            self.issue(cx, &work, available, usize::MAX);
         }
     }
 
@@ -168,10 +204,13 @@ impl Placement {
         next.start = batches.end;
         self.unassigned.pop_front_if(|next| next.start == next.end);
 
-        let ahead = self.steps_in_flight();
+        let mut ahead = 0;
         let mut versions: Vec<_> = state.variables.iter().map(|own| own.version).collect();
-        for variable in phase.updated().filter(|_| ahead > 0) {
-            versions[variable] = state.version + ahead;
+        for flight in self.flights.iter().filter(|flight| flight.is_lockstep) {
+            ahead += flight.batches.len() as u64;
+            for variable in work.submission.job.phases[flight.at.phase].updated() {
+                versions[variable] = state.version + ahead;
+            }
         }
         let members = gang.iter().filter_map(|&worker| cx.members.get(worker));
         let span = Span {
@@ -195,6 +234,6 @@ impl Placement {
             }
             cx.send(worker, Command::Run(Span { rank, ..span.clone() }));
         }
-        self.flights.push_back(Flight::new(span, gang.to_vec()));
+        self.flights.push_back(Flight::new(span, gang.to_vec(), phase.is_lockstep()));
     }
 }

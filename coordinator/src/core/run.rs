@@ -15,10 +15,7 @@ use super::{
     progress,
     recovery::Recovery,
 };
-use crate::{
-    state::{Position, State},
-    store::CommitError,
-};
+use crate::{state::State, store::CommitError};
 
 pub(super) struct Run {
     submission: Submission,
@@ -112,7 +109,7 @@ impl Run {
     pub(super) fn receive(&mut self, cx: &mut Context<'_>, worker: WorkerId, report: Report) {
         let current = span_of(&report).filter(|(fence, _)| fence == cx.fence);
         let awaiting = current.and_then(|(_, span)| self.placement.awaiting(worker, span));
-        let (Some((flight, rank)), Some(at)) = (awaiting, self.state.position) else { return };
+        let Some((flight, rank)) = awaiting else { return };
         match report {
             Report::Need(need) => match values_for(&self.state, need) {
                 Some(values) => cx.send(worker, Command::Values(values)),
@@ -120,12 +117,12 @@ impl Run {
             },
             Report::Ended(ended) => {
                 if !std::mem::replace(&mut flight.ended, true) {
-                    self.pace.record_batches(at.phase, flight.batches.len(), ended.seconds);
+                    self.pace.record_batches(flight.at.phase, flight.batches.len(), ended.seconds);
                 }
             }
             Report::Result(result) => {
                 flight.results.insert(rank, result);
-                if let Err(error) = self.land_flights(cx, at) {
+                if let Err(error) = self.land_flights(cx) {
                     self.fail_without_commit(cx, error);
                 }
             }
@@ -137,18 +134,19 @@ impl Run {
         }
     }
 
-    fn land_flights(&mut self, cx: &mut Context<'_>, at: Position) -> Result<()> {
+    fn land_flights(&mut self, cx: &mut Context<'_>) -> Result<()> {
         let job = &self.submission.job;
-        let phase = &job.phases[at.phase];
         while let Some(flight) = self.placement.take_complete() {
+            let (at, phase) = (flight.at, &job.phases[flight.at.phase]);
             let since = self.counted_until.replace(cx.now).unwrap_or(cx.now);
             flight.count(&mut self.state.tally, at, cx.now - since, cx.members);
             if phase.is_lockstep() {
                 self.pace.record_snapshot(flight.snapshot_seconds());
             }
             flight.land(job, at, &mut self.state, &mut self.commits)?;
-        }
-        if self.state.forest.batches() == phase.batches {
+            if self.state.forest.batches() < phase.batches {
+                continue;
+            }
             // Workers that got no work are listed too.
             cx.members.iter().for_each(|member| _ = self.state.tally.of_worker(&member.hello));
             let pass = self.state.finish_pass(job, at)?;

@@ -11,7 +11,9 @@ use crate::state::{Chunk, Position, State, Tally, Versioned};
 /// A span whose results are not all in.
 pub(super) struct Flight {
     pub(super) id: u64,
+    pub(super) at: Position,
     pub(super) batches: Range<usize>,
+    pub(super) is_lockstep: bool,
     /// The workers, by rank, which is also in order of id.
     pub(super) gang: Vec<WorkerId>,
     /// Whether a worker has finished its batches.
@@ -22,9 +24,10 @@ pub(super) struct Flight {
 }
 
 impl Flight {
-    pub(super) fn new(span: Span, gang: Vec<WorkerId>) -> Self {
-        let Span { id, batches, keeps_rows, .. } = span;
-        Self { id, batches, gang, ended: false, keeps_rows, results: BTreeMap::new() }
+    pub(super) fn new(span: Span, gang: Vec<WorkerId>, is_lockstep: bool) -> Self {
+        let Span { id, phase, epoch, batches, keeps_rows, .. } = span;
+        let (at, results) = (Position { phase, epoch }, BTreeMap::new());
+        Self { id, at, batches, is_lockstep, gang, ended: false, keeps_rows, results }
     }
 
     pub(super) fn rank(&self, worker: WorkerId) -> Option<usize> {

@@ -108,6 +108,7 @@ fn every_seed_keeps_the_promise() {
             Sight::SpentBudget,
             Sight::FatalError,
             Sight::LargestCluster,
+            Sight::RunAhead,
         ];
         let expected = Fault::ALL.iter().copied().map(Sight::Fault).chain(consequences);
         let unseen: Vec<_> = expected.filter(|sight| !sights.contains(sight)).collect();

@@ -55,23 +55,28 @@ pub struct Monitor {
     term: u64,
     /// Each with the spans whose results it owes.
     members: BTreeMap<WorkerId, Vec<(Fence, u64)>>,
+    /// The spans that update variables.
+    updating: BTreeSet<(Fence, u64)>,
     draining: BTreeSet<WorkerId>,
     /// The least fence and id that the next span may have.
     next_span: (Fence, u64),
     job: Option<Watched>,
+    pub has_run_ahead: bool,
 }
 
 impl Monitor {
     pub fn new(settings: Settings, term: u64) -> Self {
-        let (members, draining, next_span) = Default::default();
+        let (members, updating, draining, next_span) = Default::default();
         Self {
             core: Core::new(settings, term, Default::default()),
             settings,
             term,
             members,
+            updating,
             draining,
             next_span,
             job: None,
+            has_run_ahead: false,
         }
     }
 
@@ -200,7 +205,7 @@ impl Monitor {
 
     fn check_effect(&mut self, now: Time, effect: &Effect, oracle: &Oracle) {
         match effect {
-            Effect::Send(worker, command) => self.check_command(now, *worker, command),
+            Effect::Send(worker, command) => self.check_command(now, *worker, command, oracle),
             Effect::Disconnect(worker) => {
                 self.members.remove(worker);
                 self.draining.remove(worker);
@@ -214,14 +219,21 @@ impl Monitor {
         }
     }
 
-    fn check_command(&mut self, now: Time, worker: WorkerId, command: &Command) {
+    fn check_command(&mut self, now: Time, worker: WorkerId, command: &Command, oracle: &Oracle) {
         let spans = self.members.get_mut(&worker).expect("a command went to a non-member");
         match command {
             Command::Run(span) => {
                 let same_generation = spans.iter().all(|owed| owed.0 == span.fence);
                 assert!(same_generation, "a generation began over a span that is still out");
                 spans.push((span.fence, span.id));
-                assert!(spans.len() <= 2, "a worker has three spans out");
+                if oracle.workload.job.phases[span.phase].is_lockstep() {
+                    self.updating.insert((span.fence, span.id));
+                }
+                let updating = spans.iter().filter(|owed| self.updating.contains(owed)).count();
+                assert!(updating <= 2, "a worker has three spans out that update");
+                let runs_ahead = span.peers.len() == 1 && self.updating.contains(&spans[0]);
+                assert!(spans.len() <= if runs_ahead { 4 } else { 2 }, "too many spans are out");
+                self.has_run_ahead |= spans.len() > 2;
                 assert!(!self.draining.contains(&worker), "a draining worker got a span");
                 self.check_placing(now, span);
             }

@@ -33,6 +33,7 @@ pub enum Sight {
     SpentBudget,
     FatalError,
     LargestCluster,
+    RunAhead,
 }
 
 pub struct Coordinator {
@@ -230,6 +231,9 @@ impl World {
         let effects = monitor.handle(own_time, event, &job, self.harmed, &mut self.history);
         if monitor.members() >= LARGEST_CLUSTER {
             self.sights.insert(Sight::LargestCluster);
+        }
+        if monitor.has_run_ahead {
+            self.sights.insert(Sight::RunAhead);
         }
         for effect in effects {
             match effect {
