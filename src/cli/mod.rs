@@ -4,6 +4,7 @@ mod check;
 mod cluster;
 mod devices;
 mod display;
+mod heap;
 mod inputs;
 mod inspect;
 pub mod options;

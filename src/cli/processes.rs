@@ -17,6 +17,7 @@ use tokio::{
 use super::{
     Ended, FAILED, Failure, READY,
     display::invitation,
+    heap,
     options::{DeviceOptions, TimingOptions},
     print,
 };
@@ -149,6 +150,7 @@ fn roots(args: &CoordinatorArgs, uploads: &Uploads, supervised: bool) -> Result<
 
 pub async fn coordinate(args: CoordinatorArgs, registry: Arc<Registry>, supervised: bool) -> Ended {
     let asked_to_end = asked_to_end().map_err(Failure::Refused)?;
+    heap::keep_freed_blocks();
     let store = open_store(&args).map_err(Failure::Refused)?;
     let uploads = Uploads::open(&args.state).map_err(Failure::Refused)?;
     let roots = roots(&args, &uploads, supervised).map_err(Failure::Refused)?;
@@ -187,6 +189,9 @@ pub async fn work(args: WorkerArgs, registry: Arc<Registry>, supervised: bool) -
         on_joining,
         device: args.device.config(1),
     };
+    if !options.device.device.is_cpu() {
+        heap::keep_freed_blocks();
+    }
     croton_worker::run(options, drain).await.map_err(|error| match error.kind {
         ErrorKind::Interrupted => Failure::Failed(error),
         _ => Failure::Refused(error),

@@ -1,0 +1,21 @@
+//! Tunes the allocator of a process that variables stream through.
+
+/// By default glibc hands large freed blocks back to the system. Each span's variables then fault
+/// their pages in anew, which takes longer than to send them.
+#[allow(unsafe_code)]
+pub fn keep_freed_blocks() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        use std::ffi::c_int;
+
+        const M_TRIM_THRESHOLD: c_int = -1;
+        const M_MMAP_THRESHOLD: c_int = -3;
+        // SAFETY: this is glibc's signature, and the function takes its own lock.
+        unsafe extern "C" {
+            safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+        }
+        // Where its own adjustment of them ends.
+        mallopt(M_MMAP_THRESHOLD, 32 << 20);
+        mallopt(M_TRIM_THRESHOLD, 64 << 20);
+    }
+}
