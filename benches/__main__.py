@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import call, clients, faults, hardware, mlp, moments
+from . import call, clients, faults, hardware, mlp, moments, stages
 from .harness import ROOT, BenchError, Settings, find_fashion_mnist
 
 WORKLOADS: dict[str, Callable[[Settings], None]] = {
@@ -23,6 +23,8 @@ WORKLOADS: dict[str, Callable[[Settings], None]] = {
     "kills": faults.kills,
     "growth": faults.growth,
     "clients": clients.run,
+    "stages": stages.speed,
+    "large": stages.memory,
 }
 CORES = 2
 

@@ -55,7 +55,8 @@ def _roles(parent: int) -> dict[str, int]:
     for pid in with_descendants([parent]):
         with suppress(OSError):
             words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
-            roles |= {word: pid for word in ["run", COORDINATOR, *WORKERS] if word in words}
+            names = [word for word in words if word.startswith("--name=")]
+            roles |= {word: pid for word in ["run", COORDINATOR, *names] if word in words}
     return roles
 
 
@@ -69,12 +70,13 @@ def _sample(run: Run, parent: int, out: Path) -> None:
         run.peak_state_bytes = max(run.peak_state_bytes, size)
 
 
-def _run(settings: Settings, epochs: int, *options: str, fault: Fault | None = None) -> Run:
+def run_watched(settings: Settings, epochs: int, *options: str, fault: Fault | None = None, job: Path = JOB) -> Run:
     run = Run()
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as errors:
         out = Path(scratch)
         places = ["--data-dir", str(settings.data_dir), "--out", scratch]
-        command = [str(settings.croton), "run", str(JOB), *places, *LAYOUT, *options, "--json"]
+        layout = [] if "--workers" in options else LAYOUT
+        command = [str(settings.croton), "run", str(job), *places, *layout, *options, "--json"]
         command += ["--set", f"epochs={epochs}"]
         started = time.monotonic()
         due = started + fault.chance.uniform(*fault.interval) if fault else 0
@@ -113,14 +115,14 @@ def costs(settings: Settings) -> None:
     def disturbed(victims: list[str], sent: signal.Signals, count: int) -> Callable[[], Run]:
         def start() -> Run:
             fault = Fault(victims, sent, count, (1.0, 3.0), chance)
-            return _run(settings, settings.epochs, fault=fault)
+            return run_watched(settings, settings.epochs, fault=fault)
 
         return start
 
     contenders: dict[str, Callable[[], Run]] = {
-        "undisturbed": partial(_run, settings, settings.epochs),
+        "undisturbed": partial(run_watched, settings, settings.epochs),
         "one commit, at the end": partial(
-            _run, settings, settings.epochs, "--commit-interval=9999"
+            run_watched, settings, settings.epochs, "--commit-interval=9999"
         ),
         "a worker killed": disturbed(WORKERS, signal.SIGKILL, 3),
         "the coordinator killed": disturbed([COORDINATOR], signal.SIGKILL, 3),
@@ -143,10 +145,10 @@ def costs(settings: Settings) -> None:
 
 def kills(settings: Settings) -> None:
     """Runs the job again and again under SIGKILL, and demands the undisturbed digest."""
-    runs = [_run(settings, settings.epochs)]
+    runs = [run_watched(settings, settings.epochs)]
     fault = Fault([COORDINATOR, *WORKERS], signal.SIGKILL, KILLS, (0.05, 1.2))
     while fault.left:
-        runs.append(_run(settings, settings.epochs, "--commit-interval=0.25", fault=fault))
+        runs.append(run_watched(settings, settings.epochs, "--commit-interval=0.25", fault=fault))
     _check_one_digest(runs)
     hits = [victim for run in runs for victim in run.hits]
     print(
@@ -159,7 +161,7 @@ def growth(settings: Settings) -> None:
     """Peak sizes over a run, and over one ten times as long."""
     rows = []
     for epochs in settings.epochs, 10 * settings.epochs:
-        run = _run(settings, epochs)
+        run = run_watched(settings, epochs)
         sizes = [
             run.peak_state_bytes,
             *(run.peak_bytes[role] for role in ["run", COORDINATOR, *WORKERS]),

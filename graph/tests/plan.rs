@@ -11,7 +11,7 @@ use croton_graph::{
     job::{Job, Phase, Role, Variable, When},
     ops::{Channel, Indexing, Input, ReduceOp, UnaryOp},
     philox,
-    plan::{Plan, Seat},
+    plan::{Aim, Plan, Seat, balance},
     reference::{self, Alone, Exchange},
 };
 
@@ -168,43 +168,74 @@ fn feed(graph: &Graph, first_row: usize, first_element: &dyn Fn(usize) -> usize)
 }
 
 /// Each output, flattened. Updates are put together from the slices that workers answer for.
-fn run(plan: &Plan, rows: usize, workers: usize) -> Vec<Vec<f64>> {
-    let mail = Mail::default();
+fn run(plan: &Plan, rows: usize, pipelines: usize) -> Vec<Vec<f64>> {
+    let (mail, workers) = (Mail::default(), pipelines * plan.stages());
     let work = |rank: usize| {
-        let seat = Seat { rank, workers };
-        let (share, held) = (plan.share(rows, seat).unwrap(), plan.holdings(seat).unwrap());
-        let inputs = feed(&share.graph, share.rows.start, &|variable| held[variable].1.start);
+        let seat = Seat::new(rank, workers, plan.stages());
+        let share = plan.share(rows, seat).unwrap();
+        let held = HashMap::<_, _>::from_iter(plan.holdings(seat).unwrap());
+        let inputs = feed(&share.graph, share.rows.start, &|variable| held[&variable].start);
         let outputs = reference::evaluate(&share.graph, &inputs, &mut Post(&mail, rank)).unwrap();
-        (seat, held, outputs)
+        (seat, held, Vec::from_iter(share.roles.into_iter().zip(outputs)))
     };
     let results: Vec<_> = std::thread::scope(|scope| {
         let threads: Vec<_> = (0..workers).map(|rank| scope.spawn(move || work(rank))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     });
-    let mut outputs: Vec<_> = results[0].2.iter().map(Array::to_vec::<f64>).collect();
-    for (variable, (_, shape)) in VARIABLES.iter().enumerate() {
-        let slices = results.iter().flat_map(|(seat, held, outputs)| {
-            let (own, first) = (seat.slice_of(shape.iter().product()), held[variable].1.start);
-            outputs[variable].elements::<f64>()[own.start - first..own.end - first].to_vec()
-        });
-        outputs[variable] = slices.collect();
-        for (_, held, own) in &results {
-            assert_eq!(
-                own[variable].elements::<f64>(),
-                &outputs[variable][held[variable].1.clone()]
-            );
+    let (mut updates, mut others, mut copies) = (vec![Vec::new(); 4], Vec::new(), Vec::new());
+    for (seat, held, outputs) in &results {
+        for (role, output) in outputs {
+            let (elements, &Role::Update(variable)) = (output.to_vec::<f64>(), role) else {
+                assert!(seat.is_leader());
+                others.push(output.to_vec::<f64>());
+                continue;
+            };
+            let (own, first) =
+                (seat.slice_of(VARIABLES[variable].1.iter().product()), held[&variable].start);
+            updates[variable].extend(&elements[own.start - first..own.end - first]);
+            copies.push((variable, held[&variable].clone(), elements));
         }
     }
-    outputs
+    assert_eq!(copies.len(), 4 * pipelines, "each variable is on one stage");
+    for (variable, held, elements) in copies {
+        assert_eq!(elements, updates[variable][held]);
+    }
+    [updates, others].concat()
+}
+
+fn random_case(seed: u64) -> (Job, usize) {
+    let [batch, shards, missing, _] = philox::block(seed, 100, 0).map(|word| word as usize);
+    let (batch, shards) = (1 + batch % 20, 1 + shards % (8 + 8 * (seed as usize % 3)));
+    let rows = if seed.is_multiple_of(2) { batch } else { batch - missing % batch };
+    (job(seed, batch, shards), rows)
+}
+
+#[test]
+fn random_models_give_the_same_bits_under_any_cut() {
+    for seed in 0..40 {
+        let (job, rows) = random_case(seed);
+        let mut plans = [Plan::new(&job, &job.phases[0]).unwrap()];
+        let alone = run(&plans[0], rows, 1);
+        let draw =
+            |key: usize, below: usize| philox::block(seed, 200, key as u64)[0] as usize % below;
+        let (stages, nodes) = (2 + draw(0, 3), plans[0].graph().nodes().len());
+        let balanced = balance(&plans, stages, [Aim::Time, Aim::Memory][draw(1, 2)]).unwrap();
+        let [plan] = &mut plans;
+        plan.cut_at(&balanced[0]).unwrap();
+        assert!(run(plan, rows, 1 + draw(2, 3)) == alone, "seed {seed} differs when balanced");
+        let mut anywhere = Vec::from_iter((1..stages).map(|stage| draw(10 + stage, 20)));
+        anywhere.sort();
+        plan.cut_at(&anywhere).unwrap();
+        assert!(run(plan, rows, 1 + draw(3, 3)) == alone, "seed {seed} differs at {anywhere:?}");
+        plan.assign((0..nodes).map(|node| draw(100 + node, stages)).collect(), stages).unwrap();
+        assert!(run(plan, rows, 1 + draw(4, 3)) == alone, "seed {seed} differs when scattered");
+    }
 }
 
 #[test]
 fn random_models_give_the_same_bits_on_any_number_of_workers() {
     for seed in 0..40 {
-        let [batch, shards, missing, _] = philox::block(seed, 100, 0).map(|word| word as usize);
-        let (batch, shards) = (1 + batch % 20, 1 + shards % 8);
-        let rows = if seed % 2 == 0 { batch } else { batch - missing % batch };
-        let job = job(seed, batch, shards);
+        let (job, rows) = random_case(seed);
         let plan = Plan::new(&job, &job.phases[0]).unwrap();
 
         let alone = run(&plan, rows, 1);
@@ -231,10 +262,7 @@ fn random_models_give_the_same_bits_on_any_number_of_workers() {
 fn optimizer_state_is_held_in_slices() {
     let sliced = |seed| {
         let job = job(seed, 8, 4);
-        let held = Plan::new(&job, &job.phases[0])
-            .unwrap()
-            .holdings(Seat { rank: 1, workers: 2 })
-            .unwrap();
+        let held = Plan::new(&job, &job.phases[0]).unwrap().holdings(Seat::new(1, 2, 1)).unwrap();
         assert_eq!(held[0].1, 0..WIDTH * WIDTH);
         held[1].1 == (WIDTH * WIDTH / 2..WIDTH * WIDTH)
     };

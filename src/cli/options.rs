@@ -17,7 +17,7 @@ use croton_device::{DeviceId, Linker, count_devices, describe_device};
 use croton_graph::{
     Error, Result, ensure, error,
     job::{self, Compiled, JobFile},
-    limits::MAX_JOB_BYTES,
+    limits::{MAX_JOB_BYTES, MAX_STAGES},
     registry::Registry,
 };
 use croton_proto::Submission;
@@ -38,6 +38,9 @@ pub struct JobOptions {
     /// Change a key of the job, as in `epochs=3` or `phase.0.batch=64`
     #[arg(long = "set", value_name = "KEY=VALUE")]
     pub overrides: Vec<String>,
+    /// Cut the model into this many parts, each on its own workers [default: the fewest that fit]
+    #[arg(long, value_name = "N", value_parser = stages)]
+    pub stages: Option<usize>,
 }
 
 impl JobOptions {
@@ -102,12 +105,17 @@ pub fn prepare(compiled: &Compiled, layout: &Layout) -> Result<Submission> {
         id =
             blake3::hash(format!("{id} on {}", device.kind.name()).as_bytes()).to_hex().to_string();
     }
-    Footprint::of(&job, layout)?.check_fits(gpu_bytes)?;
+    let job = Arc::new(job);
+    let footprint = Footprint::of(&job, layout, layout.memory.or(gpu_bytes))?;
+    footprint.check_fits()?;
+    // Workers that share a device each report all of it, so the coordinator could not tell.
+    let to_fit =
+        Some(footprint.arrangement.grid.stages).filter(|&own| own > 1 && layout.memory.is_none());
     // Decoding here finds a damaged file early, and spares each worker the work.
     let used = compiled.job.phases.iter().map(|phase| &compiled.job.datasets[phase.dataset]);
     used.flat_map(|dataset| dataset.columns.values())
         .try_for_each(|column| Reader::open(column).map(drop))?;
-    Ok(Submission { id, job: Arc::new(job), workers: layout.workers })
+    Ok(Submission { id, job, workers: layout.workers, stages: layout.stages.or(to_fit) })
 }
 
 fn count(text: &str) -> Result<usize, String> {
@@ -115,6 +123,28 @@ fn count(text: &str) -> Result<usize, String> {
         .ok()
         .filter(|count| (1..=MOST).contains(count))
         .ok_or(format!("it must be a whole number from 1 to {MOST}"))
+}
+
+fn stages(text: &str) -> Result<usize, String> {
+    let stages = text.parse().ok().filter(|stages| (1..=MAX_STAGES).contains(stages));
+    stages.ok_or(format!("it must be a whole number from 1 to {MAX_STAGES}"))
+}
+
+/// Bytes, from a number with a unit such as MB or GiB.
+pub fn size(text: &str) -> Result<u64, String> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = text[number.len()..].to_ascii_lowercase();
+    let prefix = unit.strip_suffix('b').unwrap_or(&unit);
+    let (prefix, base) = prefix.strip_suffix('i').map_or((prefix, 1000f64), |rest| (rest, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|own| *own == prefix);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(count, power)| count * base.powi(power as i32));
+    let bytes = bytes.filter(|bytes| (1.0..1e18).contains(bytes)).map(|bytes| bytes as u64);
+    bytes.ok_or("it must be a size, such as 600MB or 8GiB".into())
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -166,6 +196,9 @@ pub struct DeviceOptions {
     /// auto, fast, reference (op by op), or check (both, compared)
     #[arg(long, default_value = "auto")]
     linker: Linker,
+    /// The memory that a job may take of each worker, as in 8GB [default: what its device has]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory: Option<u64>,
 }
 
 impl DeviceOptions {
@@ -180,19 +213,32 @@ impl DeviceOptions {
 
 #[derive(Args)]
 pub struct LayoutOptions {
-    /// Worker processes
-    #[arg(long, value_name = "N", default_value = "1", value_parser = count)]
-    workers: usize,
+    /// Worker processes [default: one for each stage]
+    #[arg(long, value_name = "N", value_parser = count)]
+    workers: Option<usize>,
     #[command(flatten)]
     device: DeviceOptions,
 }
 
 impl LayoutOptions {
-    pub fn with(&self, Settings { heartbeat_timeout, commit_interval }: Settings) -> Layout {
-        let workers = self.workers;
+    pub fn with(
+        &self,
+        Settings { heartbeat_timeout, commit_interval }: Settings,
+        stages: Option<usize>,
+    ) -> Layout {
+        let (workers, memory) = (self.workers.or(stages).unwrap_or(1), self.device.memory);
         let croton_device::Config { threads, linker, .. } = self.device.config(workers);
         let devices = self.device.device.for_workers(workers);
-        Layout { workers, devices, threads, linker, heartbeat_timeout, commit_interval }
+        Layout {
+            workers,
+            stages,
+            memory,
+            devices,
+            threads,
+            linker,
+            heartbeat_timeout,
+            commit_interval,
+        }
     }
 }
 

@@ -187,6 +187,7 @@ pub async fn work(args: WorkerArgs, registry: Arc<Registry>, supervised: bool) -
         registry,
         name,
         on_joining,
+        memory: args.device.memory,
         device: args.device.config(1),
     };
     if !options.device.device.is_cpu() {

@@ -45,7 +45,7 @@ pub fn default_out(name: &str, id: &str) -> PathBuf {
 }
 
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
-    let layout = args.layout.with(args.timing.settings());
+    let layout = args.layout.with(args.timing.settings(), args.job.stages);
     let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
     let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy();

@@ -67,7 +67,7 @@ pub fn run(args: &Args, as_json: bool) -> Ended {
         ("max", Measure::Of(Statistic::Max)),
     ];
     let (column, names) = numbers(&args.source).map_err(Failure::Refused)?;
-    let (rows, layout) = (column.rows(), args.layout.with(Settings::default()));
+    let (rows, layout) = (column.rows(), args.layout.with(Settings::default(), None));
     let job = job(column, &measures)
         .map_err(|cause| Failure::Refused(cause.within(&args.source.file)))?;
     let compiled = Compiled { job, identity: "stats".into(), values: Vec::new() };

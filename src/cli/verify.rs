@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use croton_coordinator::core::Settings;
 use croton_device::Linker;
-use croton_graph::{error, job::Job, registry::Registry};
+use croton_graph::{error, job::Job, limits::MAX_STAGES, registry::Registry};
 use croton_proto::{Notice, Progress};
 use serde_json::json;
 
@@ -74,11 +74,17 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let Settings { heartbeat_timeout, mut commit_interval } = Settings::default();
     let cores = options::cores();
     let mut runs = Vec::new();
-    for (workers, threads, turns) in
-        [(1, cores.max(2), 0), (2, cores / 2, 0), (3, cores / 3, 0), (2, cores / 2, VICTIMS.len())]
+    // A model that is given stages may need them all.
+    let least = args.job.stages.unwrap_or(1);
+    for (pipelines, stages, turns) in
+        [(1, least, 0), (2, least, 0), (3, least, 0), (1, least + 1, 0), (2, least, VICTIMS.len())]
     {
+        let (workers, stages) = (pipelines * stages, stages.min(MAX_STAGES));
+        let threads = if workers == 1 { cores.max(2) } else { cores / workers };
         let layout = Layout {
             workers,
+            stages: Some(stages),
+            memory: None,
             devices: args.device.for_workers(workers),
             threads: threads.max(1),
             linker: Linker::Auto,
@@ -103,7 +109,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
         // Several commits should fall between the kills, however short the job.
         commit_interval = commit_interval.min(Duration::from_secs_f64((seconds / 12.0).max(0.001)));
         let line = format!(
-            "{workers} x {} threads, {kills} kills  {}  ({seconds:.2} s)",
+            "{workers} x {} threads, {stages} stages, {kills} kills  {}  ({seconds:.2} s)",
             layout.threads, results.digest
         );
         if as_json {
@@ -111,7 +117,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
         } else {
             print(line)
         }
-        runs.push(json!({"workers": workers, "threads": layout.threads, "kills": kills, "digest": results.digest}));
+        runs.push(json!({"workers": workers, "threads": layout.threads, "stages": stages, "kills": kills, "digest": results.digest}));
     }
     let same = runs.iter().all(|run| run["digest"] == runs[0]["digest"]);
     match (as_json, same) {

@@ -106,7 +106,8 @@ impl Children {
                     format!("--device={}", devices[index % devices.len()]),
                     format!("--threads={threads}"),
                     format!("--linker={linker}"),
-                ]),
+                ])
+                .args(self.layout.memory.map(|bytes| format!("--memory={bytes}"))),
         };
         // A child exits when its standard input closes, however this process ends. In a process
         // group of its own, it does not get the terminal's Ctrl-C before the job is committed.

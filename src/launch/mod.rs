@@ -17,6 +17,10 @@ pub use supervisor::{Finish, Observer, supervise};
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub workers: usize,
+    /// Without it, the fewest that fit.
+    pub stages: Option<usize>,
+    /// Each worker's budget. Without it, what its device has.
+    pub memory: Option<u64>,
     /// At least one. The workers take them in turn.
     pub devices: Vec<DeviceId>,
     pub threads: usize,

@@ -107,7 +107,8 @@ impl Service {
     }
 
     fn read_job(&self, request: v1::SubmitRequest) -> Result<Order> {
-        let v1::SubmitRequest { name, job, files, data_dir, set, device: _ } = request;
+        let v1::SubmitRequest { name, job, files, data_dir, set, stages, device: _ } = request;
+        let stages = (stages > 0).then_some(stages as usize);
         let name = if name.is_empty() { "job".into() } else { name };
         let (Compiled { job, identity: id, .. }, uploads) = match &job {
             Some(submit_request::Job::Text(text)) => {
@@ -155,7 +156,7 @@ impl Service {
             None => return Err(error!(Value, "give the job as `text` or as `saved_job`")),
         };
         check_storable(&job)?;
-        Ok(Order::Enqueue { id, name, job: Arc::new(job), uploads })
+        Ok(Order::Enqueue { id, name, job: Arc::new(job), uploads, stages })
     }
 
     pub(super) async fn submit_job(&self, request: v1::SubmitRequest) -> Result<v1::Job> {
@@ -255,11 +256,8 @@ impl Service {
         let (service, runtime) = (self.clone(), Handle::current());
         let folder = blocking(move || {
             let folder = service.uploads.scratch()?;
-            let out = OutFolder::claim(
-                folder.path(),
-                &Submission { id: id.clone(), job: job.clone(), workers: 1 },
-                false,
-            )?;
+            let out =
+                OutFolder::claim(folder.path(), &Submission::new(id.clone(), job.clone()), false)?;
             runtime.block_on(service.contact.follow(
                 &Followed::Listed(id, job),
                 &out,

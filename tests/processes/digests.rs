@@ -53,8 +53,9 @@ fn verify_compares_layouts_and_kills() {
         .finish()
         .succeeded();
     let runs = report["runs"].as_array().unwrap();
-    assert_eq!((&report["status"], runs.len(), &runs[3]["kills"]), (&"same".into(), 4, &5.into()));
-    assert_eq!(runs[3]["digest"], case.run("--set epochs=40")["digest"]);
+    assert_eq!((&report["status"], runs.len(), &runs[4]["kills"]), (&"same".into(), 5, &5.into()));
+    assert_eq!(runs[3]["stages"], 2);
+    assert_eq!(runs[4]["digest"], case.run("--set epochs=40")["digest"]);
 }
 
 #[test]

@@ -8,4 +8,5 @@ mod harness;
 mod membership;
 mod refusals;
 mod rows_and_sums;
+mod stages;
 mod training;

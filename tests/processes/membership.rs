@@ -53,6 +53,7 @@ impl Cluster {
                 id: compiled.identity,
                 job: Arc::new(compiled.job),
                 workers,
+                stages: None,
             }))
             .unwrap();
         Self { runtime, link, written: Vec::new(), file, _coordinator: coordinator, case }

@@ -70,7 +70,15 @@ impl Story {
         let (name, standing) = (String::new(), Standing::Cancelled);
         let phase = |_| PhasePace { rows_left: 0, meter: Meter::starting_at(0.0, 0) };
         Self {
-            listing: Listing { id: id.into(), name, number: 0, standing, step: 0, batches: (0, 0) },
+            listing: Listing {
+                id: id.into(),
+                name,
+                number: 0,
+                standing,
+                step: 0,
+                batches: (0, 0),
+                stages: None,
+            },
             history: History::Unread,
             began: 0.0,
             used: 0.0,

@@ -6,6 +6,8 @@ use croton_coordinator::{core::Time, store::CommitError};
 use croton_proto::{Command, Fence, Pulse, Report};
 
 /// A worker's process, which keeps its number when it loses a coordinator and finds another.
+/// A span, and one of its batches.
+pub type Meeting = (Fence, u64, usize);
 pub type Process = usize;
 /// One connection between a worker and a coordinator.
 pub type LinkId = usize;
@@ -45,7 +47,7 @@ pub enum Stimulus {
     /// The device has finished its batch.
     Computed,
     /// Every peer's partials for this step are here.
-    Met(Fence, u64),
+    Met(Meeting),
     PeerLinkBroke(Fence),
     Terminate,
     Thaw,

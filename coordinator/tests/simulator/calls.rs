@@ -172,10 +172,10 @@ impl World {
             _ if workers.len() < 2 => {
                 self.joined += 1;
                 self.workers.insert(self.joined, Worker::default());
-                let (name, address, device, gpu, ops) = Default::default();
+                let (name, address, device, gpu, memory, ops) = Default::default();
                 self.handle(Event::Report(
                     self.joined,
-                    Report::Hello(Hello { name, address, device, gpu, ops }),
+                    Report::Hello(Hello { name, address, device, gpu, memory, ops }),
                 ));
             }
             0 => {

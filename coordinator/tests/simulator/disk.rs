@@ -53,7 +53,7 @@ impl Disk {
     /// The last commit's number and state, as the driver would start from them.
     pub fn load(&mut self, workload: &Workload) -> (u64, State) {
         let loaded = self.store(workload).load(&workload.id, &workload.job).unwrap();
-        loaded.last.unwrap_or_else(|| (0, State::initial(&workload.job).unwrap()))
+        loaded.last.unwrap_or_else(|| (0, State::initial(&workload.job, None).unwrap()))
     }
 
     /// The time until a write is synced, or from then until it is answered.

@@ -10,12 +10,12 @@ use croton_graph::{
     plan::Seat,
 };
 use croton_proto::{
-    Fence, Need, Pulse, Report, Slice, Span, SpanEnded, SpanFailed, SpanResult, Values, Wanted,
-    WorkerId,
+    Fence, Need, Pulse, Report, Slice, Slices, Span, SpanEnded, SpanFailed, SpanResult, Values,
+    Wanted, WorkerId,
 };
 
 use crate::{
-    agenda::{LinkId, Process, Stimulus},
+    agenda::{LinkId, Meeting, Process, Stimulus},
     network::Network,
     oracle::Oracle,
     workload::{self, Batch, FATAL_MESSAGE, KNOB, MOMENTS, WEIGHTS},
@@ -64,7 +64,7 @@ impl Running {
     }
 
     fn seat(&self) -> Seat {
-        Seat { rank: self.span.rank, workers: self.span.peers.len() }
+        self.span.seat()
     }
 }
 
@@ -156,7 +156,7 @@ impl Engine {
         let loaded = self.loaded.clone().expect("a span came before its job");
         let job = loaded.workload.job.clone();
         let phase = &job.phases[span.phase];
-        let files = if span.keeps_rows && span.rank == 0 { phase.writes.len() } else { 0 };
+        let files = if span.keeps_rows && span.seat().is_leader() { phase.writes.len() } else { 0 };
         let (fence, id, versions) = (span.fence, span.id, span.versions.clone());
         let running = self.running.insert(Running {
             link,
@@ -238,18 +238,23 @@ impl Engine {
         running.key = batch.key(&running.loaded.workload.job);
 
         let (fence, gang_size) = (running.span.fence, running.span.peers.len());
+        let meeting = (fence, running.span.id, index);
         if gang_size == 1 {
             return self.finish_batch(network);
         }
         if std::mem::replace(&mut self.linked, fence) != fence {
-            network.join_gang(fence, self.process);
+            network.join_gang((fence, running.span.peers[0].clone()), self.process);
         }
         running.awaiting = Awaiting::Peers;
-        network.meet(fence, step, self.process, running.key, gang_size);
+        network.meet(meeting, self.process, running.key, gang_size);
     }
 
-    pub fn met(&mut self, network: &mut Network, fence: Fence, step: u64) {
-        if self.running.as_ref().is_some_and(|own| (own.span.fence, own.step) == (fence, step)) {
+    pub fn met(&mut self, network: &mut Network, meeting: Meeting) {
+        if self
+            .running
+            .as_ref()
+            .is_some_and(|own| (own.span.fence, own.span.id, own.batch) == meeting)
+        {
             self.finish_batch(network);
         }
     }
@@ -263,7 +268,7 @@ impl Engine {
             let held = self.held[variable].as_mut().unwrap();
             workload::update(&mut held.bits, held.elements.start, key);
         }
-        if running.span.rank == 0 {
+        if running.seat().is_leader() {
             if loaded.workload.fatal == Some((running.at(), index)) {
                 return self.fail(network, error!(Value, "{FATAL_MESSAGE}"));
             }
@@ -305,10 +310,17 @@ impl Engine {
             let bits = &held.bits[own.start - held.elements.start..][..own.len()];
             Slice { variable, start: own.start, elements: Array::vector(bits.to_vec()) }
         };
+        // Every model worker computes all of a step, but answers only for its stage's variables.
+        let mut slices: Vec<_> = phase.updated().map(snapshot).collect();
+        slices.retain(|slice| slice.variable % seat.stages == seat.stage);
+        if network.random.one_in(2) {
+            let slices = slices.split_off(slices.len() / 2);
+            network.report(link, Report::Slices(Slices { fence, span: span.id, slices }));
+        }
         let result = SpanResult {
             fence,
             span: span.id,
-            slices: phase.updated().map(snapshot).collect(),
+            slices,
             subtrees: forest.into_subtrees(),
             written: written.into_iter().map(Array::vector).collect(),
             rows: seat.run_of(job.positions(phase, span.batches).len()).len() as u64,

@@ -109,6 +109,7 @@ fn every_seed_keeps_the_promise() {
             Sight::FatalError,
             Sight::LargestCluster,
             Sight::RunAhead,
+            Sight::Pipelines,
         ];
         let expected = Fault::ALL.iter().copied().map(Sight::Fault).chain(consequences);
         let unseen: Vec<_> = expected.filter(|sight| !sights.contains(sight)).collect();

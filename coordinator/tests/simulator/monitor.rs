@@ -174,7 +174,7 @@ impl Monitor {
                     job.slowest_write = job.slowest_write.max(took);
                 }
             }
-            Event::Pulse(_) | Event::LinkBroken(_) | Event::Deadline => {}
+            Event::Pulse(_) | Event::LinkBroken(_) | Event::Deadline | Event::Parts { .. } => {}
         }
         false
     }
@@ -191,6 +191,7 @@ impl Monitor {
             }
             Report::Returned(_) => panic!("model workers run no calls"),
             Report::Need(need) => (need.fence, need.span),
+            Report::Slices(sent) => (sent.fence, sent.span),
             Report::Ended(ended) => (ended.fence, ended.span),
             Report::Result(result) => (result.fence, result.span),
             Report::Failed(failed) => (failed.fence, failed.span),

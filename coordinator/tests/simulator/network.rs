@@ -9,7 +9,7 @@ use croton_coordinator::core::Time;
 use croton_proto::{Command, Fence, Pulse, Report, WorkerId};
 
 use crate::{
-    agenda::{Agenda, Happening, LinkId, Process, Stimulus},
+    agenda::{Agenda, Happening, LinkId, Meeting, Process, Stimulus},
     random::Random,
 };
 
@@ -58,9 +58,9 @@ pub struct Network {
     /// Those that the coordinator can send on.
     open: BTreeMap<WorkerId, LinkId>,
     /// The processes that have opened links to each other, in each generation.
-    gangs: BTreeMap<Fence, Vec<Process>>,
+    gangs: BTreeMap<(Fence, String), Vec<Process>>,
     /// By step: the key that it was made from, and the processes that have sent their partials.
-    meetings: BTreeMap<(Fence, u64), (u64, Vec<Process>)>,
+    meetings: BTreeMap<Meeting, (u64, Vec<Process>)>,
 }
 
 impl Network {
@@ -192,14 +192,15 @@ impl Network {
         }
     }
 
-    pub fn join_gang(&mut self, fence: Fence, process: Process) {
-        self.gangs.entry(fence).or_default().push(process);
+    pub fn join_gang(&mut self, gang: (Fence, String), process: Process) {
+        self.gangs.entry(gang).or_default().push(process);
     }
 
     /// Breaks the links that any peer still has to this process.
     pub fn leave_gangs(&mut self, process: Process) {
         let gangs = self.gangs.iter().filter(|(_, gang)| gang.contains(&process));
-        let peers = gangs.flat_map(|(&fence, gang)| gang.iter().map(move |&peer| (fence, peer)));
+        let peers =
+            gangs.flat_map(|(&(fence, _), gang)| gang.iter().map(move |&peer| (fence, peer)));
         for (fence, peer) in peers.collect::<Vec<_>>() {
             let arrival = self.arrival(self.cuts[process].peers.max(self.cuts[peer].peers));
             self.agenda.at(arrival, Happening::Worker(peer, Stimulus::PeerLinkBroke(fence)));
@@ -207,9 +208,9 @@ impl Network {
     }
 
     /// Sends one worker's partials. A step ends at each of the gang once all of them are there.
-    pub fn meet(&mut self, fence: Fence, step: u64, process: Process, key: u64, gang_size: usize) {
-        let (agreed, arrived) = self.meetings.entry((fence, step)).or_insert((key, Vec::new()));
-        assert_eq!(key, *agreed, "a gang's workers made step {step} from different variables");
+    pub fn meet(&mut self, meeting: Meeting, process: Process, key: u64, gang_size: usize) {
+        let (agreed, arrived) = self.meetings.entry(meeting).or_insert((key, Vec::new()));
+        assert_eq!(key, *agreed, "a gang's workers made {meeting:?} from different variables");
         arrived.push(process);
         if arrived.len() < gang_size {
             return;
@@ -221,7 +222,7 @@ impl Network {
             // A partition may also swallow a partial for good, without breaking any link.
             if !(is_cut && self.random.one_in(3)) {
                 let arrival = self.arrival(healed);
-                self.agenda.at(arrival, Happening::Worker(peer, Stimulus::Met(fence, step)));
+                self.agenda.at(arrival, Happening::Worker(peer, Stimulus::Met(meeting)));
             }
         }
     }

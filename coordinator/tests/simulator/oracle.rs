@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, ops::Range};
 use croton_coordinator::{
     state::{Best, Chunk, Position, State, Versioned},
     store::{Commit, Store},
+    stored::Stored,
 };
 use croton_graph::{Array, job::When};
 use croton_proto::{Named, Pass};
@@ -23,7 +24,7 @@ struct Model {
 }
 
 impl Model {
-    fn set(&mut self, values: Vec<(usize, Array)>) {
+    fn set(&mut self, values: Vec<(usize, Stored)>) {
         self.version += 1;
         for (variable, value) in values {
             self.variables[variable] = Versioned { version: self.version, value };
@@ -76,7 +77,7 @@ pub struct Oracle {
 impl Oracle {
     pub fn new(workload: Workload) -> Self {
         let values = initial_values(&workload.job).into_iter();
-        let variables = values.map(|value| Versioned { version: 0, value }).collect();
+        let variables = values.map(|value| Versioned { version: 0, value: value.into() }).collect();
         let mut now = Stage {
             position: None,
             models: vec![Model { step: 0, version: 0, variables }],
@@ -128,17 +129,19 @@ impl Oracle {
         let phase = &job.phases[at.phase];
         now.position = Some(at);
         let mut model = now.models[0].clone();
-        let knob = model.variables[KNOB].value.elements::<f64>()[0];
+        let knob = model.variables[KNOB].value.whole().unwrap().elements::<f64>()[0];
         for index in 0..phase.batches {
-            let weights = model.variables[WEIGHTS].value.elements();
+            let weights = model.variables[WEIGHTS].value.whole().unwrap();
+            let weights = weights.elements();
             let batch = Batch { at, index, step: model.step, weights, knob: knob.to_bits() as i64 };
             let key = batch.key(job);
             now.keys.push(key);
             if phase.is_lockstep() {
                 let stepped = |variable: usize| {
-                    let mut elements = model.variables[variable].value.elements().to_vec();
+                    let mut elements =
+                        model.variables[variable].value.whole().unwrap().elements().to_vec();
                     workload::update(&mut elements, 0, key);
-                    (variable, Array::vector(elements))
+                    (variable, Array::vector(elements).into())
                 };
                 let values = phase.updated().map(stepped).collect();
                 model.set(values);
@@ -157,7 +160,7 @@ impl Oracle {
         }
         if phase.after.is_some() {
             let knob = workload::knob_after(knob, total, model.step);
-            now.models[0].set(vec![(KNOB, Array::scalar(knob))]);
+            now.models[0].set(vec![(KNOB, Array::scalar(knob).into())]);
         }
         self.passes.push(Pass {
             phase: phase.name.clone(),

@@ -21,7 +21,7 @@ use crate::{oracle::Oracle, world::World};
 /// A state with every part filled, and small enough for each of its bytes to be tried.
 fn is_rich(state: &State) -> bool {
     let parts = [state.forest.subtrees().len(), state.written.len(), state.passes as usize];
-    let is_small = state.variables.iter().all(|variable| variable.value.count() < 10);
+    let is_small = state.variables.iter().all(|variable| variable.value.size() < 80);
     parts.into_iter().all(|count| count >= 2) && state.best.is_some() && is_small
 }
 
@@ -293,7 +293,7 @@ fn a_commit_that_does_not_follow_the_last_is_refused() {
         let stray = Commit {
             job: folder.job.workload.id.clone(),
             id: CommitId { number, ..last },
-            state: State::initial(&folder.job.workload.job).unwrap(),
+            state: State::initial(&folder.job.workload.job, None).unwrap(),
             rows: Vec::new(),
             passes: Vec::new(),
         };

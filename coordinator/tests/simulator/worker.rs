@@ -92,7 +92,7 @@ impl Worker {
             }
             Stimulus::Beat(link) => self.beat(network, link),
             Stimulus::Computed => self.engine.computed(network),
-            Stimulus::Met(fence, step) => self.engine.met(network, fence, step),
+            Stimulus::Met(meeting) => self.engine.met(network, meeting),
             Stimulus::PeerLinkBroke(fence) => self.engine.interrupt(fence),
             Stimulus::Terminate => match self.link {
                 Some(link) => {
@@ -118,6 +118,7 @@ impl Worker {
                 address,
                 device: "model".into(),
                 gpu: None,
+                memory: u64::MAX,
                 ops: Vec::new(),
             }),
         );

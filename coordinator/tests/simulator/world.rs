@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, rc::Rc, time::Duration};
 
 use croton_coordinator::core::{Effect, Ending, Event, Settings, Time};
 use croton_graph::ErrorKind;
-use croton_proto::{Notice, Submission};
+use croton_proto::{Command, Notice, Submission};
 
 use crate::{
     agenda::{Happening, Process},
@@ -34,6 +34,7 @@ pub enum Sight {
     FatalError,
     LargestCluster,
     RunAhead,
+    Pipelines,
 }
 
 pub struct Coordinator {
@@ -216,7 +217,9 @@ impl World {
         let workload = &self.job().workload;
         let (commits, state) = self.disk.load(workload);
         let (id, job) = (workload.id.clone(), workload.job.clone());
-        let submission = Submission { id, job, workers: self.first_workers };
+        // Like a user who resumes a job with other options, it may ask for other stages each time.
+        let stages = self.network.random.pick(&[None, None, Some(1), Some(2), Some(3)]);
+        let submission = Submission { id, job, workers: self.first_workers, stages };
         self.deliver(Event::Start { submission, state: Box::new(state), commits });
     }
 
@@ -237,7 +240,13 @@ impl World {
         }
         for effect in effects {
             match effect {
-                Effect::Send(worker, command) => self.network.command(worker, command),
+                Effect::Send(worker, command) => {
+                    if matches!(&command, Command::Run(span) if span.seat().stage > 0 && span.seat().pipeline > 0)
+                    {
+                        self.sights.insert(Sight::Pipelines);
+                    }
+                    self.network.command(worker, command);
+                }
                 Effect::Disconnect(worker) => self.network.disconnect(worker),
                 Effect::Commit(commit) => {
                     self.disk.unsynced = Some(commit);

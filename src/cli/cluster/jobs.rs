@@ -54,8 +54,7 @@ pub struct Fetch {
 }
 
 fn claim(out: &std::path::Path, id: &str, job: &Arc<Job>) -> Result<OutFolder, Failure> {
-    OutFolder::claim(out, &Submission { id: id.into(), job: job.clone(), workers: 1 }, false)
-        .map_err(Failure::Refused)
+    OutFolder::claim(out, &Submission::new(id.into(), job.clone()), false).map_err(Failure::Refused)
 }
 
 pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
@@ -76,7 +75,7 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
     let out = out.transpose()?;
     let announce = |file: &std::path::Path| say(format_args!("uploading {}", file.display()));
     let account = Account::Job(block_on(async {
-        contact.enqueue(&id, &name, &job, announce).await.map_err(failure)
+        contact.enqueue(&id, &name, &job, args.job.stages, announce).await.map_err(failure)
     })?);
     match out {
         Some(out) => {

@@ -121,8 +121,8 @@ impl JobLoader {
     /// Reads and checks the job.
     pub fn load(self) -> Result<Job> {
         let Self { path, data_dir, overrides, registry } = self;
-        let (compiled, _) =
-            JobOptions { job: path, data_dir, overrides }.compile(registry.inner())?;
+        let (compiled, _) = JobOptions { job: path, data_dir, overrides, stages: None }
+            .compile(registry.inner())?;
         Ok(Job { compiled: Arc::new(compiled), bindings: Bindings::default() })
     }
 }

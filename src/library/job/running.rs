@@ -62,12 +62,20 @@ impl RunningJob {
         let config = job.bindings.device.config().clone();
         let Settings { heartbeat_timeout, commit_interval } = Settings::default();
         let (devices, threads, linker) = (vec![config.device], config.threads, config.linker);
-        let at_home =
-            Layout { workers: 1, devices, threads, linker, heartbeat_timeout, commit_interval };
+        let at_home = Layout {
+            workers: 1,
+            stages: None,
+            memory: None,
+            devices,
+            threads,
+            linker,
+            heartbeat_timeout,
+            commit_interval,
+        };
         let Compiled { job: own, identity: id, .. } = &*job.compiled;
         let submission = match cluster.as_ref().map(|cluster| cluster.layout.as_ref()) {
             // A standing cluster's machines are not this one.
-            Some(None) => Submission { id: id.clone(), job: Arc::new(own.clone()), workers: 1 },
+            Some(None) => Submission::new(id.clone(), Arc::new(own.clone())),
             layout => prepare(&job.compiled, layout.flatten().unwrap_or(&at_home))?,
         };
         let (runtime, watch, claim) =
@@ -76,12 +84,12 @@ impl RunningJob {
         if let Some(contact) =
             cluster.iter().find(|own| own.layout.is_none()).map(|own| own.contact.clone())
         {
-            let Submission { id, job, .. } = submission.clone();
+            let Submission { id, job, stages, .. } = submission.clone();
             followed = Followed::Listed(id.clone(), job.clone());
             // Once this returns, the job outlives the program.
             let (answer, answered) = sync_channel(1);
             runtime.spawn(async move {
-                answer.send(contact.enqueue(&id, "program", &job, |_| ()).await)
+                answer.send(contact.enqueue(&id, "program", &job, stages, |_| ()).await)
             });
             wait(&answered)?;
         }
@@ -179,6 +187,7 @@ async fn run_at_home(
         registry: registry.clone(),
         name: "this process".into(),
         device,
+        memory: None,
         on_joining: || (),
     };
     let setup = Setup {

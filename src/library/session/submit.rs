@@ -74,6 +74,7 @@ impl Contact {
         id: &str,
         name: &str,
         job: &Arc<Job>,
+        stages: Option<usize>,
         announce: impl Fn(&Path),
     ) -> Result<Listing> {
         let mut uploads = BTreeMap::<PathBuf, String>::new();
@@ -84,6 +85,7 @@ impl Contact {
                 name: name.into(),
                 job: job.clone(),
                 uploads: uploads.clone(),
+                stages,
             };
             let missing = match self.order(order).await? {
                 Account::Job(listing) => return Ok(listing),

@@ -1,0 +1,169 @@
+//! `croton check`.
+
+mod dot;
+
+use std::sync::Arc;
+
+use croton_coordinator::{core::Settings, sizing::StageNeeds};
+use croton_graph::{
+    Len, Result, TensorType,
+    job::{Compiled, Job},
+    registry::Registry,
+};
+use serde_json::{Map, Value, json};
+
+use super::{
+    Ended, Failure,
+    options::{JobOptions, LayoutOptions},
+    print, report,
+};
+use crate::footprint::{Footprint, show_bytes};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    job: JobOptions,
+    #[command(flatten)]
+    layout: LayoutOptions,
+    /// Print the graph for Graphviz instead, coloured by stage
+    #[arg(long, conflicts_with = "json")]
+    dot: bool,
+}
+
+pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
+    let layout = args.layout.with(Settings::default(), args.job.stages);
+    let (mut compiled, _) = args.job.compile(registry).map_err(Failure::Refused)?;
+    if !layout.devices[0].is_cpu() {
+        // A job can be checked on a machine that lacks its GPU.
+        compiled.job.move_to_gpu(String::new());
+    }
+    let job = Arc::new(compiled.job.clone());
+    let mut footprint = Footprint::of(&job, &layout, layout.memory).map_err(Failure::Refused)?;
+    if args.dot {
+        print(dot::draw(&job, &mut footprint).map_err(Failure::Refused)?);
+        return Ok(());
+    }
+    if as_json {
+        footprint.check_fits().map_err(Failure::Refused)?;
+        return report(to_json(&compiled, &mut footprint).map_err(Failure::Refused)?);
+    }
+    print_table("values", compiled.values.iter().map(|(name, ty)| (name, ty)));
+    let model = job.variables.iter().filter(|variable| !variable.is_optimizer_state);
+    print_table("variables", model.map(|variable| (&variable.name, variable.ty())));
+    for (index, phase) in job.phases.iter().enumerate() {
+        print(format_args!("phase {}", phase.name));
+        let lines = describe_phase(&job, index, &mut footprint, layout.workers);
+        lines.map_err(Failure::Refused)?.iter().for_each(|line| print(format_args!("  {line}")));
+    }
+    print(format_args!(
+        "memory: about {} a worker, {} at the coordinator, {} in all",
+        show_bytes(footprint.arrangement.worker_bytes()),
+        show_bytes(footprint.coordinator_bytes),
+        show_bytes(footprint.total_bytes)
+    ));
+    footprint.check_fits().map_err(Failure::Refused)
+}
+
+fn print_table<'a>(title: &str, rows: impl Iterator<Item = (&'a String, &'a TensorType)> + Clone) {
+    if let Some(width) = rows.clone().map(|(name, _)| name.chars().count()).max() {
+        print(title);
+        rows.for_each(|(name, ty)| print(format_args!("  {name:width$}  {ty}")));
+    }
+}
+
+/// Those that are the model's own.
+fn names_in<'a>(job: &'a Job, stage: &StageNeeds) -> Vec<&'a str> {
+    let held = stage.variables.iter().map(|own| &job.variables[own.0]);
+    held.filter(|own| !own.is_optimizer_state).map(|own| own.name.as_str()).collect()
+}
+
+fn describe_phase(
+    job: &Job,
+    index: usize,
+    footprint: &mut Footprint,
+    workers: usize,
+) -> Result<Vec<String>> {
+    let (phase, arrangement) = (&job.phases[index], footprint.arrangement.clone());
+    let (dataset, needs) = (&job.datasets[phase.dataset], &arrangement.phases[index]);
+    let mut lines = vec![format!(
+        "data       {}: {} rows, {} batches of {}",
+        dataset.name, dataset.rows, phase.batches, phase.batch
+    )];
+    let (stages, shards) = (needs.stages.len(), phase.filled_shards());
+    if phase.is_lockstep() {
+        let (plan, gang) = (footprint.plan(index)?.0, needs.pipelines * stages);
+        let (shard_rows, (combines, gathers)) = (plan.shard_rows(), plan.exchanges());
+        let remedy = match workers - gang >= stages && needs.pipelines == shards {
+            true => "; raise `shards` or `batch` to use the others",
+            false => "",
+        };
+        lines.extend([
+            format!("shards     {shards} of {shard_rows} rows, with {combines} combines and {gathers} gathers"),
+            format!("placement  {gang} of {workers} workers share each batch{remedy}"),
+        ]);
+    } else {
+        let taker = if stages == 1 { "worker" } else { "pipeline" };
+        lines.push(format!("placement  whole batches, to whichever {taker} is free"));
+    }
+    for (number, stage) in needs.stages.iter().enumerate().filter(|_| stages > 1) {
+        let held = match &names_in(job, stage)[..] {
+            [] => "no variable".into(),
+            all @ [first, _, _, _, .., last] => {
+                format!("{first} … {last} ({} variables)", all.len())
+            }
+            few => few.join(", "),
+        };
+        let [memory, sent] = [arrangement.stage_bytes[number], stage.bytes_sent].map(show_bytes);
+        lines.push(format!(
+            "stage {:<4} {held}: about {memory} a worker, which sends {sent} a step",
+            number + 1
+        ));
+    }
+    if phase.is_lockstep() || stages > 1 {
+        lines.push(format!("moves      {} a step", show_bytes(footprint.bytes_per_step(index)?)));
+    }
+    if !needs.portable_ops.is_empty() {
+        lines.push(format!("slow ops   {} (no fast kernel)", needs.portable_ops.join(", ")));
+    }
+    Ok(lines)
+}
+
+fn phase_json(job: &Job, index: usize, footprint: &mut Footprint) -> Result<(String, Value)> {
+    let (phase, arrangement) = (&job.phases[index], footprint.arrangement.clone());
+    let needs = &arrangement.phases[index];
+    let stage = |(stage, bytes): (&StageNeeds, &u64)| json!({"variables": names_in(job, stage), "worker_bytes": bytes, "bytes_sent": stage.bytes_sent});
+    let facts = json!({
+        "rows": job.datasets[phase.dataset].rows,
+        "batch": phase.batch,
+        "batches": phase.batches,
+        "shards": phase.filled_shards(),
+        "workers_per_batch": needs.pipelines * needs.stages.len(),
+        "stages": Vec::from_iter(needs.stages.iter().zip(&arrangement.stage_bytes).map(stage)),
+        "bytes_per_step": footprint.bytes_per_step(index)?,
+        "portable_ops": needs.portable_ops,
+    });
+    Ok((phase.name.clone(), facts))
+}
+
+fn to_json(Compiled { job, values, .. }: &Compiled, footprint: &mut Footprint) -> Result<Value> {
+    let length = |len: &Len| len.as_constant().map_or_else(|| len.to_string().into(), Value::from);
+    let typed = |name: &String, ty: &TensorType| {
+        (
+            name.clone(),
+            json!({"dtype": ty.dtype.name(), "shape": ty.shape.iter().map(length).collect::<Vec<_>>()}),
+        )
+    };
+    let phases = (0..job.phases.len()).map(|index| phase_json(job, index, footprint));
+    let phases = phases.collect::<Result<Map<_, _>>>()?;
+    let model = job.variables.iter().filter(|variable| !variable.is_optimizer_state);
+    Ok(json!({
+        "status": "valid",
+        "values": values.iter().map(|(name, ty)| typed(name, ty)).collect::<Map<_, _>>(),
+        "variables": model.map(|variable| typed(&variable.name, variable.ty())).collect::<Map<_, _>>(),
+        "phases": phases,
+        "stages": footprint.arrangement.grid.stages,
+        "worker_bytes": footprint.arrangement.worker_bytes(),
+        "coordinator_bytes": footprint.coordinator_bytes,
+        "total_bytes": footprint.total_bytes,
+    }))
+}
