@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 pub use croton_coordinator::sizing::show_bytes;
-use croton_coordinator::sizing::{Arrangement, Grid, Sizer};
+use croton_coordinator::sizing::{Arrangement, BYTES_IN_TRANSIT, Grid, Sizer};
 use croton_graph::{
     Result, ensure, error,
     job::Job,
@@ -16,8 +16,6 @@ use crate::launch::Layout;
 
 /// The coordinator holds the variables, the next span's as they arrive, and those being written.
 const COPIES_AT_THE_COORDINATOR: u64 = 3;
-/// Of a large model it holds only what is on its way to the disk.
-const IN_TRANSIT_AT_THE_COORDINATOR: u64 = 100_000_000;
 
 pub struct Footprint {
     pub arrangement: Arc<Arrangement>,
@@ -51,7 +49,7 @@ impl Footprint {
                 None => return Err(error!(Limit, "{}", sizer.shortfall(&budgets, stages)?.0)),
             },
         };
-        let coordinator_bytes = coordinator_bytes(job)?;
+        let coordinator_bytes = coordinator_bytes(job, workers)?;
         let mut footprint = Self {
             total_bytes: coordinator_bytes.saturating_add(all_workers(job, &arrangement, workers)),
             on_gpus: !layout.devices[0].is_cpu(),
@@ -145,13 +143,13 @@ fn all_workers(job: &Job, arrangement: &Arrangement, workers: usize) -> u64 {
     each.fold(0, |total, &bytes| total.saturating_add(bytes))
 }
 
-fn coordinator_bytes(job: &Job) -> Result<u64> {
+fn coordinator_bytes(job: &Job, workers: usize) -> Result<u64> {
     let graphs = (job.variables.iter().map(|variable| &variable.initializer))
         .chain(job.phases.iter().filter_map(|phase| Some(&phase.after.as_ref()?.graph)))
         .chain(job.stop.iter().chain(job.keep.iter().map(|keep| &keep.score)));
     let working = graphs.map(reference::peak_bytes).collect::<Result<Vec<_>>>()?.into_iter().max();
     let held = match job.is_large() {
-        true => IN_TRANSIT_AT_THE_COORDINATOR,
+        true => BYTES_IN_TRANSIT * workers as u64,
         false => job.variable_bytes() as u64 * COPIES_AT_THE_COORDINATOR,
     };
     Ok(held.saturating_add(working.unwrap_or(0)))

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use croton_device::{DeviceKind, InPlace, Linker};
 use croton_graph::{
     Result, error,
-    job::{Job, Phase},
+    job::{Job, Phase, Role},
     limits::MAX_STAGES,
     ops::Input,
     plan::{Aim, Plan, Seat, Share, balance},
@@ -15,8 +15,8 @@ use croton_proto::Slices;
 
 /// A worker's code, links and kernels' workspaces.
 const PROCESS_BYTES: u64 = 24_000_000;
-/// Of a large model, this many messages are on their way to or from a worker at once.
-const MESSAGES_IN_TRANSIT: u64 = 4;
+/// Of a large model, each end of a link holds this much at most: messages, frames and windows.
+pub const BYTES_IN_TRANSIT: u64 = 8 * Slices::MOST_BYTES as u64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Grid {
@@ -189,7 +189,7 @@ impl Sizer {
             let mut for_the_coordinator = 0;
             for (role, &output) in share.roles.iter().zip(graph.outputs()) {
                 for_the_coordinator += match *role {
-                    croton_graph::job::Role::Update(variable) => {
+                    Role::Update(variable) => {
                         let ty = self.job.variables[variable].ty();
                         seat.slice_of(ty.count().fixed()?).len() * ty.dtype.size()
                     }
@@ -197,7 +197,7 @@ impl Sizer {
                 } as u64;
             }
             if self.job.is_large() {
-                for_the_coordinator = MESSAGES_IN_TRANSIT * Slices::MOST_BYTES as u64;
+                for_the_coordinator = BYTES_IN_TRANSIT;
             }
             let (sent, received) = share.traffic()?;
             sizes.extend([PROCESS_BYTES, for_the_coordinator, sent as u64, received as u64]);

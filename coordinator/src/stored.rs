@@ -62,7 +62,12 @@ impl Stored {
             end += piece.size();
             pieces.push(piece);
         }
-        ensure!(fits && end == self.size(), Shape, "the results do not make up a {}", self.ty());
+        ensure!(
+            fits && end == self.size(),
+            Shape,
+            "the results do not make up a whole {}",
+            self.ty()
+        );
         Ok(Self::new(self.dtype, self.shape.clone(), pieces))
     }
 

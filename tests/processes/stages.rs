@@ -131,7 +131,7 @@ fn a_weight_that_two_stages_use_gets_both_gradients() {
     let case = Case::over(
         Array::new([1, 2], vec![1.1, -0.7]),
         "graph = \"\"\"\nw = shared(load(\"w.npy\"))\nloss = sum(x @ w @ w)\ng = grad(loss, w)\n\"\"\"",
-        "batch = 1\nupdate = { w = \"w - g\" }\naccumulate = { loss = \"sum(loss)\", g = \"sum(g[None], axis=0)\" }",
+        "batch = 1\nupdate = { w = \"w - g\" }\naccumulate = { loss = \"sum(loss)\", g = \"sum(g)\" }",
     )
     .with("w.npy", &Array::new([2, 2], vec![0.4, -0.2, 0.7, 0.3]));
     let stages = &checked(&case, "--stages 2")["phases"]["d"]["stages"];
@@ -149,7 +149,7 @@ fn clipping_takes_the_norm_over_all_stages() {
         Array::new([1, 1], vec![1.0f32]),
         "graph = \"\"\"\na = shared(ones([1, 1]) * 4)\nb = shared(ones([1, 1]) * 3)\nloss = sum(x @ a @ b)\n\"\"\"",
         "batch = 1\nminimize = \"loss\"\noptimizer = { kind = \"sgd\", lr = 1, clip_norm = 1 }\n\
-         [[phase]]\ndata = \"d\"\nname = \"then\"\naccumulate = { steps = \"max(concat([4 - a, 3 - b])[None] * x, axis=0)\" }",
+         [[phase]]\ndata = \"d\"\nname = \"then\"\naccumulate = { steps = \"sum(concat([4 - a, 3 - b]))\" }",
     );
     let stages = &checked(&case, "--stages 2")["phases"]["d"]["stages"];
     assert_eq!([&stages[0]["variables"], &stages[1]["variables"]], [&json!(["a"]), &json!(["b"])]);

@@ -205,6 +205,16 @@ impl Driver {
         });
     }
 
+    /// A newcomer hears the last that was said since the job's last step, which tells why it is waiting.
+    fn add_follower(&mut self, id: String, client: ClientId, step: u64) {
+        let known = self.jobs.entry(id).or_default();
+        known.followers.insert(client);
+        let last = known.remarks.last().filter(|remark| remark.step == step);
+        if let Some((remark, link)) = last.zip(self.clients.get(&client)) {
+            _ = link.post(Notice::Message(remark.text.clone()));
+        }
+    }
+
     fn follow(&mut self, client: ClientId, id: String) {
         let own = id.clone();
         self.after(
@@ -218,7 +228,7 @@ impl Driver {
                 driver.answer(client, Ok(Account::Following(listing.clone(), job.clone())));
                 let failure = match listing.standing {
                     Standing::Queued | Standing::Running => {
-                        driver.jobs.entry(id).or_default().followers.insert(client);
+                        driver.add_follower(id, client, listing.step);
                         return;
                     }
                     Standing::Done => {

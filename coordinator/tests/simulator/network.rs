@@ -141,7 +141,9 @@ impl Network {
     pub fn report(&mut self, link: LinkId, report: Report) {
         let mut arrival = self.next_report_time(link);
         let is_about_a_span = !matches!(report, Report::Hello(_) | Report::Drain);
-        if is_about_a_span && self.now() < self.weather.overtaking && self.random.one_in(3) {
+        // The core does rely on a link to bring a span's slices before its result.
+        let may_be_late = is_about_a_span && !matches!(report, Report::Slices(_));
+        if may_be_late && self.now() < self.weather.overtaking && self.random.one_in(3) {
             arrival += self.random.millis(20, 2500);
         }
         if self.now() < self.weather.echoes && self.random.one_in(2) {

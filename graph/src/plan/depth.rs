@@ -1,8 +1,10 @@
 //! How deep in the model each node lies, so that a cut between two depths keeps an op together with
 //! its gradient, its variables and their optimizer.
 //!
-//! The forward pass counts the depths. A gradient's node lies with the deepest op that reads what it
-//! reads, short of where its incoming gradient lies. All else lies with what it serves.
+//! The forward pass counts the depths. A gradient's node lies with its op, or with the deepest one that
+//! reads what it reads, short of where its incoming gradient lies. All else lies with what it serves.
+
+use std::collections::HashMap;
 
 use crate::{
     Graph, Node, Value,
@@ -76,6 +78,8 @@ struct Walk<'a> {
     is_heavy: Vec<bool>,
     /// The depths at which the forward pass makes or reads each node, in order.
     present_at: Vec<Vec<usize>>,
+    /// The depths of each op that the user wrote, by name and place, in order. A loop gives it many.
+    written_at: HashMap<(&'a str, &'a str), Vec<usize>>,
 }
 
 impl<'a> Walk<'a> {
@@ -89,6 +93,7 @@ impl<'a> Walk<'a> {
             depths: vec![0; nodes.len()],
             is_heavy: Vec::new(),
             present_at: vec![Vec::new(); nodes.len()],
+            written_at: HashMap::new(),
         };
         for (index, node) in nodes.iter().enumerate() {
             let source = if is_view(node) { walk.sources[node.inputs[0].node] } else { index };
@@ -110,6 +115,10 @@ impl<'a> Walk<'a> {
     fn working_nodes(&self) -> impl DoubleEndedIterator<Item = usize> + use<'a> {
         let nodes = self.nodes;
         (0..nodes.len()).filter(|&node| !is_view(&nodes[node]))
+    }
+
+    fn written_as(&self, node: usize) -> Option<(&'a str, &'a str)> {
+        self.nodes[node].origin.as_ref().map(|origin| (&*origin.op, &*origin.place))
     }
 
     fn flow_of(&self, index: usize) -> Flow {
@@ -149,9 +158,15 @@ impl<'a> Walk<'a> {
                 self.is_heavy.len() - 1
             });
             self.depths[node] = depth;
+            if let Some(written) = self.written_as(node) {
+                self.written_at.entry(written).or_default().push(depth);
+            }
             inputs.into_iter().chain([node]).for_each(|own| self.present_at[own].push(depth));
         }
-        self.present_at.iter_mut().for_each(|depths| depths.sort_unstable());
+        self.present_at
+            .iter_mut()
+            .chain(self.written_at.values_mut())
+            .for_each(|depths| depths.sort_unstable());
         if self.is_heavy.is_empty() {
             self.is_heavy.push(false);
         }
@@ -168,11 +183,14 @@ impl<'a> Walk<'a> {
             let gradients = inputs().filter(|&input| self.flows[input] == Flow::Backward);
             let limit = gradients.map(|input| self.depths[input]).min();
             let limit = limit.unwrap_or(self.is_heavy.len() - 1);
-            let last_present = |input: usize| {
-                let depths = &self.present_at[input];
+            let last = |depths: &Vec<usize>| {
                 depths[..depths.partition_point(|&depth| depth <= limit)].last().copied()
             };
-            self.depths[node] = inputs().filter_map(last_present).min().unwrap_or(limit);
+            let is_gradient = self.nodes[node].origin.as_ref().is_some_and(|own| own.is_gradient);
+            let its_op = self.written_as(node).filter(|_| is_gradient);
+            let its_op = its_op.and_then(|written| self.written_at.get(&written));
+            let anchors = inputs().map(|input| &self.present_at[input]).chain(its_op);
+            self.depths[node] = anchors.filter_map(last).min().unwrap_or(limit);
         }
     }
 

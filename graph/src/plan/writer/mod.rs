@@ -81,9 +81,11 @@ impl<'a> Writer<'a> {
 
     /// Writes on the stage that makes a value. So both ends of an exchange of it are on one stage.
     fn at_home<T>(&mut self, value: Value, write: impl FnOnce(&mut Self) -> T) -> T {
-        let reader = std::mem::replace(&mut self.stage, self.plan.stage_of(value.node));
+        let home = (self.plan.stage_of(value.node), self.bound.nodes()[value.node].origin.clone());
+        let reader = (self.stage, self.origin.take());
+        (self.stage, self.origin) = home;
         let written = write(self);
-        self.stage = reader;
+        (self.stage, self.origin) = reader;
         written
     }
 
@@ -316,6 +318,13 @@ impl<'a> Writer<'a> {
     fn whole(&mut self, value: Value) -> Result<Value> {
         if let Some(whole) = self.forms(value).whole {
             return Ok(whole);
+        }
+        if let (Some(Pieces::Partial(op)), Some(cut)) =
+            (pieces_of(&self.plan.cuts, value), &self.plan.cuts[value.node])
+            && self.is_alone()
+        {
+            self.at_home(value, |own| own.finish_partial(value, cut, op))?;
+            return self.forms(value).whole.ok_or_else(|| error!(Value, "{value} has no shards"));
         }
         let whole = self.at_home(value, |own| match pieces_of(&own.plan.cuts, value) {
             Some(Pieces::Along(axis)) => own.gather_rows(value, axis),

@@ -47,14 +47,10 @@ impl Writer<'_> {
                     self.send(rows, value, own.clone(), audience)?;
                 }
                 Pieces::Along(_) => {}
-                Pieces::Partial(combine) => {
-                    if self.waits_for_all_rows(value, cut)? {
-                        for shards in self.subtrees_of(self.seat.pipeline) {
-                            self.write_partial(value, cut, combine, shards)?;
-                        }
-                    }
-                    self.send_partials(value)?;
-                }
+                // Made just before the optimizer takes it, it can share its memory with the others.
+                Pieces::Partial(_)
+                    if self.is_alone() && self.seat.stages > 1 && audience.is_empty() => {}
+                Pieces::Partial(combine) => self.finish_partial(value, cut, combine)?,
             }
             if self.plan.scatters(value)
                 && !self.is_alone()
@@ -64,6 +60,20 @@ impl Writer<'_> {
             }
         }
         Ok(())
+    }
+
+    pub(super) fn finish_partial(
+        &mut self,
+        value: Value,
+        cut: &Cut,
+        combine: ReduceOp,
+    ) -> Result<()> {
+        if self.waits_for_all_rows(value, cut)? {
+            for shards in self.subtrees_of(self.seat.pipeline) {
+                self.write_partial(value, cut, combine, shards)?;
+            }
+        }
+        self.send_partials(value)
     }
 
     /// Whether a partial is made at once from all the pipeline's rows. A wide layer's gradient is:
