@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use croton_graph::{Result, error};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use crate::{
     ClusterFile, Command, Link, Nothing, Notice, Pulse, Report, Request,
@@ -16,6 +16,8 @@ use crate::{
 pub enum Route {
     /// A cluster file. It is read each time, since a restarted coordinator has another port.
     File(PathBuf),
+    /// A cluster file that is on no disk here.
+    Told(watch::Receiver<ClusterFile>),
     Within(mpsc::Sender<Arrival>),
 }
 
@@ -24,6 +26,7 @@ impl Route {
     pub fn cluster_file(&self) -> Result<Option<ClusterFile>> {
         match self {
             Self::File(path) => ClusterFile::read(path).map(Some),
+            Self::Told(latest) => Ok(Some(latest.borrow().clone())),
             Self::Within(_) => Ok(None),
         }
     }
@@ -33,17 +36,16 @@ impl Route {
         method: &'static str,
         arrival: fn(Link<In, Out>) -> Arrival,
     ) -> Result<Link<Out, In>> {
-        match self {
-            Self::File(path) => {
-                let ClusterFile { address, credentials } = ClusterFile::read(path)?;
-                grpc::dial(&address, &credentials, method).await
-            }
+        let cluster = match self {
+            Self::File(path) => ClusterFile::read(path)?,
+            Self::Told(latest) => latest.borrow().clone(),
             Self::Within(arrivals) => {
                 let (near, far) = Link::pair();
                 let sent = arrivals.send(arrival(far)).await;
-                sent.map(|()| near).map_err(|_| error!(Value, "the coordinator has ended"))
+                return sent.map(|()| near).map_err(|_| error!(Value, "the coordinator has ended"));
             }
-        }
+        };
+        grpc::dial(&cluster.address, &cluster.credentials, method).await
     }
 
     pub async fn as_worker(&self) -> Result<Link<Report, Command>> {

@@ -6,6 +6,7 @@ mod devices;
 mod display;
 mod inputs;
 mod inspect;
+mod launch;
 pub mod options;
 mod processes;
 mod run;
@@ -27,7 +28,7 @@ use serde_json::json;
 use tokio::runtime::Builder;
 use tracing::level_filters::LevelFilter;
 
-const FAILED: u8 = 1;
+pub const FAILED: u8 = 1;
 pub const REFUSED: u8 = 2;
 const INTERRUPTED: u8 = 130;
 /// What a supervised coordinator prints once it listens, and a worker each time it joins one.
@@ -65,6 +66,9 @@ enum Command {
     Stats(stats::Args),
     /// List the devices here, and say why one is unusable
     Devices,
+    /// Run a job on other machines, through Slurm, Kubernetes or SSH
+    #[command(subcommand)]
+    Launch(launch::Command),
     /// Start a standing coordinator
     Coordinator(processes::CoordinatorArgs),
     /// Start a worker that joins a coordinator
@@ -153,7 +157,7 @@ pub fn run_with(registry: &Arc<Registry>, arguments: &[OsString]) -> u8 {
         }
     };
     start_logging(supervised);
-    if supervised {
+    if supervised && !matches!(&command, Command::Worker(args) if args.has_a_lease()) {
         processes::exit_with_the_parent();
     }
     let ended = match command {
@@ -163,6 +167,7 @@ pub fn run_with(registry: &Arc<Registry>, arguments: &[OsString]) -> u8 {
         Command::Inspect(args) => inspect::run(&args, json),
         Command::Stats(args) => stats::run(&args, json),
         Command::Devices => devices::run(json),
+        Command::Launch(command) => launch::run(&command, registry, json),
         // Links get a thread of their own, and so stay alive while the core computes an `after`.
         Command::Coordinator(args) => block_on_with(
             Builder::new_multi_thread().worker_threads(1),

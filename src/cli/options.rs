@@ -13,7 +13,7 @@ use std::{
 use clap::Args;
 use croton_coordinator::core::Settings;
 use croton_data::Reader;
-use croton_device::{DeviceId, Linker, count_devices, describe_device};
+use croton_device::{DeviceId, DeviceKind, Linker, count_devices, describe_device};
 use croton_graph::{
     Error, Result, ensure, error,
     job::{self, Compiled, JobFile},
@@ -28,7 +28,7 @@ use crate::{footprint::Footprint, launch::Layout, results, saved_job};
 /// Of workers on one machine, and of threads in one worker.
 const MOST: usize = 1024;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct JobOptions {
     /// The job file, or a job that a program saved
     pub job: PathBuf,
@@ -41,6 +41,15 @@ pub struct JobOptions {
 }
 
 impl JobOptions {
+    pub fn name(&self) -> String {
+        self.job.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub fn data_folder(&self) -> &Path {
+        let beside = self.job.parent().filter(|folder| !folder.as_os_str().is_empty());
+        self.data_dir.as_deref().or(beside).unwrap_or(Path::new("."))
+    }
+
     pub fn compile(&self, registry: &Registry) -> Result<(Compiled, Inputs)> {
         let name = self.job.display().to_string();
         let mut bytes = Vec::new();
@@ -58,12 +67,7 @@ impl JobOptions {
         let text = String::from_utf8(bytes).map_err(|cause| {
             error!(Data, "{name} is not UTF-8 text ({cause}); save it as UTF-8")
         })?;
-        let beside = self
-            .job
-            .parent()
-            .filter(|folder| !folder.as_os_str().is_empty())
-            .unwrap_or(Path::new("."));
-        let inputs = Inputs::new(&self.job, self.data_dir.as_deref().unwrap_or(beside));
+        let inputs = Inputs::new(&self.job, self.data_folder());
         let compiled = job::compile(
             &JobFile { name: &name, text: &text, overrides: &self.overrides },
             registry,
@@ -88,21 +92,31 @@ impl JobOptions {
     }
 }
 
+/// On a GPU a job's bits are not the CPU's, so it is another job.
+pub fn job_id(Compiled { identity, .. }: &Compiled, device: DeviceKind) -> String {
+    match device {
+        DeviceKind::Cpu => identity.clone(),
+        _ => blake3::hash(format!("{identity} on {}", device.name()).as_bytes()).to_string(),
+    }
+}
+
 /// Refuses all that can be known to fail before any process starts.
 pub fn prepare(compiled: &Compiled, layout: &Layout) -> Result<Submission> {
     croton_device::validate_environment()?;
-    let (mut id, mut job) = (compiled.identity.clone(), compiled.job.clone());
     let device = layout.devices[0];
+    let (id, mut job) = (job_id(compiled, device.kind), compiled.job.clone());
     let mut gpu_bytes = None;
-    if !device.is_cpu() {
+    if let Some(gpu) = layout.fleet.as_ref().and_then(|fleet| fleet.gpu()) {
+        job.move_to_gpu(gpu.into());
+    } else if !device.is_cpu() {
         let gpu = describe_device(device)?;
         gpu_bytes = Some(gpu.memory_bytes / layout.workers.div_ceil(layout.devices.len()) as u64);
         job.move_to_gpu(gpu.detail);
-        // Its bits are not the CPU's, so it is another job.
-        id =
-            blake3::hash(format!("{id} on {}", device.kind.name()).as_bytes()).to_hex().to_string();
     }
-    Footprint::of(&job, layout)?.check_fits(gpu_bytes)?;
+    let footprint = Footprint::of(&job, layout)?;
+    if layout.fleet.is_none() {
+        footprint.check_fits(gpu_bytes)?;
+    }
     // Decoding here finds a damaged file early, and spares each worker the work.
     let used = compiled.job.phases.iter().map(|phase| &compiled.job.datasets[phase.dataset]);
     used.flat_map(|dataset| dataset.columns.values())
@@ -110,7 +124,7 @@ pub fn prepare(compiled: &Compiled, layout: &Layout) -> Result<Submission> {
     Ok(Submission { id, job: Arc::new(job), workers: layout.workers })
 }
 
-fn count(text: &str) -> Result<usize, String> {
+pub fn count(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
         .filter(|count| (1..=MOST).contains(count))
@@ -130,8 +144,8 @@ pub fn cores() -> usize {
 
 #[derive(Clone, Copy)]
 pub struct DeviceChoice {
-    first: DeviceId,
-    is_numbered: bool,
+    pub first: DeviceId,
+    pub is_numbered: bool,
 }
 
 impl FromStr for DeviceChoice {
@@ -155,14 +169,14 @@ impl DeviceChoice {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct DeviceOptions {
     /// Threads in each worker [default: the cores, shared out]
     #[arg(long, value_name = "N", value_parser = count)]
-    threads: Option<usize>,
+    pub threads: Option<usize>,
     /// cpu, cuda or opencl. Workers take a GPU each in turn, unless one is named, as in cuda:1
     #[arg(long, default_value = "cpu")]
-    device: DeviceChoice,
+    pub device: DeviceChoice,
     /// auto, fast, reference (op by op), or check (both, compared)
     #[arg(long, default_value = "auto")]
     linker: Linker,
@@ -188,11 +202,23 @@ pub struct LayoutOptions {
 }
 
 impl LayoutOptions {
+    pub fn new(workers: usize, device: &DeviceOptions) -> Self {
+        Self { workers, device: device.clone() }
+    }
+
     pub fn with(&self, Settings { heartbeat_timeout, commit_interval }: Settings) -> Layout {
         let workers = self.workers;
         let croton_device::Config { threads, linker, .. } = self.device.config(workers);
         let devices = self.device.device.for_workers(workers);
-        Layout { workers, devices, threads, linker, heartbeat_timeout, commit_interval }
+        Layout {
+            workers,
+            devices,
+            threads,
+            linker,
+            heartbeat_timeout,
+            commit_interval,
+            fleet: None,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! `croton coordinator` and `croton worker`.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use croton_coordinator::{
     Setup, Uploads,
@@ -8,7 +8,12 @@ use croton_coordinator::{
 };
 use croton_data::Roots;
 use croton_graph::{ErrorKind, Result, error, registry::Registry};
-use croton_proto::{ClusterFile, Credentials, grpc::Listener, route::Route};
+use croton_proto::{
+    ClusterFile, Credentials,
+    grpc::Listener,
+    jobs::{Account, Order},
+    route::Route,
+};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -19,7 +24,10 @@ use super::{
     options::{DeviceOptions, TimingOptions},
     print,
 };
-use crate::service::Service;
+use crate::{launch::lease, library::session::client::Contact, service::Service};
+
+/// How often a worker with `--until-done` asks.
+const DONE_POLL: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct CoordinatorArgs {
@@ -35,6 +43,9 @@ pub struct CoordinatorArgs {
     /// Use TLS on loopback too. Elsewhere it is always used
     #[arg(long)]
     tls: bool,
+    /// Take the token and the TLS keys from this cluster file
+    #[arg(long, value_name = "FILE")]
+    secrets: Option<PathBuf>,
     /// A folder under which jobs may read their data; give it again for more
     #[arg(long = "data-root", value_name = "DIR")]
     data_roots: Vec<PathBuf>,
@@ -56,8 +67,18 @@ pub struct WorkerArgs {
     /// Where other workers reach it [default: a free port, on the way to the coordinator]
     #[arg(long, value_name = "ADDRESS", value_parser = reachable)]
     listen: Option<SocketAddr>,
+    /// Leave once the cluster has jobs, and none is under way. Leaving before that is a failure
+    #[arg(long)]
+    until_done: bool,
     #[command(flatten)]
     device: DeviceOptions,
+}
+
+impl WorkerArgs {
+    /// Whether its supervisor is on another machine.
+    pub fn has_a_lease(&self) -> bool {
+        self.cluster.as_os_str() == lease::ON_STANDARD_INPUT
+    }
 }
 
 fn reachable(text: &str) -> Result<SocketAddr, String> {
@@ -117,6 +138,7 @@ async fn listen(args: &CoordinatorArgs, supervised: bool) -> Result<(Listener, C
         true => rustix::system::uname().nodename().to_string_lossy().into_owned(),
         false => bound.ip().to_string(),
     });
+    let earlier = args.secrets.as_deref().map(ClusterFile::read).transpose()?.or(earlier);
     let mut credentials = earlier.map_or_else(Credentials::generate, |own| Ok(own.credentials))?;
     if args.tls || !bound.ip().is_loopback() {
         credentials = credentials.with_tls(&host)?;
@@ -170,20 +192,51 @@ pub async fn coordinate(args: CoordinatorArgs, registry: Arc<Registry>, supervis
     }
 }
 
+/// Fails early and aloud if there is no way to the coordinator, so that its supervisor can tell.
+async fn leased_route() -> Result<Route, Failure> {
+    let route = lease::hold().map_err(Failure::Refused)?;
+    // A login script may have left a line unfinished.
+    print("");
+    Contact::new(route.clone()).dial().await.map_err(|error| Failure::Failed(error.into()))?;
+    Ok(route)
+}
+
+/// Resolves once the cluster has jobs, and none is under way.
+async fn all_done(contact: Contact) {
+    loop {
+        if let Ok(Account::Status(status)) = contact.order(Order::Status).await
+            && !status.jobs.is_empty()
+            && !status.jobs.iter().any(|job| job.standing.is_active())
+        {
+            return tracing::info!("no job is under way; leaving");
+        }
+        tokio::time::sleep(DONE_POLL).await;
+    }
+}
+
 pub async fn work(args: WorkerArgs, registry: Arc<Registry>, supervised: bool) -> Ended {
     let drain = asked_to_end().map_err(Failure::Refused)?;
+    let route = if args.has_a_lease() { leased_route().await? } else { Route::File(args.cluster) };
+    let done = all_done(Contact::new(route.clone()));
     let name = args.name.unwrap_or_else(|| format!("worker-pid-{}", std::process::id()));
     let on_joining = if supervised { || print(READY) } else { || () };
     let options = croton_worker::Options {
-        coordinator: Route::File(args.cluster),
+        coordinator: route,
         listen: args.listen,
         registry,
         name,
         on_joining,
         device: args.device.config(1),
     };
-    croton_worker::run(options, drain).await.map_err(|error| match error.kind {
-        ErrorKind::Interrupted => Failure::Failed(error),
-        _ => Failure::Refused(error),
-    })
+    let worked = tokio::select! {
+        worked = croton_worker::run(options, drain) => worked,
+        () = done, if args.until_done => return Ok(()),
+    };
+    match worked {
+        // Kubernetes replaces no worker once one has ended well.
+        Ok(()) if args.until_done => Err(Failure::Interrupted("left before the end".into())),
+        Ok(()) => Ok(()),
+        Err(error) if error.kind == ErrorKind::Interrupted => Err(Failure::Failed(error)),
+        Err(error) => Err(Failure::Refused(error)),
+    }
 }

@@ -2,12 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use croton_graph::registry::Registry;
+use croton_graph::{Result, registry::Registry};
 use croton_proto::{Named, Submission};
 
 use super::{
     Ended, Failure, block_on,
     display::{ProgressDisplay, show_value},
+    inputs::Inputs,
     options::{self, JobOptions, LayoutOptions, TimingOptions},
     print, report,
 };
@@ -22,17 +23,37 @@ pub struct Args {
     job: JobOptions,
     #[command(flatten)]
     layout: LayoutOptions,
+    #[command(flatten)]
+    folder: FolderOptions,
+    #[command(flatten)]
+    timing: TimingOptions,
+}
+
+#[derive(clap::Args)]
+pub struct FolderOptions {
     /// Where the state and the results go [default: runs/NAME-HASH]
     #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
+    pub out: Option<PathBuf>,
     /// Start over, and discard what the folder holds of an earlier run
     #[arg(long)]
-    fresh: bool,
+    pub fresh: bool,
     /// Go on with another GPU model or other library versions than the job began on
     #[arg(long)]
     any_gpu: bool,
-    #[command(flatten)]
-    timing: TimingOptions,
+}
+
+impl FolderOptions {
+    pub fn path(&self, job: &JobOptions, id: &str) -> PathBuf {
+        self.out.clone().unwrap_or_else(|| default_out(&job.name(), id))
+    }
+
+    pub fn claim(&self, job: &JobOptions, inputs: &Inputs, own: &Submission) -> Result<OutFolder> {
+        let out = self.path(job, &own.id);
+        inputs.check_spared(file_names(&own.job).map(|name| out.join(name)))?;
+        let out = OutFolder::claim(&out, own, self.fresh)?;
+        own.job.gpu.iter().try_for_each(|gpu| out.hold_to_gpu(gpu, self.any_gpu))?;
+        Ok(out)
+    }
 }
 
 /// The characters of a job's id that people see.
@@ -48,15 +69,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let layout = args.layout.with(args.timing.settings());
     let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
-    let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy();
-    let out = args.out.clone().unwrap_or_else(|| default_out(&name, &submission.id));
-    inputs
-        .check_spared(file_names(&submission.job).map(|name| out.join(name)))
-        .map_err(Failure::Refused)?;
-    let out = OutFolder::claim(&out, &submission, args.fresh).map_err(Failure::Refused)?;
-    if let Some(gpu) = &submission.job.gpu {
-        out.hold_to_gpu(gpu, args.any_gpu).map_err(Failure::Refused)?;
-    }
+    let out = args.folder.claim(&args.job, &inputs, &submission).map_err(Failure::Refused)?;
 
     let mut display = ProgressDisplay::new(submission.job.clone());
     let results = run_to_the_end(submission, &layout, &out, &mut display);

@@ -3,8 +3,10 @@
 use std::{
     collections::BTreeMap,
     fmt,
+    future::{pending, ready},
     path::PathBuf,
     process::{ExitStatus, Stdio},
+    time::Duration,
 };
 
 use croton_graph::{Result, error};
@@ -12,11 +14,12 @@ use croton_proto::ClusterFile;
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::Command,
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     task::JoinSet,
+    time::timeout,
 };
 
-use super::Layout;
+use super::{Carrier, Layout, Tunnel, fleet::if_any, lease};
 use crate::{binding::INTERPRETER, cli::READY};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,12 +39,39 @@ impl fmt::Display for Role {
 
 const PROGRAM_NAME: &str = "croton";
 const SUPERVISED: &str = "--supervised";
+/// How long the end of a run waits for a worker on another machine to be gone.
+const PARTING_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Whether this process was started as one of the children.
 pub fn is_child() -> bool {
     let mut arguments = std::env::args_os();
     arguments.next().is_some_and(|name| name == PROGRAM_NAME)
         && arguments.next_back().is_some_and(|last| last == SUPERVISED)
+}
+
+impl Layout {
+    /// What the coordinator knows a worker by.
+    pub(super) fn worker_name(&self, index: usize) -> String {
+        let host = self.fleet.as_ref().map(|fleet| format!("@{}", fleet.host(index)));
+        format!("{}{}", Role::Worker(index), host.unwrap_or_default())
+    }
+
+    fn worker_options(&self, index: usize) -> Vec<String> {
+        let Self { devices, threads, linker, fleet, .. } = self;
+        let threads = fleet.as_ref().map_or(*threads, |fleet| fleet.threads(index));
+        vec![
+            format!("--name={}", self.worker_name(index)),
+            format!("--device={}", devices[index % devices.len()]),
+            format!("--threads={threads}"),
+            format!("--linker={linker}"),
+        ]
+    }
+
+    /// The arguments of `croton` for a worker on another machine.
+    pub fn remote_worker(&self, index: usize) -> Vec<String> {
+        let first = ["worker", "--cluster", lease::ON_STANDARD_INPUT, SUPERVISED].map(String::from);
+        first.into_iter().chain(self.worker_options(index)).collect()
+    }
 }
 
 pub(super) enum News {
@@ -52,10 +82,12 @@ pub(super) enum News {
 }
 
 pub(super) struct Children {
-    layout: Layout,
+    pub(super) layout: Layout,
     state: PathBuf,
     program: Option<PathBuf>,
-    /// Dropping one kills its child.
+    /// The latest coordinator's, for workers on other machines.
+    cluster: watch::Sender<Option<ClusterFile>>,
+    /// Dropping one kills its child. Sending on it lets one on another machine exit by itself.
     leashes: BTreeMap<Role, oneshot::Sender<()>>,
     watchers: JoinSet<()>,
     report: mpsc::Sender<News>,
@@ -66,7 +98,16 @@ impl Children {
     pub(super) fn new(layout: Layout, state: PathBuf, program: Option<PathBuf>) -> Self {
         let (report, news) = mpsc::channel(2 * (layout.workers + 1));
         let (leashes, watchers) = (BTreeMap::new(), JoinSet::new());
-        Self { layout, state, program, leashes, watchers, report, news }
+        let cluster = watch::Sender::new(None);
+        Self { layout, state, program, cluster, leashes, watchers, report, news }
+    }
+
+    /// Tells workers on other machines of a coordinator that has just started.
+    pub(super) fn announce(&self) -> Result<()> {
+        if self.layout.fleet.is_some() {
+            self.cluster.send_replace(Some(ClusterFile::read(&self.cluster_file())?));
+        }
+        Ok(())
     }
 
     pub(super) fn cluster_file(&self) -> PathBuf {
@@ -88,46 +129,48 @@ impl Children {
         Ok(command)
     }
 
-    fn command(&self, role: Role) -> std::io::Result<Command> {
-        let mut command = self.croton()?;
-        let Layout { devices, threads, linker, heartbeat_timeout, commit_interval, .. } =
-            &self.layout;
-        match role {
-            Role::Coordinator => command
+    fn command(&self, role: Role) -> std::io::Result<(Command, Option<Tunnel>)> {
+        let (mut command, mut tunnel) = (self.croton()?, None);
+        let Layout { heartbeat_timeout, commit_interval, fleet, .. } = &self.layout;
+        match (role, fleet) {
+            (Role::Coordinator, _) => command
                 .args(["coordinator", "--state"])
                 .arg(std::path::absolute(&self.state)?)
                 .arg(format!("--heartbeat-timeout={}", heartbeat_timeout.as_secs_f64()))
-                .arg(format!("--commit-interval={}", commit_interval.as_secs_f64())),
-            Role::Worker(index) => command
+                .arg(format!("--commit-interval={}", commit_interval.as_secs_f64()))
+                .args(fleet.iter().flat_map(|fleet| fleet.listening()))
+                .arg(SUPERVISED),
+            (Role::Worker(index), None) => command
                 .args(["worker", "--cluster"])
                 .arg(std::path::absolute(self.cluster_file())?)
-                .args([
-                    format!("--name={role}"),
-                    format!("--device={}", devices[index % devices.len()]),
-                    format!("--threads={threads}"),
-                    format!("--linker={linker}"),
-                ]),
+                .args(self.layout.worker_options(index))
+                .arg(SUPERVISED),
+            (Role::Worker(index), Some(fleet)) => {
+                let Carrier { command: carrier, tunnel: own } =
+                    fleet.carrier(index, self.layout.remote_worker(index))?;
+                (command, tunnel) = (carrier.into(), own);
+                &mut command
+            }
         };
         // A child exits when its standard input closes, however this process ends. In a process
         // group of its own, it does not get the terminal's Ctrl-C before the job is committed.
-        command
-            .arg(SUPERVISED)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .process_group(0)
-            .kill_on_drop(true);
-        Ok(command)
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true);
+        Ok((command, tunnel))
     }
 
     pub(super) fn start(&mut self, role: Role) -> Result<()> {
-        let child = self.command(role).and_then(|mut command| command.spawn());
-        let mut child = child.map_err(|cause| error!(Limit, "cannot start {role}: {cause}"))?;
+        let child = self.command(role).and_then(|(mut command, own)| Ok((command.spawn()?, own)));
+        let (mut child, tunnel) =
+            child.map_err(|cause| error!(Limit, "cannot start {role}: {cause}"))?;
         let (leash, released) = oneshot::channel::<()>();
         self.leashes.insert(role, leash);
         while self.watchers.try_join_next().is_some() {}
 
-        let (lifeline, stdout, report) =
+        let (mut lifeline, stdout, report) =
             (child.stdin.take(), child.stdout.take(), self.report.clone());
+        let is_remote = role != Role::Coordinator && self.layout.fleet.is_some();
+        let (cluster, heartbeat_timeout) =
+            (self.cluster.subscribe(), self.layout.heartbeat_timeout);
         self.watchers.spawn(async move {
             let mut last_words = Vec::new();
             let listen = async {
@@ -135,15 +178,32 @@ impl Children {
                 while let Some(line) = lines.next_line().await.ok()? {
                     if line == READY {
                         report.send(News::Ready(role)).await.ok()?;
-                    } else {
+                    } else if !line.is_empty() {
                         last_words.push(line);
                     }
                 }
                 Some(())
             };
-            tokio::select! {
-                _ = listen => {}
-                _ = released => drop(child.start_kill()),
+            let entrance = tunnel.as_ref().map(|tunnel| tunnel.entrance.clone());
+            let relay = if_any(tunnel.map(|tunnel| tunnel.relay(cluster.clone())));
+            let grant = async {
+                let input = if_any(lifeline.as_mut().filter(|_| is_remote).map(ready)).await;
+                lease::grant(input, cluster.clone(), entrance, heartbeat_timeout).await;
+                // Its last words may still be on their way.
+                pending().await
+            };
+            let may_part = tokio::select! {
+                _ = listen => None,
+                () = grant => None,
+                _ = relay => Some(false),
+                asked = released => Some(is_remote && asked.is_ok()),
+            };
+            if may_part == Some(true) {
+                lifeline = None;
+                _ = timeout(PARTING_PATIENCE, child.wait()).await;
+            }
+            if may_part.is_some() {
+                _ = child.start_kill();
             }
             let status = child.wait().await.unwrap_or_default();
             drop(lifeline);
@@ -161,7 +221,7 @@ impl Children {
     /// Kills them all, and waits until they are gone. Whatever matters is committed by now.
     pub(super) async fn end(mut self) {
         self.news.close();
-        self.leashes.clear();
+        self.leashes.into_values().for_each(|leash| _ = leash.send(()));
         self.watchers.join_all().await;
     }
 }

@@ -1,8 +1,6 @@
-//! Keeps a coordinator and its workers running on this machine, and a link to the coordinator.
+//! Keeps a coordinator and its workers running, and a link to the coordinator.
 
-use std::{
-    collections::BTreeMap, future::pending, path::PathBuf, process::ExitStatus, time::Duration,
-};
+use std::{collections::BTreeMap, path::PathBuf, process::ExitStatus, time::Duration};
 
 use croton_coordinator::core::RECOVERY_BUDGET;
 use croton_graph::{Error, ErrorKind, Result, ensure};
@@ -15,6 +13,7 @@ use tokio::{
 use super::{
     Layout, Role,
     children::{Children, News},
+    fleet::if_any,
 };
 
 /// How long a coordinator may take to open its state folder.
@@ -22,6 +21,11 @@ const START_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a worker may take to find a coordinator that listens. One that is frozen never does,
 /// and a new coordinator does not know to miss it.
 const JOIN_PATIENCE: Duration = Duration::from_secs(10);
+/// A machine that is down refuses at once, so a worker there is tried after pauses that double.
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How often each worker of a fleet is tried, while none has ever joined.
+const FIRST_TRIES: u32 = 3;
 /// Links that the coordinator may close without a word before it is replaced.
 const SILENT_LINKS: u32 = 3;
 
@@ -42,18 +46,15 @@ pub struct Keeper {
     dialing: JoinSet<Result<Link<Request, Notice>>>,
     /// The children that are starting or rejoining, and when to give up on each.
     ready_by: BTreeMap<Role, Instant>,
+    /// How often each worker has been started since it last joined.
+    tries: BTreeMap<Role, u32>,
+    /// The workers that wait for their next try, and when that is.
+    paused: BTreeMap<Role, Instant>,
+    any_has_joined: bool,
     silent_links: u32,
     workers_started: bool,
     /// Of the coordinator, and of workers.
     deaths_without_progress: [u32; 2],
-}
-
-/// Waits for the future, or forever if there is none.
-async fn if_any<T>(future: Option<impl Future<Output = T>>) -> T {
-    match future {
-        Some(future) => future.await,
-        None => pending().await,
-    }
 }
 
 impl Keeper {
@@ -65,6 +66,9 @@ impl Keeper {
             link: None,
             dialing: JoinSet::new(),
             ready_by: BTreeMap::new(),
+            tries: BTreeMap::new(),
+            paused: BTreeMap::new(),
+            any_has_joined: false,
             silent_links: 0,
             workers_started: false,
             deaths_without_progress: [0; 2],
@@ -98,6 +102,7 @@ impl Keeper {
             let next_due = (self.ready_by.get_key_value(&Role::Coordinator))
                 .or_else(|| self.ready_by.iter().min_by_key(|late| late.1))
                 .map(|(role, due)| (*role, *due));
+            let next_try = self.paused.iter().map(|(role, due)| (*due, *role)).min();
             let happening = tokio::select! {
                 biased;
                 notice = if_any(self.link.as_mut().map(|link| link.inbox.recv())) => self.hear(notice),
@@ -105,6 +110,10 @@ impl Keeper {
                 Some(Ok(link)) = self.dialing.join_next() => self.connect(link)?,
                 () = if_any(next_due.map(|(_, due)| sleep_until(due))) => {
                     next_due.into_iter().for_each(|(role, _)| self.kill(role));
+                    None
+                }
+                () = if_any(next_try.map(|(due, _)| sleep_until(due))) => {
+                    next_try.into_iter().try_for_each(|(_, role)| self.start_worker(role))?;
                     None
                 }
             };
@@ -125,7 +134,26 @@ impl Keeper {
             "{role} keeps dying ({status}) with no progress in between. Look at the machine's memory \
              and at any messages above, then run the job again to resume it"
         );
-        if role == Role::Coordinator { self.start_coordinator() } else { self.start_worker(role) }
+        match (role, &self.children.layout.fleet, self.tries.get(&role)) {
+            (Role::Coordinator, ..) => self.start_coordinator(),
+            (_, Some(fleet), Some(&tries)) => {
+                ensure!(
+                    self.any_has_joined || self.tries.values().any(|&own| own < FIRST_TRIES),
+                    Interrupted,
+                    "no worker has joined in {FIRST_TRIES} tries. {}",
+                    fleet.remedy()
+                );
+                let pause = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (tries - 1).min(16)));
+                self.paused.insert(role, Instant::now() + pause);
+                Ok(())
+            }
+            _ => self.start_worker(role),
+        }
+    }
+
+    /// On another machine, a worker may first have to wait for a login, or for a scheduler.
+    fn join_patience(&self) -> Duration {
+        if self.children.layout.fleet.is_some() { START_PATIENCE } else { JOIN_PATIENCE }
     }
 
     fn start_coordinator(&mut self) -> Result<()> {
@@ -136,7 +164,9 @@ impl Keeper {
     }
 
     fn start_worker(&mut self, role: Role) -> Result<()> {
-        self.ready_by.insert(role, Instant::now() + JOIN_PATIENCE);
+        self.paused.remove(&role);
+        *self.tries.entry(role).or_default() += 1;
+        self.ready_by.insert(role, Instant::now() + self.join_patience());
         self.children.start(role)
     }
 
@@ -160,8 +190,9 @@ impl Keeper {
             None if self.silent_links >= SILENT_LINKS => self.kill(Role::Coordinator),
             None => self.dial(),
             Some(Notice::Silent(name)) => {
-                let workers = (0..self.workers).map(Role::Worker);
-                workers.filter(|role| role.to_string() == *name).for_each(|role| self.kill(role));
+                let layout = &self.children.layout;
+                let silent = (0..self.workers).find(|&index| layout.worker_name(index) == *name);
+                silent.into_iter().for_each(|index| self.kill(Role::Worker(index)));
             }
             Some(_) => {}
         }
@@ -174,11 +205,15 @@ impl Keeper {
         match news {
             News::Ready(role @ Role::Worker(_)) => {
                 self.ready_by.remove(&role);
+                self.tries.remove(&role);
+                self.any_has_joined = true;
                 Ok(Some(Happening::Joined))
             }
             News::Ready(Role::Coordinator) => {
                 self.ready_by.remove(&Role::Coordinator);
-                self.ready_by.values_mut().for_each(|due| *due = Instant::now() + JOIN_PATIENCE);
+                self.children.announce()?;
+                let join_by = Instant::now() + self.join_patience();
+                self.ready_by.values_mut().for_each(|due| *due = join_by);
                 if !std::mem::replace(&mut self.workers_started, true) {
                     (0..self.workers)
                         .try_for_each(|index| self.start_worker(Role::Worker(index)))?;

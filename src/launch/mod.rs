@@ -1,14 +1,17 @@
-//! Running a job on this machine, in processes of its own.
+//! Running a job in processes of its own, with the coordinator on this machine.
 
 mod children;
+mod fleet;
 mod keeper;
+pub mod lease;
 mod out_folder;
 mod supervisor;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 pub use children::{Role, is_child};
 use croton_device::{DeviceId, Linker};
+pub use fleet::{Carrier, Fleet, Tunnel};
 pub use keeper::{Happening, Keeper};
 pub use out_folder::OutFolder;
 pub use supervisor::{Finish, Observer, supervise};
@@ -23,4 +26,6 @@ pub struct Layout {
     pub linker: Linker,
     pub heartbeat_timeout: Duration,
     pub commit_interval: Duration,
+    /// Where the workers run, if not on this machine.
+    pub fleet: Option<Arc<dyn Fleet>>,
 }

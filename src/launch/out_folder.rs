@@ -82,7 +82,11 @@ impl OutFolder {
     }
 
     pub fn state(&self) -> PathBuf {
-        self.path.join(STATE)
+        Self::state_of(&self.path)
+    }
+
+    pub fn state_of(out: &Path) -> PathBuf {
+        out.join(STATE)
     }
 
     /// Removes only what Croton made. The results go first and the job's id last, so that an

@@ -13,6 +13,11 @@ use crate::results::{Results, RowFiles};
 pub trait Observer {
     /// Gives the processes to kill, which only `verify` ever does.
     fn observe(&mut self, notice: &Notice) -> Vec<Role>;
+
+    /// Asked after each notice. If it holds, the run stops as at an interrupt.
+    fn has_seen_enough(&self) -> bool {
+        false
+    }
 }
 
 pub enum Finish {
@@ -125,7 +130,8 @@ impl Supervisor<'_> {
             }
             _ => {}
         }
-        Ok(None)
+        let must_stop = self.observer.has_seen_enough() && !self.stopping;
+        Ok(if must_stop { self.interrupt() } else { None })
     }
 
     fn replace(&mut self, role: Role, status: ExitStatus) -> Result<Option<Finish>> {

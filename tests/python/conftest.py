@@ -36,6 +36,13 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def skip(tier, needs):
+    """Leaves a note for scripts/test, which lists such tiers at its end, or fails for them."""
+    with Path(os.environ.get("CROTON_TEST_SKIPPED", os.devnull)).open("a") as notes:
+        print(f"{tier}: needs {needs}", file=notes)
+    pytest.skip(f"it needs {needs}")
+
+
 def eventually(holds):
     deadline = time.monotonic() + 120
     while not holds():

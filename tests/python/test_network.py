@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from conftest import BINARY, eventually
+from machines import Network, need_namespaces
 
 JOB = """
 epochs = 300
@@ -27,43 +28,7 @@ HIDE_THE_OTHERS = (
 )
 
 
-class Network:
-    """A switch, and machines that are plugged into it."""
-
-    def __init__(self, folder, stack):
-        self.folder, self.stack, self.machines = folder, stack, {}
-        (folder / "here").mkdir()
-        self.switch = self.hold("unshare", "--user", "--map-root-user", "--net")
-        self.ip(self.switch, "link add name switch up type bridge")
-
-    def spawn(self, *command, **options):
-        process = self.stack.enter_context(subprocess.Popen(command, text=True, **options))
-        self.stack.callback(process.kill)
-        return process
-
-    def hold(self, *command):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        holder = self.spawn(*command, "sh", "-c", "echo; exec cat", **pipes)
-        assert holder.stdout.readline()
-        return holder.pid
-
-    @staticmethod
-    def enter(holder):
-        return ["nsenter", f"--target={holder}", "--user", "--net", "--preserve-credentials"]
-
-    def ip(self, holder, command):
-        subprocess.run([*self.enter(holder), "ip", *command.split()], check=True)
-
-    def add(self, name):
-        holder = self.machines[name] = self.hold(*self.enter(self.switch), "unshare", "--net")
-        self.ip(self.switch, f"link add name {name} type veth peer name eth0 netns {holder}")
-        self.ip(self.switch, f"link set dev {name} master switch up")
-        self.ip(holder, f"address add 10.9.0.{len(self.machines)}/24 dev eth0")
-        for device in "eth0", "lo":
-            self.ip(holder, f"link set dev {device} up")
-        (self.folder / "machines" / name).mkdir(parents=True)
-        return self.folder / "machines" / name
-
+class Islands(Network):
     def croton(self, name, arguments):
         alone = ["unshare", "--mount", "--pid", "--mount-proc", "--kill-child"]
         return self.spawn(
@@ -84,12 +49,10 @@ class Network:
 
 @pytest.fixture
 def network(tmp_path):
-    probe = "unshare --user --map-root-user --net --pid --fork --mount-proc ip link add type veth"
-    tried = subprocess.run(probe, shell=True, capture_output=True, text=True)
-    if tried.returncode:
-        pytest.skip(f"it needs iproute2 and user namespaces: {tried.stderr}")
+    need_namespaces("a network")
+    (tmp_path / "here").mkdir()
     with ExitStack() as stack:
-        yield Network(tmp_path, stack)
+        yield Islands(tmp_path, stack)
 
 
 def test_a_job_crosses_tls_and_a_cut_link_with_the_same_bits(network, croton, rng):

@@ -17,4 +17,4 @@ mod step;
 mod variables;
 mod window;
 
-pub use membership::{Options, run};
+pub use membership::{Options, address_facing, run};

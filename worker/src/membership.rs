@@ -103,7 +103,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
 }
 
 /// This machine's own address on the way to another. Finding it sends nothing.
-fn address_facing(coordinator: &str) -> Result<SocketAddr> {
+pub fn address_facing(coordinator: &str) -> Result<SocketAddr> {
     let find = || {
         let far = coordinator
             .to_socket_addrs()?

@@ -1,26 +1,31 @@
 //! `croton submit` and `croton fetch`.
 
-use std::{future::pending, path::PathBuf, sync::Arc};
+use std::{
+    future::pending,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
+use croton_device::{DeviceId, describe_device};
 use croton_graph::{error, job::Job, registry::Registry};
 use croton_proto::{
     Submission,
     jobs::{Account, Listing, Order, Standing},
 };
 
-use super::{OnJob, Target, failure, status::show, unexpected};
+use super::{OnJob, Target, failure, order, status::show, unexpected};
 use crate::{
     cli::{
         Ended, Failure, block_on,
         display::ProgressDisplay,
-        options::JobOptions,
+        options::{JobOptions, job_id},
         print,
         processes::asked_to_end,
         run::{SHORT_ID, default_out, show_results},
         say,
     },
     launch::{Observer, OutFolder},
-    library::session::follow::Followed,
+    library::session::{client::Contact, follow::Followed},
     results::file_names,
 };
 
@@ -30,6 +35,9 @@ pub struct Submit {
     job: JobOptions,
     #[command(flatten)]
     target: Target,
+    /// What the workers compute on. With a GPU, the job is tied to the model of this machine's
+    #[arg(long, default_value = "cpu")]
+    device: DeviceId,
     /// Follow it and write its results, as `run` does. An interrupt cancels it
     #[arg(long)]
     wait: bool,
@@ -50,15 +58,18 @@ pub struct Fetch {
     out: Option<PathBuf>,
 }
 
-fn claim(out: &std::path::Path, id: &str, job: &Arc<Job>) -> Result<OutFolder, Failure> {
+fn claim(out: &Path, id: &str, job: &Arc<Job>) -> Result<OutFolder, Failure> {
     OutFolder::claim(out, &Submission { id: id.into(), job: job.clone(), workers: 1 }, false)
         .map_err(Failure::Refused)
 }
 
 pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
-    let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
-    let name = args.job.job.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    let (id, job) = (compiled.identity, Arc::new(compiled.job));
+    let (mut compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
+    if !args.device.is_cpu() {
+        compiled.job.move_to_gpu(describe_device(args.device).map_err(Failure::Refused)?.detail);
+    }
+    let name = args.job.name();
+    let (id, job) = (job_id(&compiled, args.device.kind), Arc::new(compiled.job));
     let out = args.wait.then(|| {
         let out = args.out.clone().unwrap_or_else(|| default_out(&name, &id));
         inputs
@@ -67,15 +78,12 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
         claim(&out, &id, &job)
     });
     let out = out.transpose()?;
-    let announce = |file: &std::path::Path| say(format_args!("uploading {}", file.display()));
     let contact = args.target.contact();
-    let account = Account::Job(block_on(async {
-        contact.enqueue(&id, &name, &job, announce).await.map_err(failure)
-    })?);
+    let account = Account::Job(enqueue(&contact, &id, &name, &job)?);
     match out {
         Some(out) => {
             say(format_args!("job {}", &id[..SHORT_ID]));
-            wait(&args.target, Followed::Listed(id, job.clone()), job, &out, true, as_json)
+            wait(&contact, Followed::Listed(id, job.clone()), job, &out, true, as_json)
         }
         None if as_json => show(account, as_json),
         None => {
@@ -85,14 +93,33 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
     }
 }
 
-pub fn fetch(args: &Fetch, as_json: bool) -> Ended {
-    let OnJob { job: start, target } = &args.on;
+pub fn enqueue(
+    contact: &Contact,
+    id: &str,
+    name: &str,
+    job: &Arc<Job>,
+) -> Result<Listing, Failure> {
+    let announce = |file: &Path| say(format_args!("uploading {}", file.display()));
+    block_on(async { contact.enqueue(id, name, job, announce).await.map_err(failure) })
+}
+
+pub fn fetch(Fetch { on, wait, out }: &Fetch, as_json: bool) -> Ended {
+    fetch_from(&on.target.contact(), &on.job, *wait, out.as_deref(), as_json)
+}
+
+pub fn fetch_from(
+    contact: &Contact,
+    start: &str,
+    may_wait: bool,
+    out: Option<&Path>,
+    as_json: bool,
+) -> Ended {
     let Account::Following(Listing { id, name, standing, .. }, job) =
-        target.order(Order::Follow(start.clone()))?
+        order(contact, Order::Follow(start.into()))?
     else {
         return Err(unexpected());
     };
-    if standing == Standing::Cancelled || standing.is_active() && !args.wait {
+    if standing == Standing::Cancelled || standing.is_active() && !may_wait {
         let remedy = if standing.is_active() { "add --wait" } else { "resume it" };
         return Err(failure(error!(
             Value,
@@ -101,12 +128,12 @@ pub fn fetch(args: &Fetch, as_json: bool) -> Ended {
         )));
     }
     job.validate().map_err(Failure::Refused)?;
-    let out = claim(&args.out.clone().unwrap_or_else(|| default_out(&name, &id)), &id, &job)?;
-    wait(target, Followed::Listed(id, job.clone()), job, &out, false, as_json)
+    let out = claim(&out.map_or_else(|| default_out(&name, &id), PathBuf::from), &id, &job)?;
+    wait(contact, Followed::Listed(id, job.clone()), job, &out, false, as_json)
 }
 
 fn wait(
-    target: &Target,
+    contact: &Contact,
     followed: Followed,
     job: Arc<Job>,
     out: &OutFolder,
@@ -116,7 +143,7 @@ fn wait(
     let mut display = ProgressDisplay::new(job);
     let results = block_on(async {
         let interrupt = asked_to_end().map_err(Failure::Refused)?;
-        let (contact, observe) = (target.contact(), |notice: &_| drop(display.observe(notice)));
+        let observe = |notice: &_| drop(display.observe(notice));
         let results = match may_cancel {
             true => contact.follow(&followed, out, observe, interrupt).await,
             false => tokio::select! {

@@ -1,6 +1,6 @@
 //! The commands that are clients of a standing cluster.
 
-mod jobs;
+pub(super) mod jobs;
 mod status;
 mod variables;
 
@@ -64,7 +64,7 @@ fn failure(error: impl Into<Error>) -> Failure {
     }
 }
 
-fn unexpected() -> Failure {
+pub(super) fn unexpected() -> Failure {
     Failure::Failed(error!(Value, "the coordinator's answer does not fit the question"))
 }
 
@@ -73,9 +73,13 @@ impl Target {
         Contact::new(Route::File(self.cluster.clone()))
     }
 
-    fn order(&self, order: Order) -> Result<Account, Failure> {
-        block_on(async { self.contact().order(order).await.map_err(failure) })
+    fn order(&self, given: Order) -> Result<Account, Failure> {
+        order(&self.contact(), given)
     }
+}
+
+pub(super) fn order(contact: &Contact, order: Order) -> Result<Account, Failure> {
+    block_on(async { contact.order(order).await.map_err(failure) })
 }
 
 pub fn run(command: Command, registry: &Registry, as_json: bool) -> Ended {

@@ -62,8 +62,15 @@ impl RunningJob {
         let config = job.bindings.device.config().clone();
         let Settings { heartbeat_timeout, commit_interval } = Settings::default();
         let (devices, threads, linker) = (vec![config.device], config.threads, config.linker);
-        let at_home =
-            Layout { workers: 1, devices, threads, linker, heartbeat_timeout, commit_interval };
+        let at_home = Layout {
+            workers: 1,
+            devices,
+            threads,
+            linker,
+            heartbeat_timeout,
+            commit_interval,
+            fleet: None,
+        };
         let Compiled { job: own, identity: id, .. } = &*job.compiled;
         let submission = match cluster.as_ref().map(|cluster| cluster.layout.as_ref()) {
             // A standing cluster's machines are not this one.

@@ -103,8 +103,15 @@ impl LocalBuilder {
         let (devices, linker) =
             (device.parse::<DeviceChoice>()?.for_workers(workers), linker.inner());
         croton_device::describe_device(devices[0])?;
-        let layout =
-            Layout { workers, devices, threads, linker, heartbeat_timeout, commit_interval };
+        let layout = Layout {
+            workers,
+            devices,
+            threads,
+            linker,
+            heartbeat_timeout,
+            commit_interval,
+            fleet: None,
+        };
         let outside = || env::var_os("CROTON_BIN").map_or("croton".into(), PathBuf::from);
         let program = program.or_else(|| (!IS_HOST.load(Relaxed)).then(outside));
         program.iter().try_for_each(|program| check_release(program))?;

@@ -1,0 +1,153 @@
+//! `croton launch kubernetes`: a standing cluster for one job, whose workers leave when it ends.
+
+mod kubectl;
+mod manifests;
+mod rollout;
+mod yaml;
+
+use std::{
+    fs::File,
+    io::Read,
+    path::{Component, Path, PathBuf},
+};
+
+use croton_graph::{Result, ensure, error, job::Job, limits::MAX_JOB_BYTES, registry::Registry};
+use serde_json::json;
+
+use self::manifests::{Claimed, DATA, Manifests};
+use super::{Common, shell::text};
+use crate::{
+    cli::{
+        Ended, Failure,
+        options::{count, job_id},
+        print, report,
+        run::{SHORT_ID, default_out},
+        say,
+    },
+    footprint::Footprint,
+    results::file_names,
+};
+
+const KUBERNETES: &str = "Kubernetes";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    /// Follow the job, and write its results here. An interrupt leaves it running
+    #[arg(long)]
+    wait: bool,
+    /// Where the results go [default: runs/NAME-HASH]
+    #[arg(long, value_name = "DIR", requires = "wait")]
+    out: Option<PathBuf>,
+    /// Start over, and delete what an earlier launch of this job left in the cluster
+    #[arg(long)]
+    fresh: bool,
+    /// An image with `sh` and this release of `croton`, such as Croton's Dockerfile makes
+    #[arg(long, help_heading = KUBERNETES)]
+    image: String,
+    /// Worker pods. Each asks for --threads CPUs, or one
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count, help_heading = KUBERNETES)]
+    workers: usize,
+    /// The namespace [default: kubectl's]
+    #[arg(long, value_name = "NAME", help_heading = KUBERNETES)]
+    namespace: Option<String>,
+    /// The context [default: kubectl's]
+    #[arg(long, value_name = "NAME", help_heading = KUBERNETES)]
+    context: Option<String>,
+    /// A PersistentVolumeClaim that holds the data, with --data-dir inside it [default: upload it]
+    #[arg(long, value_name = "NAME", help_heading = KUBERNETES)]
+    data_claim: Option<String>,
+    /// The size of the coordinator's volume, for commits and uploads
+    #[arg(long, value_name = "QUANTITY", default_value = "20Gi", help_heading = KUBERNETES)]
+    storage: String,
+    /// That volume's StorageClass [default: the cluster's]
+    #[arg(long, value_name = "NAME", help_heading = KUBERNETES)]
+    storage_class: Option<String>,
+    /// Each pod's request and limit [default: an estimate as its request, and no limit]
+    #[arg(long, value_name = "QUANTITY", help_heading = KUBERNETES)]
+    pod_memory: Option<String>,
+    /// What a worker asks for one of, with a GPU as --device
+    #[arg(long, value_name = "NAME", default_value = "nvidia.com/gpu", help_heading = KUBERNETES)]
+    gpu_resource: String,
+    /// A label that the workers' nodes must have; give it again for more
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label, help_heading = KUBERNETES)]
+    node_selector: Vec<(String, String)>,
+}
+
+fn label(text: &str) -> Result<(String, String), String> {
+    let (key, value) = text.split_once('=').ok_or("it must be KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+/// A job whose data is on this machine, and which this process submits.
+struct Local {
+    id: String,
+    job: Job,
+}
+
+fn claimed(Common { job, device, .. }: &Common, claim: &str) -> Result<Claimed> {
+    let (name, mut job_text) = (job.job.display(), String::new());
+    let read = File::open(&job.job)
+        .and_then(|file| file.take(MAX_JOB_BYTES as u64 + 1).read_to_string(&mut job_text));
+    let remedy = "--data-claim takes a job file, and no saved job";
+    read.map_err(|cause| error!(Data, "cannot read {name} as text: {cause}; {remedy}"))?;
+    ensure!(job_text.len() <= MAX_JOB_BYTES, Limit, "{name} is over {MAX_JOB_BYTES} bytes");
+    let inside = job.data_dir.as_deref().unwrap_or(Path::new(""));
+    ensure!(
+        inside.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)),
+        Value,
+        "with --data-claim, --data-dir is a folder inside that volume, as in `datasets/mnist`"
+    );
+    let mut options = job.words_but(&["data-dir"])?;
+    options.push(format!("--data-dir={DATA}/{}", text(inside)?));
+    options.push(format!("--device={}", device.device.first));
+    Ok(Claimed { claim: claim.into(), text: job_text, options })
+}
+
+/// The objects are named after the job, so that launching it again finds them.
+fn plan<'a>(args: &'a Args, registry: &Registry) -> Result<(Manifests<'a>, Option<Local>)> {
+    let common = &args.common;
+    let name = |hash: &str| format!("croton-{}-{}", common.plain_name(), &hash[..SHORT_ID]);
+    if let Some(claim) = &args.data_claim {
+        let own = claimed(common, claim)?;
+        let hash = blake3::hash(json!([own.claim, own.text, own.options]).to_string().as_bytes());
+        let name = name(&hash.to_hex());
+        return Ok((Manifests { args, name, claimed: Some(own), bytes: [0; 2] }, None));
+    }
+    let ((compiled, inputs), device) = (common.job.compile(registry)?, common.device.device.first);
+    let (id, mut job) = (job_id(&compiled, device.kind), compiled.job);
+    let out = args.out.clone().unwrap_or_else(|| default_out(&common.job.name(), &id));
+    inputs.check_spared(file_names(&job).map(|name| out.join(name)))?;
+    if !device.is_cpu() {
+        // The model is learnt from the first worker that runs.
+        job.move_to_gpu(String::new());
+    }
+    let Footprint { phases, coordinator_bytes, .. } =
+        Footprint::of(&job, &common.layout(args.workers))?;
+    let worker_bytes = phases.iter().map(|phase| phase.worker_bytes).max().unwrap_or(0);
+    let bytes = [coordinator_bytes, worker_bytes];
+    Ok((Manifests { args, name: name(&id), claimed: None, bytes }, Some(Local { id, job })))
+}
+
+fn all_objects(manifests: &Manifests<'_>) -> Result<Vec<serde_json::Value>> {
+    let secret = manifests.secret(&manifests.new_cluster_file()?)?;
+    Ok([vec![secret], manifests.coordinator()?, vec![manifests.workers()?]].concat())
+}
+
+pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
+    let (manifests, local) = plan(args, registry).map_err(Failure::Refused)?;
+    if !args.common.dry_run {
+        return rollout::run(&manifests, local, as_json);
+    }
+    let objects = all_objects(&manifests).map_err(Failure::Refused)?;
+    say("the Secret holds a new token and key; keep it private");
+    if local.is_some() {
+        say("the job is in none of these objects: the same command, without --dry-run, uploads it");
+    }
+    if as_json {
+        return report(json!({"apiVersion": "v1", "kind": "List", "items": objects}));
+    }
+    print(yaml::documents(&objects));
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! Brings a job's cluster to where the job runs. Every step can be taken again, so the same command
+//! starts, resumes, resizes and fetches.
+
+use std::{sync::Arc, thread::sleep, time::Duration};
+
+use croton_graph::{Result, error};
+use croton_proto::{
+    ClusterFile,
+    jobs::{Account, Listing, Order, Standing},
+};
+use serde_json::{Value, json};
+
+use super::{
+    Local,
+    kubectl::Kubectl,
+    manifests::{KINDS, Manifests, VERSION},
+};
+use crate::{
+    cli::{
+        Ended, Failure,
+        cluster::{
+            jobs::{enqueue, fetch_from},
+            order, unexpected,
+        },
+        launch::{Hints, gpus},
+        run::SHORT_ID,
+        say,
+    },
+    library::session::client::Contact,
+};
+
+const POLL: Duration = Duration::from_secs(1);
+/// For a volume to be made, and an image to be pulled.
+const START_PATIENCE: &str = "--timeout=15m";
+
+struct Rollout<'a> {
+    manifests: &'a Manifests<'a>,
+    kubectl: Kubectl,
+    selector: String,
+}
+
+/// Whether a Kubernetes Job has one of these conditions.
+fn is_in(job: &Value, conditions: &[&str]) -> bool {
+    let mut all = job["status"]["conditions"].as_array().into_iter().flatten();
+    all.any(|own| own["status"] == "True" && conditions.iter().any(|name| own["type"] == *name))
+}
+
+/// The cluster's one job, if it has come.
+fn listing(contact: &Contact) -> Result<Option<Listing>, Failure> {
+    match order(contact, Order::Status)? {
+        Account::Status(status) => Ok(status.jobs.into_iter().next()),
+        _ => Err(unexpected()),
+    }
+}
+
+impl Rollout<'_> {
+    fn removal(&self) -> [&str; 3] {
+        ["delete", KINDS, &self.selector]
+    }
+
+    fn where_to_look(&self) -> String {
+        format!("`{}` says why", self.kubectl.line(&["describe", "pods", &self.selector]))
+    }
+
+    /// Gives the cluster's secrets. An earlier launch's stay, since its pods hold them.
+    fn apply_coordinator(&self) -> Result<ClusterFile> {
+        let Self { manifests, kubectl, .. } = self;
+        let mut objects = manifests.coordinator()?;
+        if manifests.args.fresh {
+            kubectl.ask(&self.removal())?;
+        }
+        let earlier = kubectl.cluster_file(&manifests.name)?;
+        let cluster = earlier.map_or_else(|| manifests.new_cluster_file(), Ok)?;
+        objects.insert(0, manifests.secret(&cluster)?);
+        // What the cluster would refuse is found before any of it is made. An earlier launch's
+        // workers may differ in what cannot be changed, so these are tried under another name.
+        let mut workers = manifests.workers()?;
+        workers["metadata"]["name"] = format!("{}-trial", manifests.name).into();
+        kubectl.apply(objects.iter().chain([&workers]), &["--dry-run=server"])?;
+        kubectl.apply(&objects, &[]).map(|()| cluster)
+    }
+
+    fn reach(&self, cluster: ClusterFile) -> Result<Contact> {
+        let pod = self.manifests.coordinator_pod();
+        say(format_args!("waiting for the coordinator, pod {pod}"));
+        let set = format!("statefulset/{}", self.manifests.name);
+        let started = self.kubectl.ask(&["rollout", "status", &set, START_PATIENCE]);
+        started.map_err(|error| error!(Interrupted, "{error}; {}", self.where_to_look()))?;
+        Ok(Contact::new(self.kubectl.forward(pod, cluster)?))
+    }
+
+    /// Leaves workers alone that are as they should be.
+    fn apply_workers(&self) -> Result<()> {
+        let (name, wanted) = (self.manifests.workers_name(), self.manifests.workers()?);
+        let found = self.kubectl.get("job", &name)?;
+        let [old, new] = [&found, &wanted].map(|job| &job["metadata"]["annotations"][VERSION]);
+        let is_over = is_in(&found, &["Complete", "Failed", "FailureTarget"])
+            || found["status"]["succeeded"].as_u64() > Some(0);
+        if !found.is_null() && (old != new || is_over) {
+            self.kubectl.ask(&["delete", "job", &name])?;
+        }
+        self.kubectl.apply([&wanted], &[])
+    }
+
+    /// Asks until there is an answer, or the workers are given up.
+    fn wait_for<T>(
+        &self,
+        what: &str,
+        mut look: impl FnMut() -> Result<Option<T>, Failure>,
+    ) -> Result<T, Failure> {
+        say(format_args!("waiting for {what}"));
+        loop {
+            if let Some(found) = look()? {
+                return Ok(found);
+            }
+            let job = self.kubectl.get("job", &self.manifests.workers_name());
+            let job = job.map_err(Failure::Failed)?;
+            if job.is_null() || is_in(&job, &["Failed", "FailureTarget"]) {
+                let why = self.where_to_look();
+                return Err(Failure::Failed(error!(Interrupted, "the workers have failed; {why}")));
+            }
+            sleep(POLL);
+        }
+    }
+
+    /// The model and library versions of a worker's GPU.
+    fn gpu(&self) -> Result<String, Failure> {
+        self.apply_workers().map_err(Failure::Failed)?;
+        let workers = format!("{},app.kubernetes.io/component=worker", self.selector);
+        let running = ["get", "pods", &workers, "--field-selector=status.phase=Running", "-oname"];
+        let pod = self.wait_for("a worker, to learn its GPU", || {
+            let pods = self.kubectl.ask(&running).map_err(Failure::Failed)?;
+            Ok(pods.lines().next().map(String::from))
+        })?;
+        let list =
+            self.kubectl.ask(&["exec", &pod, "-cworker", "--", "croton", "devices", "--json"]);
+        let found =
+            list.and_then(|list| gpus::usable(&list, self.manifests.args.common.device.device));
+        Ok(found.map_err(Failure::Failed)?.swap_remove(0).1)
+    }
+
+    fn submit(&self, contact: &Contact, Local { id, mut job }: Local) -> Result<Listing, Failure> {
+        if job.gpu.is_some() {
+            job.move_to_gpu(self.gpu()?);
+        }
+        enqueue(contact, &id, &self.manifests.args.common.job.name(), &Arc::new(job))
+    }
+
+    fn hints(&self, job: Option<&Listing>) -> Hints {
+        let pod = self.manifests.coordinator_pod();
+        let mut follow = vec!["exec", &pod, "--", "croton"];
+        follow.extend(job.map_or(vec!["status"], |job| vec!["logs", "-f", &job.id[..SHORT_ID]]));
+        Hints(vec![
+            ("follow", self.kubectl.line(&follow)),
+            ("cancel", self.kubectl.line(&["delete", "job", &self.manifests.workers_name()])),
+            ("fetch", "this command again, with --wait".into()),
+            ("remove", self.kubectl.line(&self.removal())),
+        ])
+    }
+}
+
+pub(super) fn run(manifests: &Manifests<'_>, local: Option<Local>, as_json: bool) -> Ended {
+    let (args, name) = (manifests.args, &manifests.name);
+    let scope = [("context", &args.context), ("namespace", &args.namespace)];
+    let scope = scope.iter().filter_map(|(name, own)| Some(format!("--{name}={}", own.as_ref()?)));
+    let (kubectl, selector) =
+        (Kubectl { scope: scope.collect() }, format!("-l{}", manifests.selector()));
+    let rollout = Rollout { manifests, kubectl, selector };
+
+    let cluster = rollout.apply_coordinator().map_err(Failure::Refused)?;
+    let contact = rollout.reach(cluster).map_err(Failure::Failed)?;
+    // The job must be under way before workers come, or they would leave at once.
+    let job = match (listing(&contact)?, local) {
+        (Some(job), _) => order(&contact, Order::Resume(job.id.clone())).map(|_| Some(job))?,
+        (None, Some(local)) => Some(rollout.submit(&contact, local)?),
+        (None, None) => None,
+    };
+    let is_done = job.as_ref().is_some_and(|job| job.standing == Standing::Done);
+    if !is_done {
+        rollout.apply_workers().map_err(Failure::Failed)?;
+    }
+    let hints = rollout.hints(job.as_ref());
+    if !args.wait {
+        let headline =
+            format!("{} {name}", if is_done { "the job is done in" } else { "launched" });
+        return hints.hand_over(
+            &headline,
+            json!({"id": job.map(|own| own.id), "name": name}),
+            as_json,
+        );
+    }
+    hints.say();
+    let submitted = || rollout.wait_for("a worker to submit the job", || listing(&contact));
+    let job = job.map_or_else(submitted, Ok)?;
+    fetch_from(&contact, &job.id, true, args.out.as_deref(), as_json)
+}

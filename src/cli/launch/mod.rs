@@ -1,0 +1,99 @@
+//! `croton launch`: a job on other machines.
+
+mod given;
+mod gpus;
+mod kubernetes;
+mod shell;
+mod slurm;
+mod ssh;
+
+use std::ffi::OsString;
+
+use croton_graph::{Result, error, registry::Registry};
+use serde_json::{Map, Value};
+
+use self::given::Given;
+use super::{
+    Ended,
+    options::{DeviceOptions, JobOptions, LayoutOptions, TimingOptions},
+    print, report, say,
+};
+use crate::{binding::INTERPRETER, launch::Layout};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Submit a batch job, which resumes after preemption and at its time limit
+    Slurm(Box<Given<slurm::Args>>),
+    /// Start a coordinator with a volume, and workers that leave when the job ends
+    Kubernetes(Box<kubernetes::Args>),
+    /// Run the workers on hosts that `ssh` reaches, and the coordinator here
+    Ssh(Box<ssh::Args>),
+}
+
+/// What every launcher takes. An option that is added to one of these groups is passed on with it.
+#[derive(clap::Args)]
+struct Common {
+    #[command(flatten)]
+    job: Given<JobOptions>,
+    #[command(flatten)]
+    device: Given<DeviceOptions>,
+    #[command(flatten)]
+    timing: Given<TimingOptions>,
+    /// Print what would be started, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Common {
+    fn layout(&self, workers: usize) -> Layout {
+        LayoutOptions::new(workers, &self.device).with(self.timing.settings())
+    }
+
+    /// The job's name, cut down to what every system takes in one of its own.
+    fn plain_name(&self) -> String {
+        let name = self.job.name().to_ascii_lowercase();
+        let words = name.split(|letter: char| !letter.is_ascii_alphanumeric());
+        let mut name = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+        name.truncate(24);
+        if name.is_empty() { "job".into() } else { name.trim_end_matches('-').into() }
+    }
+}
+
+/// A program, and its first arguments, that acts as this `croton` does.
+fn own_command() -> Result<Vec<OsString>> {
+    if let Some((program, first)) = INTERPRETER.get().map(|own| own.command.clone()) {
+        return Ok([program].into_iter().chain(first).collect());
+    }
+    let program = std::env::current_exe();
+    Ok(vec![program.map_err(|cause| error!(Data, "cannot find this program: {cause}"))?.into()])
+}
+
+/// What the user can do next, each under a verb.
+struct Hints(Vec<(&'static str, String)>);
+
+impl Hints {
+    fn say(&self) {
+        self.0.iter().for_each(|(verb, how)| say(format_args!("  {verb:6}  {how}")));
+    }
+
+    /// Ends a launch that does not wait for its job. `facts` is a JSON object.
+    fn hand_over(&self, headline: &str, facts: Value, as_json: bool) -> Ended {
+        if as_json {
+            let mut all = Map::from_iter([("status".into(), "submitted".into())]);
+            all.extend(facts.as_object().cloned().unwrap_or_default());
+            all.extend(self.0.iter().map(|(verb, how)| (verb.to_string(), how.as_str().into())));
+            return report(all.into());
+        }
+        print(headline);
+        self.say();
+        Ok(())
+    }
+}
+
+pub fn run(command: &Command, registry: &Registry, as_json: bool) -> Ended {
+    match command {
+        Command::Slurm(args) => slurm::run(args, registry, as_json),
+        Command::Kubernetes(args) => kubernetes::run(args, registry, as_json),
+        Command::Ssh(args) => ssh::run(args, registry, as_json),
+    }
+}

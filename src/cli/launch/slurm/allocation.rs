@@ -1,0 +1,211 @@
+//! Inside a batch job: `croton run`, with each worker in a step of its own, since Slurm restarts no
+//! task of a step.
+
+use std::{
+    env, fs, io,
+    net::IpAddr,
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use croton_graph::{Result, ensure, error, registry::Registry};
+use croton_proto::{Notice, Submission};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{Args, as_launched};
+use crate::{
+    cli::{
+        Ended, Failure,
+        display::ProgressDisplay,
+        launch::{own_command, shell::ask},
+        options::{self, JobOptions},
+        run::{run_to_the_end, show_results},
+        say,
+    },
+    launch::{Carrier, Fleet, Layout, Observer, OutFolder, Role},
+    saved_job,
+};
+
+#[derive(Debug)]
+struct Allocation {
+    nodes: Vec<String>,
+    workers_per_node: usize,
+    cpus_per_node: usize,
+    threads: usize,
+    /// Where other nodes reach this one, if there are any.
+    address: Option<IpAddr>,
+    croton: Vec<std::ffi::OsString>,
+}
+
+fn variable(name: &str) -> Result<String> {
+    env::var(name).map_err(|_| error!(Value, "{name} is not set; give this script to sbatch"))
+}
+
+/// A node's own name may stand for its loopback, so this asks for the way to another.
+fn address_facing(node: &str) -> Result<IpAddr> {
+    let shown = ask(Command::new("scontrol").args(["show", "node", node]))?;
+    let far = shown.split_whitespace().find_map(|field| field.strip_prefix("NodeAddr="));
+    let far = far.unwrap_or(node);
+    let far = if far.contains(':') { format!("[{far}]:1") } else { format!("{far}:1") };
+    Ok(croton_worker::address_facing(&far)?.ip())
+}
+
+impl Allocation {
+    fn find(args: &Args) -> Result<Self> {
+        let (list, here) = (variable("SLURM_JOB_NODELIST")?, variable("SLURMD_NODENAME")?);
+        let nodes = ask(Command::new("scontrol").args(["show", "hostnames", &list]))?;
+        let nodes: Vec<_> = nodes.lines().map(String::from).collect();
+        ensure!(!nodes.is_empty(), Value, "scontrol finds no node in {list:?}");
+        let cpus = variable("SLURM_CPUS_PER_TASK").ok().and_then(|cpus| cpus.parse().ok());
+        let (workers_per_node, cpus_per_node) = (args.workers_per_node(), cpus.unwrap_or(1));
+        let other = nodes.iter().find(|node| **node != here);
+        Ok(Self {
+            threads: args
+                .common
+                .device
+                .threads
+                .unwrap_or((cpus_per_node / workers_per_node).max(1)),
+            address: other.map(|node| address_facing(node)).transpose()?,
+            croton: own_command()?,
+            nodes,
+            workers_per_node,
+            cpus_per_node,
+        })
+    }
+}
+
+impl Fleet for Allocation {
+    fn listening(&self) -> Vec<String> {
+        let address = self.address.map(|ip| std::net::SocketAddr::new(ip, 0));
+        address.iter().map(|address| format!("--listen={address}")).collect()
+    }
+
+    fn host(&self, worker: usize) -> &str {
+        &self.nodes[worker / self.workers_per_node]
+    }
+
+    fn threads(&self, _: usize) -> usize {
+        self.threads
+    }
+
+    /// The first node is one of the workers', and its GPU speaks for all.
+    fn gpu(&self) -> Option<&str> {
+        None
+    }
+
+    fn carrier(&self, worker: usize, arguments: Vec<String>) -> io::Result<Carrier> {
+        let mut command = Command::new("srun");
+        // Steps that overlap may all be bound to the same CPUs, so each takes all of its node's.
+        command
+            .args(["--overlap", "--cpu-bind=none"])
+            .arg(format!("--cpus-per-task={}", self.cpus_per_node))
+            .args(["--nodes=1", "--ntasks=1", "--no-kill", "--kill-on-bad-exit=0"])
+            .args(["--mpi=none", "--export=ALL", "--input=all"])
+            .arg(format!("--nodelist={}", self.host(worker)))
+            .arg(format!("--job-name={}", Role::Worker(worker)))
+            .args(&self.croton)
+            .args(arguments);
+        // These would keep a worker's words from the supervisor, or change them.
+        for setting in ["SLURM_LABELIO", "SLURM_STDOUTMODE", "SRUN_OUTPUT"] {
+            command.env_remove(setting);
+        }
+        Ok(Carrier { command, tunnel: None })
+    }
+
+    fn remedy(&self) -> &str {
+        "Every node must see this program at the same path, and reach the job's first node"
+    }
+}
+
+/// Raised when Slurm warns of the time limit. Unheard, its signal would end this process.
+fn listen_for_the_warning() -> io::Result<Arc<AtomicBool>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let mut warning = runtime.block_on(async { signal(SignalKind::user_defined1()) })?;
+    let is_warned = Arc::new(AtomicBool::new(false));
+    let flag = is_warned.clone();
+    std::thread::Builder::new().spawn(move || {
+        runtime.block_on(warning.recv());
+        flag.store(true, Relaxed);
+    })?;
+    Ok(is_warned)
+}
+
+/// Stops the run at the warning, but not before it has got somewhere: a job that needs all its time
+/// to start must not be requeued forever.
+struct Timekeeper {
+    display: ProgressDisplay,
+    is_warned: Arc<AtomicBool>,
+    first_commit: Option<u64>,
+    has_advanced: bool,
+}
+
+impl Observer for Timekeeper {
+    fn observe(&mut self, notice: &Notice) -> Vec<Role> {
+        if let Notice::Progress(at) = notice {
+            self.has_advanced |= at.commits > *self.first_commit.get_or_insert(at.commits);
+        }
+        self.display.observe(notice)
+    }
+
+    fn has_seen_enough(&self) -> bool {
+        self.has_advanced && self.is_warned.load(Relaxed)
+    }
+}
+
+/// A script that was submitted by hand has no copy, and runs the job file itself.
+fn job_as_launched(args: &Args, id: &str) -> JobOptions {
+    let mut job = args.common.job.clone();
+    let copy = as_launched(&args.folder.path(&job, id), id);
+    if let Ok(bytes) = fs::read(&copy) {
+        if !bytes.starts_with(saved_job::MAGIC) {
+            job.data_dir = Some(job.data_folder().into());
+        }
+        job.job = copy;
+    }
+    job
+}
+
+fn prepare(args: &Args, id: &str, registry: &Registry) -> Result<(Submission, Layout, OutFolder)> {
+    let allocation = Allocation::find(args)?;
+    let (nodes, each) = (allocation.nodes.len(), allocation.workers_per_node);
+    say(format_args!("starting {} workers on {}", nodes * each, allocation.nodes.join(", ")));
+    let mut layout = args.common.layout(each);
+    let on_a_node = layout.devices.iter().copied().cycle().take(each).collect();
+    (layout.workers, layout.devices) = (nodes * each, on_a_node);
+    layout.fleet = Some(Arc::new(allocation));
+
+    let job = job_as_launched(args, id);
+    let (compiled, inputs) = job.compile(registry)?;
+    let submission = options::prepare(&compiled, &layout)?;
+    ensure!(
+        submission.id == id,
+        Data,
+        "the job or its data has changed since it was launched; launch it again"
+    );
+    let out = args.folder.claim(&job, &inputs, &submission)?;
+    Ok((submission, layout, out))
+}
+
+pub fn run(args: &Args, id: &str, registry: &Registry) -> Ended {
+    let is_warned = listen_for_the_warning()
+        .map_err(|cause| Failure::Refused(error!(Limit, "cannot listen for signals: {cause}")))?;
+    let number = variable("SLURM_JOB_ID").map_err(Failure::Refused)?;
+    let (submission, layout, out) = prepare(args, id, registry).map_err(Failure::Refused)?;
+    let display = ProgressDisplay::new(submission.job.clone());
+    let mut timekeeper = Timekeeper { display, is_warned, first_commit: None, has_advanced: false };
+    match run_to_the_end(submission, &layout, &out, &mut timekeeper) {
+        Ok(results) => show_results(results, &out, false),
+        // By itself, Slurm requeues after preemption and a node's failure, but not at the limit.
+        Err(Failure::Interrupted(_)) if timekeeper.has_seen_enough() => {
+            say("the time limit is near; requeueing the job, which goes on from its last commit");
+            let requeued = ask(Command::new("scontrol").args(["requeue", &number]));
+            requeued.map(drop).map_err(|error| {
+                Failure::Failed(error!(Interrupted, "{error}; launch the job again to resume it"))
+            })
+        }
+        Err(failure) => Err(failure),
+    }
+}

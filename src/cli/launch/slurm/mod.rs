@@ -1,0 +1,226 @@
+//! `croton launch slurm`: writes a batch script and submits it. The script runs this same command.
+
+mod allocation;
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+};
+
+use croton_graph::{Result, ensure, error, registry::Registry};
+use croton_proto::Submission;
+use serde_json::json;
+
+use super::{
+    Common, Given, Hints, own_command,
+    shell::{ask, feed, line, quote, text},
+};
+use crate::cli::{
+    Ended, Failure,
+    options::{count, job_id},
+    print, report,
+    run::{FolderOptions, SHORT_ID},
+};
+use crate::launch::OutFolder;
+
+/// Time to commit and requeue, before the limit.
+const WARNING_SECONDS: u32 = 60;
+/// In the state folder: the id of the batch job that was last submitted for it.
+const LAST_SUBMITTED: &str = "slurm-job";
+const SLURM: &str = "Slurm";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    folder: FolderOptions,
+    /// Nodes to ask for
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count, help_heading = SLURM)]
+    nodes: usize,
+    /// Workers on each. Each gets --threads CPUs, or one [default: one for each GPU, or 1]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = SLURM)]
+    workers_per_node: Option<usize>,
+    /// GPUs on each, as in 4 or h100:4 [default: with a GPU as --device, one for each worker]
+    #[arg(long, value_name = "[TYPE:]N", value_parser = gpus, help_heading = SLURM)]
+    gpus_per_node: Option<(String, usize)>,
+    /// The limit of one allocation, as sbatch takes it. A longer job is requeued, and goes on
+    #[arg(long, help_heading = SLURM)]
+    time: Option<String>,
+    /// The partition to queue in
+    #[arg(long, value_name = "NAME", help_heading = SLURM)]
+    partition: Option<String>,
+    /// Any other option of sbatch, as in --sbatch=--mem=64G; give it again for more
+    #[arg(long, value_name = "OPTION", allow_hyphen_values = true, value_parser = long_option, help_heading = SLURM)]
+    sbatch: Vec<String>,
+    /// This is the batch script's command, for the job of this id
+    #[arg(long, value_name = "ID", hide = true)]
+    allocated: Option<String>,
+}
+
+fn gpus(text: &str) -> Result<(String, usize), String> {
+    Ok((text.into(), count(text.rsplit(':').next().unwrap_or(text))?))
+}
+
+fn long_option(text: &str) -> Result<String, String> {
+    let name = text.split('=').next().and_then(|name| name.strip_prefix("--"));
+    match name.filter(|name| !name.is_empty() && !name.contains(char::is_whitespace)) {
+        Some(_) => Ok(text.into()),
+        None => Err("it must be one long option, as in --account=lab or --exclusive".into()),
+    }
+}
+
+/// The copy of the job file that a batch job runs, whatever becomes of the user's while it waits.
+fn as_launched(out: &Path, id: &str) -> PathBuf {
+    OutFolder::state_of(out).join(format!("launched-{}", id.get(..SHORT_ID).unwrap_or(id)))
+}
+
+/// A `#SBATCH` line. It has quotes and escapes of its own, and no way to hold a line break.
+fn directive(option: &str) -> Result<String> {
+    ensure!(
+        !option.contains(char::is_control),
+        Value,
+        "an option of sbatch cannot hold a line break or a control character, as {option:?} does"
+    );
+    Ok(match option.split_once('=') {
+        Some((name, value)) if quote(option) != option => {
+            format!("#SBATCH {name}=\"{}\"\n", value.replace('\\', r"\\").replace('"', "\\\""))
+        }
+        _ => format!("#SBATCH {option}\n"),
+    })
+}
+
+impl Args {
+    fn workers_per_node(&self) -> usize {
+        self.workers_per_node.or(self.gpus_per_node.as_ref().map(|gpus| gpus.1)).unwrap_or(1)
+    }
+
+    /// The user's come last, and so win.
+    fn sbatch_options(&self, name: &str) -> Result<Vec<String>> {
+        let (device, workers) = (&self.common.device, self.workers_per_node());
+        let on_gpus = !device.device.first.is_cpu();
+        ensure!(
+            on_gpus || self.gpus_per_node.is_none(),
+            Value,
+            "the job would leave its GPUs idle; add --device cuda, or --device opencl"
+        );
+        let asks_for_gpus = |own: &String| own.starts_with("--gres") || own.starts_with("--gpus");
+        let implied = on_gpus && !self.sbatch.iter().any(asks_for_gpus);
+        let gpus = self.gpus_per_node.clone().map(|gpus| gpus.0);
+        let gpus = gpus.or(implied.then(|| workers.to_string()));
+        let chosen =
+            [("gpus-per-node", &gpus), ("time", &self.time), ("partition", &self.partition)];
+        let mut options = vec![
+            format!("--job-name={name}"),
+            format!("--nodes={}", self.nodes),
+            "--ntasks-per-node=1".into(),
+            format!("--cpus-per-task={}", workers * device.threads.unwrap_or(1)),
+            format!("--signal=B:USR1@{WARNING_SECONDS}"),
+        ];
+        options.extend(["--requeue", "--no-kill", "--open-mode=append"].map(String::from));
+        options.extend(
+            chosen.iter().filter_map(|(name, value)| Some(format!("--{name}={}", value.as_ref()?))),
+        );
+        Ok([options, self.sbatch.clone()].concat())
+    }
+}
+
+fn script(args: &Given<Args>, options: &[String], id: &str, out: &Path) -> Result<String> {
+    let here = std::env::current_dir();
+    let here = here.map_err(|cause| error!(Data, "cannot find the current folder: {cause}"))?;
+    let own = own_command()?;
+    let mut words = own.iter().map(|own| Ok(text(own)?.into())).collect::<Result<Vec<String>>>()?;
+    words.extend(["launch".into(), "slurm".into(), format!("--allocated={id}")]);
+    // With --fresh, every requeue would start over.
+    words.extend(args.words_but(&["fresh", "dry-run", "out", "sbatch", "time", "partition"])?);
+    words.extend([
+        format!("--out={}", text(out)?),
+        "--".into(),
+        text(&args.common.job.job)?.into(),
+    ]);
+    let directives = options.iter().map(|option| directive(option)).collect::<Result<String>>()?;
+    // With `exec`, Slurm's signals for the batch shell reach Croton.
+    Ok(format!("#!/bin/sh\n{directives}cd {} || exit 2\nexec {}", quote(text(&here)?), line(words)))
+}
+
+fn refuse_if_queued(out: &Path, name: &str) -> Result<()> {
+    let Ok(last) = fs::read_to_string(OutFolder::state_of(out).join(LAST_SUBMITTED)) else {
+        return Ok(());
+    };
+    // Slurm forgets a job soon after its end, and later gives its id to another.
+    let only = [format!("--jobs={last}"), "--states=pending,configuring,running,suspended".into()];
+    let listed = ask(Command::new("squeue").args(["--me", "--noheader", "--format=%T"]).args(only));
+    let standing = listed.unwrap_or_default().trim().to_lowercase();
+    ensure!(
+        standing.is_empty(),
+        Conflict,
+        "{name} is already {standing}, as Slurm job {last}; wait for it, or `scancel {last}` first"
+    );
+    Ok(())
+}
+
+/// Gives the batch job's id.
+fn submit(
+    args: &Args,
+    options: &[String],
+    script: &str,
+    out: OutFolder,
+    id: &str,
+) -> Result<String> {
+    let (state, copy) = (out.state(), as_launched(out.path(), id));
+    let unusable = |cause| error!(Data, "cannot write in {}: {cause}", state.display());
+    let job = fs::read(&args.common.job.job).map_err(unusable)?;
+    croton_data::publish_file(&copy, |file| file.write_all(&job).map_err(unusable))?;
+    drop(out);
+    // Variables such as SBATCH_PARTITION would win over the script's lines, but not over arguments.
+    let script = format!("{script}\n");
+    let printed = feed(Command::new("sbatch").arg("--parsable").args(options), script.as_bytes())?;
+    let last = printed.lines().last().unwrap_or_default();
+    let number = last.split(';').next().filter(|number| number.parse::<u64>().is_ok());
+    let number = number.ok_or_else(|| error!(Value, "sbatch gave no job id, but {printed:?}"))?;
+    fs::write(state.join(LAST_SUBMITTED), number).map_err(unusable)?;
+    Ok(number.into())
+}
+
+fn log_of(number: &str) -> String {
+    let shown = ask(Command::new("scontrol").args(["show", "job", number])).unwrap_or_default();
+    let path = shown.lines().find_map(|line| line.trim_start().strip_prefix("StdOut="));
+    path.map_or_else(|| format!("slurm-{number}.out"), String::from)
+}
+
+pub fn run(args: &Given<Args>, registry: &Registry, as_json: bool) -> Ended {
+    if let Some(id) = &args.allocated {
+        return allocation::run(args, id, registry);
+    }
+    let Common { job, device, dry_run, .. } = &args.common;
+    let (compiled, inputs) = job.compile(registry).map_err(Failure::Refused)?;
+    let id = job_id(&compiled, device.device.first.kind);
+    let out = args.folder.path(job, &id);
+    let name = format!("{}-{}", args.common.plain_name(), &id[..SHORT_ID]);
+    let options = args.sbatch_options(&name).map_err(Failure::Refused)?;
+    let script = script(args, &options, &id, &out).map_err(Failure::Refused)?;
+    if *dry_run && as_json {
+        return report(json!({"script": script}));
+    } else if *dry_run {
+        print(script);
+        return Ok(());
+    }
+
+    refuse_if_queued(&out, &name).map_err(Failure::Refused)?;
+    let submission = Submission { id: id.clone(), job: Arc::new(compiled.job), workers: 1 };
+    let folder = args.folder.claim(job, &inputs, &submission).map_err(Failure::Refused)?;
+    let number = submit(args, &options, &script, folder, &id).map_err(Failure::Refused)?;
+    let (log, out) = (log_of(&number), out.display().to_string());
+    Hints(vec![
+        ("follow", line(["tail", "-F", &log])),
+        ("cancel", format!("scancel {number}")),
+        ("fetch", format!("the results appear in {}, with result.json last", quote(&out))),
+    ])
+    .hand_over(
+        &format!("submitted Slurm job {number}"),
+        json!({"id": id, "slurm_job": number, "log": log, "out": out}),
+        as_json,
+    )
+}

@@ -1,0 +1,102 @@
+"""What the tests of the launchers share: a job, and the digest that `croton run` gives it."""
+
+import functools
+import json
+import os
+import re
+import shutil
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+from conftest import Croton, eventually, skip
+from machines import Network, need_namespaces
+
+JOB = """
+# Text for a manifest to mangle: "yes" \\ $(HOME) $$ é \u0085 \u2028 ---
+epochs = 1
+graph = "loss = mean(cross_entropy(linear(relu(linear(x, 64, name='a')), 4, name='b'), y))"
+data.train = { x = "x.npy", y = "y.npy" }
+[[phase]]
+data = "train"
+batch = 128
+shuffle = true
+minimize = "loss"
+optimizer = { kind = "adam" }
+"""
+AWKWARD = '-it\'s "a" $(false) $$ %j \\ #1!'
+JOB_FILE, DATA_DIR, OUT = (f"{AWKWARD}{end}" for end in (".toml", " data", " out"))
+# Long enough to be disturbed several times, and only long enough to be seen to work.
+LONG, SHORT = 600, 3
+ENVIRONMENT = {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin", "HOME": "/mnt"}
+
+
+def write_data(folder):
+    rng = np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    np.save(folder / "x.npy", rng.normal(size=(1024, 32)).astype("float32"))
+    np.save(folder / "y.npy", rng.integers(4, size=1024))
+
+
+def write_job(folder):
+    write_data(folder / DATA_DIR)
+    (folder / JOB_FILE).write_text(JOB)
+
+
+def job_arguments(epochs):
+    """They end the command line."""
+    options = [f"--set=epochs={epochs}", f"--data-dir={DATA_DIR}", "--commit-interval=0.05"]
+    return [*options, "--", JOB_FILE]
+
+
+@functools.cache
+def digest_of_run(epochs):
+    with tempfile.TemporaryDirectory() as folder:
+        write_job(Path(folder))
+        ran = Croton(Path(folder)).command("run", "--threads=1", "--json", *job_arguments(epochs))
+    assert ran.returncode == 0, ran.stderr
+    return json.loads(ran.stdout)["digest"]
+
+
+@contextmanager
+def network_for(tier, programs, source, folder):
+    if not all(shutil.which(program, path=ENVIRONMENT["PATH"]) for program in programs):
+        skip(tier, f"{', '.join(programs)}, from {source}")
+    need_namespaces(tier, as_root=True)
+    with ExitStack() as stack:
+        yield Network(folder, stack, as_root=True)
+
+
+class Log:
+    def __init__(self, path):
+        self.path = path
+
+    @property
+    def text(self):
+        return self.path.read_text() if self.path.exists() else ""
+
+    def wait_for(self, words, times=1):
+        try:
+            eventually(lambda: self.text.count(words) >= times)
+        except AssertionError:
+            raise AssertionError(f"{words!r} is not in:\n{self.text[-4000:]}") from None
+
+    def wait_for_progress(self):
+        self.wait_for("epoch ", self.text.count("epoch ") + 5)
+
+
+def secrets_of(cluster_file):
+    own = json.loads(cluster_file)
+    return [own["token"], own["key"].splitlines()[1]]
+
+
+def assert_no_process_shows(secrets, machines):
+    for machine in machines:
+        for id, arguments in machine.processes().items():
+            try:
+                environment = os.fsdecode(Path(f"/proc/{id}/environ").read_bytes())
+            except OSError:
+                environment = ""
+            shown = " ".join(arguments) + environment
+            assert not re.search("|".join(map(re.escape, secrets)), shown), arguments[0]

@@ -1,0 +1,239 @@
+"""`croton launch kubernetes`, on a real API server and controllers. No container runs."""
+
+import base64
+import itertools
+import json
+import os
+import secrets
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import kubelet
+import pytest
+from conftest import BINARY, eventually
+from launching import (
+    DATA_DIR,
+    ENVIRONMENT,
+    JOB,
+    JOB_FILE,
+    LONG,
+    OUT,
+    SHORT,
+    Log,
+    assert_no_process_shows,
+    digest_of_run,
+    job_arguments,
+    network_for,
+    secrets_of,
+    write_data,
+    write_job,
+)
+from machines import Machine
+
+CONTROLLERS = "statefulset,job,serviceaccount,garbagecollector,pvc-protection"
+KUBECTL = """#!/bin/sh
+case " $* " in *" port-forward "*) exec {forward} "$@";; esac
+exec {real} "$@"
+"""
+NAMES = itertools.count()
+
+
+class Cluster:
+    def __init__(self, network):
+        self.network, self.control = network, Machine(network, "control")
+        control, token = self.control, secrets.token_hex()
+        self.env = ENVIRONMENT | {"KUBECONFIG": "/mnt/config"}
+        server = {"server": "https://127.0.0.1:6443", "certificate-authority": "/mnt/apiserver.crt"}
+        config = {
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        control.path("/mnt/config").write_text(json.dumps(config))
+        control.path("/mnt/tokens").write_text(f"{token},test,test,system:masters\n")
+        control.run("openssl", "ecparam", "-genkey", "-name", "prime256v1", "-out", "/mnt/key")
+        control.daemon("etcd", "--data-dir=/mnt/etcd", env=self.env)
+        control.daemon(
+            *["kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--cert-dir=/mnt"],
+            *["--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"],
+            *["--token-auth-file=/mnt/tokens", "--service-account-issuer=test"],
+            *["--service-account-key-file=/mnt/key", "--service-account-signing-key-file=/mnt/key"],
+            env=self.env,
+        )
+        ready = ["kubectl", "get", "--raw=/readyz"]
+        eventually(lambda: control.attempt(*ready, env=self.env).stdout == "ok" or time.sleep(0.5))
+        control.daemon(
+            *["kube-controller-manager", "--kubeconfig=/mnt/config", "--leader-elect=false"],
+            *["--secure-port=0", f"--controllers={CONTROLLERS}"],
+            env=self.env,
+        )
+
+
+class Namespace:
+    """One that admits only pods of Kubernetes' restricted standard."""
+
+    def __init__(self, cluster, folder):
+        self.control, self.name, self.folder = cluster.control, f"space{next(NAMES)}", folder
+
+        def new_machine():
+            return Machine(cluster.network, f"pod{next(NAMES)}")
+
+        self.kubelet = kubelet.Kubelet(self.kubectl, new_machine, BINARY, folder)
+        forward = shlex.join([sys.executable, kubelet.__file__, str(self.kubelet.hosts)])
+        real = shlex.quote(shutil.which("kubectl"))
+        (folder / "kubectl").write_text(KUBECTL.format(forward=forward, real=real))
+        (folder / "kubectl").chmod(0o755)
+        self.env = cluster.env | {"PATH": f"{folder}:{cluster.env['PATH']}"}
+        self.kubectl("create", "namespace", self.name)
+        standard = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
+        self.kubectl("label", "namespace", self.name, *standard)
+        self.log = Log(folder / "log")
+
+    def kubectl(self, *arguments, **options):
+        command = ["kubectl", f"--namespace={self.name}", *arguments]
+        return self.control.run(*command, env=self.env, **options)
+
+    def try_on_the_server(self, manifests):
+        command = ["kubectl", "apply", "--dry-run=server", "--warnings-as-errors", "-f-"]
+        return self.control.attempt(*command, env=self.env, input=manifests)
+
+    def launch(self, *arguments):
+        command = [
+            BINARY,
+            "launch",
+            "kubernetes",
+            "--image=croton:test",
+            f"--namespace={self.name}",
+        ]
+        with self.log.path.open("w") as log:
+            streams = {"stdout": subprocess.PIPE, "stderr": log}
+            return self.control.start(
+                *command, *arguments, cwd=self.folder, env=self.env, **streams
+            )
+
+    def run_pods_until(self, holds):
+        eventually(lambda: holds() or self.kubelet.step() or time.sleep(0.2))
+
+    def finish(self, launcher, status=0):
+        self.run_pods_until(lambda: launcher.poll() is not None)
+        assert launcher.returncode == status, self.log.text
+        return launcher.stdout.read()
+
+    def workers_end(self):
+        def ends():
+            conditions = self.kubelet.get("jobs")["items"][0]["status"].get("conditions", [])
+            return {own["type"] for own in conditions} & {"Complete", "Failed"}
+
+        self.run_pods_until(ends)
+        return ends().pop()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    programs = ["etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "openssl"]
+    source = "conda-forge's etcd, kubernetes-server and kubernetes-client"
+    with network_for("Kubernetes", programs, source, tmp_path_factory.mktemp("k8s")) as network:
+        yield Cluster(network)
+
+
+@pytest.fixture
+def space(cluster, tmp_path):
+    own = Namespace(cluster, tmp_path)
+    yield own
+    for pod in own.kubelet.pods.values():
+        pod.kill()
+
+
+def test_the_printed_manifests_are_accepted_and_their_pods_finish_the_job(space):
+    (space.folder / JOB_FILE).write_text(JOB)
+    write_data(space.kubelet.claims / "datasets" / DATA_DIR)
+    options = ["--workers=2", "--data-claim=datasets", *job_arguments(SHORT)]
+    manifests = space.finish(space.launch("--dry-run", *options))
+    tried = space.try_on_the_server(manifests)
+    assert tried.returncode == 0, tried.stderr
+    assert len(tried.stdout.splitlines()) == 6
+    as_root = manifests.replace("runAsNonRoot: true", "runAsNonRoot: false")
+    assert "runAsNonRoot" in space.try_on_the_server(as_root).stderr
+    assert "unknown field" in space.try_on_the_server(manifests.replace("fsGroup:", "fs:")).stderr
+
+    space.kubectl("apply", "-f-", input=manifests)
+    assert list(space.kubelet.get("configmaps")["items"][0]["data"].values()) == [JOB]
+    assert space.workers_end() == "Complete"
+    [coordinator] = space.kubelet.running("coordinator")
+    assert coordinator.passes("livenessProbe")
+    pods = set(space.kubelet.pods)
+    result = json.loads(space.finish(space.launch("--wait", "--json", *options)))
+    assert result["digest"] == digest_of_run(SHORT)
+    assert {own["metadata"]["uid"] for own in space.kubelet.get("pods")["items"]} == pods
+
+
+def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(space):
+    write_job(space.folder)
+    options = ["--workers=2", "--json", *job_arguments(LONG)]
+    launched = json.loads(space.finish(space.launch(*options)))
+    assert space.log.text.count("uploading") == 2
+    follower = space.launch("--wait", f"--out={OUT}", *options)
+    eventually(lambda: "  fetch  " in space.log.text)
+    space.run_pods_until(lambda: len(space.kubelet.running("worker")) == 2)
+    space.log.wait_for_progress()
+
+    [first] = space.kubelet.running("coordinator")
+    first.kill()
+    assert not first.passes("livenessProbe")
+    space.kubectl("delete", "pod", first.name)
+    evicted, other = space.kubelet.running("worker")
+    os.kill(evicted.machine.find("croton", "worker")[0], signal.SIGTERM)
+    secret = space.kubelet.get("secret", launched["name"])
+    own_secrets = secrets_of(base64.b64decode(secret["data"]["cluster.json"]))
+    assert_no_process_shows(own_secrets, [space.control, other.machine])
+
+    result = json.loads(space.finish(follower))
+    assert result["digest"] == digest_of_run(LONG)
+    assert result["recoveries"] >= 1
+    assert (space.folder / OUT / "variables.safetensors").exists()
+    assert space.workers_end() == "Complete"
+    assert (evicted.phase, other.phase) == ("Failed", "Succeeded")
+    eventually(lambda: "port-forward" not in space.control.run("ps", "-eo", "args"))
+
+    [second] = space.kubelet.running("coordinator")
+    assert second.machine.address != first.machine.address
+    followed = second.exec(*shlex.split(launched["follow"].split(" -- ")[1]))
+    assert f"epoch {LONG} " in followed.stdout, followed
+    everything = "all,secrets,configmaps,persistentvolumeclaims"
+    shown = (
+        space.kubectl("get", everything, "--output=json")
+        + (second.machine.folder / "log").read_text()
+    )
+    assert not any(own in shown for own in own_secrets)
+    space.control.run("sh", "-c", launched["remove"], env=space.env)
+    eventually(lambda: space.kubelet.get(everything)["items"] == [])
+
+
+def test_a_job_that_pods_refuse_ends_the_wait(space):
+    (space.folder / JOB_FILE).write_text(JOB)
+    launcher = space.launch("--data-claim=empty", "--wait", "--json", *job_arguments(SHORT))
+    assert "the workers have failed" in json.loads(space.finish(launcher, 1))["error"]
+
+
+def test_every_option_is_accepted_and_a_refused_launch_leaves_nothing(space):
+    write_job(space.folder)
+    options = ["--device=cuda", "--threads=3", "--pod-memory=8Gi", "--storage-class=fast"]
+    options += ["--node-selector=on=yes", "--linker=fast", "--dry-run", *job_arguments(SHORT)]
+    tried = space.try_on_the_server(space.finish(space.launch(*options)))
+    assert tried.returncode == 0, tried.stderr
+    workers = json.loads(space.finish(space.launch("--json", *options)))["items"][-1]
+    [container] = workers["spec"]["template"]["spec"]["containers"]
+    assert container["resources"] == {
+        "requests": {"cpu": 3, "memory": "8Gi"},
+        "limits": {"memory": "8Gi", "nvidia.com/gpu": 1},
+    }
+    assert {"--device=cuda", "--threads=3", "--linker=fast"} <= set(container["command"])
+
+    space.finish(space.launch("--node-selector=a b=c", *job_arguments(SHORT)), 2)
+    assert "nodeSelector" in space.log.text
+    assert space.kubelet.get("all,secrets,persistentvolumeclaims")["items"] == []

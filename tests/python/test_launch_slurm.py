@@ -1,0 +1,221 @@
+"""`croton launch slurm`, on a real Slurm of three nodes."""
+
+import json
+import os
+import re
+import signal
+import time
+
+import pytest
+from conftest import BINARY, eventually
+from launching import (
+    AWKWARD,
+    DATA_DIR,
+    ENVIRONMENT,
+    JOB_FILE,
+    LONG,
+    OUT,
+    SHORT,
+    Log,
+    assert_no_process_shows,
+    digest_of_run,
+    job_arguments,
+    network_for,
+    secrets_of,
+    write_job,
+)
+from machines import Machine
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost=login({login})
+SlurmUser=root
+StateSaveLocation=/mnt/state
+SlurmdSpoolDir=/mnt/spool
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/none
+MpiDefault=none
+MailProg=/bin/true
+MessageTimeout=60
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+{nodes}
+PartitionName=other Nodes=ALL Default=YES State=DOWN
+PartitionName=main Nodes=ALL
+"""
+MUNGED = """
+mkdir /run/munge /mnt/state /mnt/spool
+munged --force --key-file="$1" --pid-file=/mnt/pid --log-file=/mnt/log --seed-file=/mnt/seed
+"""
+
+
+class Slurm:
+    def __init__(self, network):
+        self.login = Machine(network, "login")
+        self.nodes = {name: Machine(network, name) for name in ("n1", "n2", "n3")}
+        folder = network.folder
+        nodes = [
+            f"NodeName={own.name} NodeAddr={own.address} CPUs=4" for own in self.nodes.values()
+        ]
+        text = CONFIGURATION.format(login=self.login.address, nodes="\n".join(nodes))
+        (folder / "slurm.conf").write_text(text)
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        (folder / "key").write_bytes(os.urandom(128))
+        # A site's default, which --partition must override.
+        self.env = ENVIRONMENT | {"SLURM_CONF": folder / "slurm.conf", "SBATCH_PARTITION": "other"}
+        for machine in self.login, *self.nodes.values():
+            machine.run("sh", "-ec", MUNGED, "sh", folder / "key", env=self.env)
+            daemon = "slurmctld" if machine is self.login else "slurmd"
+            machine.daemon(daemon, "-D", env=self.env)
+        idle = ["sinfo", "--noheader", "--Node", "--partition=main", "--format=%T"]
+        eventually(lambda: self.login.attempt(*idle, env=self.env).stdout.split() == ["idle"] * 3)
+
+    def run(self, *command, **options):
+        return self.login.run(*command, env=self.env, **options)
+
+    def attempt_launch(self, folder, *arguments):
+        command = [BINARY, "launch", "slurm", "--partition=main", f"--out={OUT}", *arguments]
+        return self.login.attempt(*command, cwd=folder, env=self.env)
+
+    def launch(self, folder, *arguments):
+        launched = self.attempt_launch(folder, "--json", *arguments)
+        assert launched.returncode == 0, launched.stderr
+        return json.loads(launched.stdout)
+
+    def ask(self, job, field):
+        return self.run("squeue", "--noheader", "--states=all", "-j", job, "-o", field).strip()
+
+    def wait_until(self, job, *states):
+        eventually(lambda: self.ask(job, "%T") in states or time.sleep(0.2))
+        return self.ask(job, "%T")
+
+    def hurry(self, job):
+        """Slurm holds a requeued job for two minutes. It must not start in the second it ended."""
+        self.wait_until(job, "PENDING")
+        time.sleep(1.5)
+        self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+
+    def find(self, *arguments):
+        return {name: ids for name, own in self.nodes.items() if (ids := own.find(*arguments))}
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    programs = ["slurmctld", "slurmd", "sbatch", "munged"]
+    source = "Debian's slurmctld, slurmd, slurm-client and munge"
+    with network_for("Slurm", programs, source, tmp_path_factory.mktemp("slurm")) as network:
+        yield Slurm(network)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_job(tmp_path / "a 'b'")
+    return tmp_path / "a 'b'"
+
+
+def result(folder):
+    return json.loads((folder / OUT / "result.json").read_text())
+
+
+def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
+    options = ["--nodes=2", "--time=30", "--fresh", *job_arguments(LONG)]
+    launched = slurm.launch(folder, *options)
+    job, log = launched["slurm_job"], Log(folder / launched["log"])
+    log.wait_for_progress()
+
+    [(head, [coordinator])] = slurm.find("croton", "coordinator").items()
+    workers = slurm.find("croton", "worker")
+    [other] = set(workers) - {head}
+    os.kill(workers[other][0], signal.SIGKILL)
+    log.wait_for("worker-1 ended")
+    eventually(lambda: slurm.find("croton", "worker").get(other) not in (None, workers[other]))
+    os.kill(coordinator, signal.SIGKILL)
+    log.wait_for("the coordinator ended")
+    log.wait_for_progress()
+    assert slurm.find("croton", "worker")[head] == workers[head]
+    secrets = secrets_of((folder / OUT / ".state/cluster.json").read_text())
+    assert_no_process_shows(secrets, slurm.nodes.values())
+
+    slurm.run("scontrol", "requeue", job)
+    slurm.run("scontrol", "update", f"NodeName={head}", "State=drain", "Reason=test")
+    (folder / JOB_FILE).write_text("the next experiment")
+    slurm.hurry(job)
+    log.wait_for("resuming from step")
+    assert head not in slurm.find("croton", "coordinator")
+    slurm.run("scancel", "--batch", "--signal=USR1", job)
+    log.wait_for("the time limit is near")
+    slurm.hurry(job)
+
+    assert slurm.wait_until(job, "COMPLETED", "FAILED") == "COMPLETED", log.text
+    first, second = map(int, re.findall(r"resuming from step (\d+)", log.text))
+    assert 0 < first < second
+    assert result(folder)["digest"] == digest_of_run(LONG)
+    used = {own["name"].split("@")[1] for own in result(folder)["workers"] if own["rows"]}
+    assert used == set(slurm.nodes)
+    assert slurm.find("croton") == {}
+    script = slurm.run("scontrol", "show", "job", job) + log.text
+    assert not any(secret in script for secret in secrets)
+    slurm.run("scontrol", "update", f"NodeName={head}", "State=resume")
+
+
+def test_the_printed_script_runs_as_it_is(slurm, folder):
+    options = ["--workers-per-node=2", "--threads=2", f"--sbatch=--comment={AWKWARD}", "--dry-run"]
+    printed = slurm.attempt_launch(folder, *options, *job_arguments(SHORT))
+    assert printed.returncode == 0, printed.stderr
+    assert not (folder / OUT).exists()
+
+    sbatch = ["env", "--unset=SBATCH_PARTITION", "sbatch", "--parsable", "--output=/dev/null"]
+    job = slurm.run(*sbatch, input=printed.stdout).strip()
+    assert slurm.wait_until(job, "COMPLETED", "FAILED") == "COMPLETED"
+    assert slurm.ask(job, "%C %k") == f"4 {AWKWARD}"
+    assert result(folder)["digest"] == digest_of_run(SHORT)
+    assert len(result(folder)["workers"]) == 2
+
+
+def test_a_waiting_job_is_not_launched_twice_nor_run_on_other_data(slurm, folder):
+    options = ["--sbatch=--hold", *job_arguments(SHORT)]
+    first = slurm.launch(folder, *options)
+    again = slurm.attempt_launch(folder, *options)
+    assert again.returncode == 2
+    assert f"already pending, as Slurm job {first['slurm_job']}" in again.stderr
+    slurm.run("sh", "-c", first["cancel"])
+
+    second = slurm.launch(folder, *options)
+    data = folder / DATA_DIR / "y.npy"
+    data.write_bytes(data.read_bytes()[:-16] + b"\1" + b"\0" * 7 + b"\3" + b"\0" * 7)
+    slurm.run("scontrol", "release", second["slurm_job"])
+    assert slurm.wait_until(second["slurm_job"], "COMPLETED", "FAILED") == "FAILED"
+    assert "has changed since it was launched" in Log(folder / second["log"]).text
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("--sbatch=--partition=nowhere", "invalid partition"),
+        ("--sbatch=--comment=a\nreboot", "cannot hold a line break"),
+        ("--sbatch=script.sh", "one long option"),
+        ("--gpus-per-node=h100:2", "add --device cuda"),
+        ("--set=epoch=3", "epochs"),
+    ],
+)
+def test_a_mistake_is_refused_before_it_queues(slurm, folder, option, words):
+    refused = slurm.attempt_launch(folder, option, *job_arguments(SHORT))
+    assert (refused.returncode, words in refused.stderr) == (2, True), refused.stderr
+    assert slurm.run("squeue", "--noheader", "--states=pending,running") == ""
+
+
+def test_gpus_are_asked_for_where_there_are_none(croton):
+    write_job(croton.folder)
+    for options, lines in [
+        (["--workers-per-node=2"], ["--gpus-per-node=2", "--cpus-per-task=2"]),
+        (
+            ["--gpus-per-node=h100:4", "--threads=3"],
+            ["--gpus-per-node=h100:4", "--cpus-per-task=12"],
+        ),
+    ]:
+        command = ["launch", "slurm", "--dry-run", "--device=cuda", *options]
+        script = croton.command(*command, *job_arguments(SHORT)).stdout.splitlines()
+        assert {f"#SBATCH {line}" for line in [*lines, "--signal=B:USR1@60"]} <= set(script)
+        assert " --device=cuda " in script[-1]
