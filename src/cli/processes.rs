@@ -197,7 +197,7 @@ async fn leased_route() -> Result<Route, Failure> {
     let route = lease::hold().map_err(Failure::Refused)?;
     // A login script may have left a line unfinished.
     print("");
-    Contact::new(route.clone()).dial().await.map_err(|error| Failure::Failed(error.into()))?;
+    route.as_client().await.map_err(Failure::Failed)?;
     Ok(route)
 }
 

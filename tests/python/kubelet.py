@@ -54,6 +54,9 @@ class Pod:
         script = 'chgrp -R "$1" "$2"; chmod 2770 "$2"; mkdir "$3"; mount --bind -o "$4" "$2" "$3"'
         self.machine.shell(script, str(group), folder, mount["mountPath"], access)
 
+    def host_line(self, service):
+        return f"{self.machine.address} {service} pod-{self.name}\n"
+
     def command(self, container, words):
         fields = {"metadata.name": self.name, "status.podIP": self.machine.address}
         variables = {
@@ -128,7 +131,7 @@ class Kubelet:
         for new in set(pods) - set(self.pods):
             self.pods[new] = Pod(self, self.new_machine(), pods[new])
         names = [
-            f"{self.pods[uid].machine.address} {service['metadata']['name']} pod-{self.pods[uid].name}\n"
+            self.pods[uid].host_line(service["metadata"]["name"])
             for service in objects
             for uid, pod in pods.items()
             if service["spec"].get("clusterIP") == "None"

@@ -10,32 +10,40 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 from conftest import Croton, eventually, skip
 from machines import Network, need_namespaces
 
 JOB = """
 # Text for a manifest to mangle: "yes" \\ $(HOME) $$ é \u0085 \u2028 ---
 epochs = 1
-graph = "loss = mean(cross_entropy(linear(relu(linear(x, 64, name='a')), 4, name='b'), y))"
+graph = "loss = mean(cross_entropy(linear(relu(linear(x, 256, name='a')), 4, name='b'), y))"
 data.train = { x = "x.npy", y = "y.npy" }
 [[phase]]
 data = "train"
-batch = 128
+batch = 256
 shuffle = true
 minimize = "loss"
 optimizer = { kind = "adam" }
 """
 AWKWARD = '-it\'s "a" $(false) $$ %j \\ #1!'
 JOB_FILE, DATA_DIR, OUT = (f"{AWKWARD}{end}" for end in (".toml", " data", " out"))
-# Long enough to be disturbed several times, and only long enough to be seen to work.
-LONG, SHORT = 600, 3
+# Epochs. A job that is to be disturbed runs on slow kernels until then, which give the same bits.
+# So it cannot end too soon on a fast machine, and the rest of it is quick on a slow one.
+LONG, SHORT = 200, 3
+SLOWLY = "--linker=reference"
+# With few kernels, since OpenCL on the processor is slow to compile them.
+GPU_JOB = """
+data.all = { x = "x.npy" }
+phase = [{ data = "all", accumulate = { top = "max(x)" } }]
+"""
 ENVIRONMENT = {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin", "HOME": "/mnt"}
 
 
 def write_data(folder):
     rng = np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
-    np.save(folder / "x.npy", rng.normal(size=(1024, 32)).astype("float32"))
+    np.save(folder / "x.npy", rng.normal(size=(1024, 128)).astype("float32"))
     np.save(folder / "y.npy", rng.integers(4, size=1024))
 
 
@@ -57,6 +65,16 @@ def digest_of_run(epochs):
         ran = Croton(Path(folder)).command("run", "--threads=1", "--json", *job_arguments(epochs))
     assert ran.returncode == 0, ran.stderr
     return json.loads(ran.stdout)["digest"]
+
+
+def write_gpu_job(folder):
+    """Gives the result that it must have."""
+    devices = Croton(folder).report("devices")["devices"]
+    if not any(own["name"] == "opencl:0" and own["usable"] for own in devices):
+        skip("launchers on GPUs", "an OpenCL device, such as Debian's pocl-opencl-icd")
+    write_data(folder / DATA_DIR)
+    (folder / JOB_FILE).write_text(GPU_JOB)
+    return {"all.top": pytest.approx(np.load(folder / DATA_DIR / "x.npy").max())}
 
 
 @contextmanager
@@ -83,7 +101,7 @@ class Log:
             raise AssertionError(f"{words!r} is not in:\n{self.text[-4000:]}") from None
 
     def wait_for_progress(self):
-        self.wait_for("epoch ", self.text.count("epoch ") + 5)
+        self.wait_for("epoch ", self.text.count("epoch ") + 2)
 
 
 def secrets_of(cluster_file):

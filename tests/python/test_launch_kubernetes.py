@@ -23,6 +23,7 @@ from launching import (
     LONG,
     OUT,
     SHORT,
+    SLOWLY,
     Log,
     assert_no_process_shows,
     digest_of_run,
@@ -30,13 +31,18 @@ from launching import (
     network_for,
     secrets_of,
     write_data,
+    write_gpu_job,
     write_job,
 )
 from machines import Machine
 
 CONTROLLERS = "statefulset,job,serviceaccount,garbagecollector,pvc-protection"
+# The real one, for all that needs no kubelet.
 KUBECTL = """#!/bin/sh
-case " $* " in *" port-forward "*) exec {forward} "$@";; esac
+case " $* " in
+    *" port-forward "*) exec {forward} "$@";;
+    *" exec "*" -- croton devices --json ") exec {croton} devices --json;;
+esac
 exec {real} "$@"
 """
 NAMES = itertools.count()
@@ -85,14 +91,13 @@ class Namespace:
 
         self.kubelet = kubelet.Kubelet(self.kubectl, new_machine, BINARY, folder)
         forward = shlex.join([sys.executable, kubelet.__file__, str(self.kubelet.hosts)])
-        real = shlex.quote(shutil.which("kubectl"))
-        (folder / "kubectl").write_text(KUBECTL.format(forward=forward, real=real))
+        real, croton = shlex.quote(shutil.which("kubectl")), shlex.quote(str(BINARY))
+        (folder / "kubectl").write_text(KUBECTL.format(forward=forward, real=real, croton=croton))
         (folder / "kubectl").chmod(0o755)
         self.env = cluster.env | {"PATH": f"{folder}:{cluster.env['PATH']}"}
         self.kubectl("create", "namespace", self.name)
         standard = [f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn")]
         self.kubectl("label", "namespace", self.name, *standard)
-        self.log = Log(folder / "log")
 
     def kubectl(self, *arguments, **options):
         command = ["kubectl", f"--namespace={self.name}", *arguments]
@@ -110,6 +115,7 @@ class Namespace:
             "--image=croton:test",
             f"--namespace={self.name}",
         ]
+        self.log = Log(self.folder / f"log{next(NAMES)}")
         with self.log.path.open("w") as log:
             streams = {"stdout": subprocess.PIPE, "stderr": log}
             return self.control.start(
@@ -175,9 +181,9 @@ def test_the_printed_manifests_are_accepted_and_their_pods_finish_the_job(space)
 def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(space):
     write_job(space.folder)
     options = ["--workers=2", "--json", *job_arguments(LONG)]
-    launched = json.loads(space.finish(space.launch(*options)))
+    launched = json.loads(space.finish(space.launch(SLOWLY, *options)))
     assert space.log.text.count("uploading") == 2
-    follower = space.launch("--wait", f"--out={OUT}", *options)
+    follower = space.launch(SLOWLY, "--wait", f"--out={OUT}", *options)
     eventually(lambda: "  fetch  " in space.log.text)
     space.run_pods_until(lambda: len(space.kubelet.running("worker")) == 2)
     space.log.wait_for_progress()
@@ -191,13 +197,20 @@ def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(spac
     secret = space.kubelet.get("secret", launched["name"])
     own_secrets = secrets_of(base64.b64decode(secret["data"]["cluster.json"]))
     assert_no_process_shows(own_secrets, [space.control, other.machine])
+    passes = space.log.text.count("epoch ")
+    space.run_pods_until(lambda: space.kubelet.running("coordinator") not in ([], [first]))
+    space.log.wait_for("epoch ", passes + 2)
+    space.run_pods_until(lambda: evicted.phase != "Running")
+    assert (evicted.phase, other.phase) == ("Failed", "Running")
 
+    space.finish(space.launch(*options))
+    assert "uploading" not in space.log.text
     result = json.loads(space.finish(follower))
     assert result["digest"] == digest_of_run(LONG)
     assert result["recoveries"] >= 1
     assert (space.folder / OUT / "variables.safetensors").exists()
     assert space.workers_end() == "Complete"
-    assert (evicted.phase, other.phase) == ("Failed", "Succeeded")
+    space.run_pods_until(lambda: other not in space.kubelet.pods.values())
     eventually(lambda: "port-forward" not in space.control.run("ps", "-eo", "args"))
 
     [second] = space.kubelet.running("coordinator")
@@ -212,6 +225,16 @@ def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(spac
     assert not any(own in shown for own in own_secrets)
     space.control.run("sh", "-c", launched["remove"], env=space.env)
     eventually(lambda: space.kubelet.get(everything)["items"] == [])
+
+
+@pytest.mark.parametrize("options", [[], ["--data-claim=datasets"]])
+def test_a_job_is_tied_to_the_gpu_that_a_worker_finds(space, options):
+    expected = write_gpu_job(space.folder)
+    write_data(space.kubelet.claims / "datasets" / DATA_DIR)
+    launcher = space.launch("--device=opencl", "--wait", "--json", *options, *job_arguments(1))
+    result = json.loads(space.finish(launcher))
+    assert result["accumulators"] == expected
+    assert [own["device"] for own in result["workers"]] == ["opencl:0"]
 
 
 def test_a_job_that_pods_refuse_ends_the_wait(space):

@@ -37,6 +37,7 @@ TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 MpiDefault=none
 MailProg=/bin/true
+TaskProlog={prolog}
 MessageTimeout=60
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
@@ -59,7 +60,12 @@ class Slurm:
         nodes = [
             f"NodeName={own.name} NodeAddr={own.address} CPUs=4" for own in self.nodes.values()
         ]
-        text = CONFIGURATION.format(login=self.login.address, nodes="\n".join(nodes))
+        self.prolog = folder / "prolog"
+        self.prolog.touch(mode=0o755)
+        self.slow_down(False)
+        text = CONFIGURATION.format(
+            login=self.login.address, prolog=self.prolog, nodes="\n".join(nodes)
+        )
         (folder / "slurm.conf").write_text(text)
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (folder / "key").write_bytes(os.urandom(128))
@@ -71,6 +77,10 @@ class Slurm:
             machine.daemon(daemon, "-D", env=self.env)
         idle = ["sinfo", "--noheader", "--Node", "--partition=main", "--format=%T"]
         eventually(lambda: self.login.attempt(*idle, env=self.env).stdout.split() == ["idle"] * 3)
+
+    def slow_down(self, slow):
+        """For the tasks that start from now on."""
+        self.prolog.write_text("#!/bin/sh\n" + "echo export CROTON_SIMD=scalar\n" * slow)
 
     def run(self, *command, **options):
         return self.login.run(*command, env=self.env, **options)
@@ -120,6 +130,7 @@ def result(folder):
 
 
 def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
+    slurm.slow_down(True)
     options = ["--nodes=2", "--time=30", "--fresh", *job_arguments(LONG)]
     launched = slurm.launch(folder, *options)
     job, log = launched["slurm_job"], Log(folder / launched["log"])
@@ -137,6 +148,7 @@ def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
     assert slurm.find("croton", "worker")[head] == workers[head]
     secrets = secrets_of((folder / OUT / ".state/cluster.json").read_text())
     assert_no_process_shows(secrets, slurm.nodes.values())
+    script = slurm.run("scontrol", "write", "batch_script", job, "-")
 
     slurm.run("scontrol", "requeue", job)
     slurm.run("scontrol", "update", f"NodeName={head}", "State=drain", "Reason=test")
@@ -146,6 +158,7 @@ def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
     assert head not in slurm.find("croton", "coordinator")
     slurm.run("scancel", "--batch", "--signal=USR1", job)
     log.wait_for("the time limit is near")
+    slurm.slow_down(False)
     slurm.hurry(job)
 
     assert slurm.wait_until(job, "COMPLETED", "FAILED") == "COMPLETED", log.text
@@ -155,8 +168,8 @@ def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
     used = {own["name"].split("@")[1] for own in result(folder)["workers"] if own["rows"]}
     assert used == set(slurm.nodes)
     assert slurm.find("croton") == {}
-    script = slurm.run("scontrol", "show", "job", job) + log.text
-    assert not any(secret in script for secret in secrets)
+    assert "exec " in script
+    assert not any(secret in script + log.text for secret in secrets)
     slurm.run("scontrol", "update", f"NodeName={head}", "State=resume")
 
 

@@ -13,12 +13,14 @@ from launching import (
     LONG,
     OUT,
     SHORT,
+    SLOWLY,
     Log,
     assert_no_process_shows,
     digest_of_run,
     job_arguments,
     network_for,
     secrets_of,
+    write_gpu_job,
     write_job,
 )
 from machines import Machine
@@ -114,7 +116,7 @@ def site(tmp_path):
 
 
 def test_a_job_outlasts_a_killed_worker_coordinator_and_launcher(site):
-    launcher = site.launch("--hosts=alpha,beta", epochs=LONG)
+    launcher = site.launch("--hosts=alpha,beta", SLOWLY, epochs=LONG)
     site.log.wait_for_progress()
     assert site.log.text.count("copying croton to") == 2
     assert all(f"  {verb}  " in site.log.text for verb in ("follow", "cancel", "fetch"))
@@ -147,7 +149,7 @@ def test_a_job_outlasts_a_killed_worker_coordinator_and_launcher(site):
 
 
 def test_a_host_that_is_cut_off_ends_its_worker_and_is_taken_back(site):
-    launcher = site.launch("--hosts=alpha,beta", "--heartbeat-timeout=1", epochs=10**6)
+    launcher = site.launch("--hosts=alpha,beta", "--heartbeat-timeout=1.5", epochs=10**6)
     site.log.wait_for_progress()
     network = site.laptop.network
     network.ip(network.switch, "link set dev beta down")
@@ -174,6 +176,14 @@ def test_a_host_of_another_architecture_runs_its_own_croton(site):
     result = site.finish(site.launch("--hosts=beta", "--workers-per-host=2", epochs=SHORT))
     assert "copying" not in site.log.text
     assert (result["digest"], len(result["workers"])) == (digest_of_run(SHORT), 2)
+
+
+def test_the_hosts_gpus_are_used_where_the_launcher_has_none(site):
+    expected = write_gpu_job(site.folder)
+    site.laptop.run("mount", "-t", "tmpfs", "none", "/etc/OpenCL/vendors")
+    result = site.finish(site.launch("--hosts=alpha", "--device=opencl", epochs=1))
+    assert result["accumulators"] == expected
+    assert [own["device"] for own in result["workers"]] == ["opencl:0"]
 
 
 def test_hosts_that_forbid_tunnels_can_connect_directly(site):

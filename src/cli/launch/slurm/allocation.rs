@@ -100,7 +100,7 @@ impl Fleet for Allocation {
         let mut command = Command::new("srun");
         // Steps that overlap may all be bound to the same CPUs, so each takes all of its node's.
         command
-            .args(["--overlap", "--cpu-bind=none"])
+            .arg("--overlap")
             .arg(format!("--cpus-per-task={}", self.cpus_per_node))
             .args(["--nodes=1", "--ntasks=1", "--no-kill", "--kill-on-bad-exit=0"])
             .args(["--mpi=none", "--export=ALL", "--input=all"])
@@ -108,8 +108,9 @@ impl Fleet for Allocation {
             .arg(format!("--job-name={}", Role::Worker(worker)))
             .args(&self.croton)
             .args(arguments);
-        // These would keep a worker's words from the supervisor, or change them.
-        for setting in ["SLURM_LABELIO", "SLURM_STDOUTMODE", "SRUN_OUTPUT"] {
+        // The shell that launched the job may have been in a step itself. Its binding does not fit
+        // here, and the others would keep a worker's words from the supervisor.
+        for setting in ["SLURM_CPU_BIND", "SLURM_LABELIO", "SLURM_STDOUTMODE"] {
             command.env_remove(setting);
         }
         Ok(Carrier { command, tunnel: None })
