@@ -13,7 +13,7 @@ pub use children::{Role, is_child};
 use croton_device::{DeviceId, Linker};
 pub use fleet::{Carrier, Fleet, Tunnel};
 pub use keeper::{Happening, Keeper};
-pub use out_folder::OutFolder;
+pub use out_folder::{OutFolder, STATE};
 pub use supervisor::{Finish, Observer, supervise};
 
 /// The processes to start. Only the kind of device changes a result.

@@ -12,7 +12,7 @@ use croton_proto::Submission;
 
 use crate::results::{RESULT, file_names};
 
-const STATE: &str = ".state";
+pub const STATE: &str = ".state";
 const LOCK: &str = "run.lock";
 const JOB_ID: &str = "job";
 /// The GPU model and library versions that the job began on.
@@ -82,11 +82,7 @@ impl OutFolder {
     }
 
     pub fn state(&self) -> PathBuf {
-        Self::state_of(&self.path)
-    }
-
-    pub fn state_of(out: &Path) -> PathBuf {
-        out.join(STATE)
+        self.path.join(STATE)
     }
 
     /// Removes only what Croton made. The results go first and the job's id last, so that an

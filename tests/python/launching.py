@@ -104,6 +104,13 @@ class Log:
         self.wait_for("epoch ", self.text.count("epoch ") + 2)
 
 
+def forget_the_port(cluster_file):
+    """So the next coordinator takes another, as it does when its last one is in use."""
+    own = json.loads(cluster_file.read_text())
+    own["address"] = own["address"].rsplit(":", 1)[0] + ":0"
+    cluster_file.write_text(json.dumps(own))
+
+
 def secrets_of(cluster_file):
     own = json.loads(cluster_file)
     return [own["token"], own["key"].splitlines()[1]]

@@ -19,6 +19,7 @@ from launching import (
     Log,
     assert_no_process_shows,
     digest_of_run,
+    forget_the_port,
     job_arguments,
     network_for,
     secrets_of,
@@ -142,6 +143,7 @@ def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
     os.kill(workers[other][0], signal.SIGKILL)
     log.wait_for("worker-1 ended")
     eventually(lambda: slurm.find("croton", "worker").get(other) not in (None, workers[other]))
+    forget_the_port(folder / OUT / ".state/cluster.json")
     os.kill(coordinator, signal.SIGKILL)
     log.wait_for("the coordinator ended")
     log.wait_for_progress()
@@ -169,6 +171,7 @@ def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
     assert used == set(slurm.nodes)
     assert slurm.find("croton") == {}
     assert "exec " in script
+    assert "dashboard: https://10.9.0." in log.text
     assert not any(secret in script + log.text for secret in secrets)
     slurm.run("scontrol", "update", f"NodeName={head}", "State=resume")
 

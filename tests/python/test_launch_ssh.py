@@ -17,6 +17,7 @@ from launching import (
     Log,
     assert_no_process_shows,
     digest_of_run,
+    forget_the_port,
     job_arguments,
     network_for,
     secrets_of,
@@ -127,6 +128,7 @@ def test_a_job_outlasts_a_killed_worker_coordinator_and_launcher(site):
     os.kill(first["beta"][0], signal.SIGKILL)
     site.log.wait_for("worker-1 ended")
     eventually(lambda: site.workers()["beta"] not in ([], first["beta"]))
+    forget_the_port(site.folder / OUT / ".state/cluster.json")
     os.kill(site.laptop.find("croton", "coordinator")[0], signal.SIGKILL)
     site.log.wait_for("the coordinator ended")
     site.log.wait_for_progress()
@@ -153,7 +155,8 @@ def test_a_host_that_is_cut_off_ends_its_worker_and_is_taken_back(site):
     site.log.wait_for_progress()
     network = site.laptop.network
     network.ip(network.switch, "link set dev beta down")
-    site.log.wait_for("worker-1 ended")
+    site.laptop.run("ip", "neighbour", "flush", "all")
+    site.log.wait_for("No route to host")
     site.log.wait_for_progress()
     eventually(lambda: not site.workers()["beta"])
 

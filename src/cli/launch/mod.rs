@@ -68,6 +68,11 @@ fn own_command() -> Result<Vec<OsString>> {
     Ok(vec![program.map_err(|cause| error!(Data, "cannot find this program: {cause}"))?.into()])
 }
 
+/// How to take a launched job up again. Once more with `--fresh` would discard it.
+fn again(was_fresh: bool) -> &'static str {
+    if was_fresh { "this command again, without --fresh" } else { "this command again" }
+}
+
 /// What the user can do next, each under a verb.
 struct Hints(Vec<(&'static str, String)>);
 

@@ -22,7 +22,7 @@ use crate::{
             jobs::{enqueue, fetch_from},
             order, unexpected,
         },
-        launch::{Hints, gpus},
+        launch::{Hints, again, gpus},
         run::SHORT_ID,
         say,
     },
@@ -153,7 +153,7 @@ impl Rollout<'_> {
         Hints(vec![
             ("follow", self.kubectl.line(&follow)),
             ("cancel", self.kubectl.line(&["delete", "job", &self.manifests.workers_name()])),
-            ("fetch", "this command again, with --wait".into()),
+            ("fetch", format!("{}, with --wait", again(self.manifests.args.fresh))),
             ("remove", self.kubectl.line(&self.removal())),
         ])
     }

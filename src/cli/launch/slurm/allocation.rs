@@ -4,6 +4,7 @@
 use std::{
     env, fs, io,
     net::IpAddr,
+    path::Path,
     process::Command,
     sync::{
         Arc,
@@ -149,6 +150,10 @@ impl Observer for Timekeeper {
             self.has_advanced |= at.commits > *self.first_commit.get_or_insert(at.commits);
         }
         self.display.observe(notice)
+    }
+
+    fn meet(&mut self, cluster_file: &Path) {
+        self.display.meet(cluster_file);
     }
 
     fn has_seen_enough(&self) -> bool {

@@ -17,13 +17,15 @@ use super::{
     Common, Given, Hints, own_command,
     shell::{ask, feed, line, quote, text},
 };
-use crate::cli::{
-    Ended, Failure,
-    options::{count, job_id},
-    print, report,
-    run::{FolderOptions, SHORT_ID},
+use crate::{
+    cli::{
+        Ended, Failure,
+        options::{count, job_id},
+        print, report,
+        run::{FolderOptions, SHORT_ID},
+    },
+    launch::{OutFolder, STATE},
 };
-use crate::launch::OutFolder;
 
 /// Time to commit and requeue, before the limit.
 const WARNING_SECONDS: u32 = 60;
@@ -74,7 +76,7 @@ fn long_option(text: &str) -> Result<String, String> {
 
 /// The copy of the job file that a batch job runs, whatever becomes of the user's while it waits.
 fn as_launched(out: &Path, id: &str) -> PathBuf {
-    OutFolder::state_of(out).join(format!("launched-{}", id.get(..SHORT_ID).unwrap_or(id)))
+    out.join(STATE).join(format!("launched-{}", id.get(..SHORT_ID).unwrap_or(id)))
 }
 
 /// A `#SBATCH` line. It has quotes and escapes of its own, and no way to hold a line break.
@@ -146,7 +148,7 @@ fn script(args: &Given<Args>, options: &[String], id: &str, out: &Path) -> Resul
 }
 
 fn refuse_if_queued(out: &Path, name: &str) -> Result<()> {
-    let Ok(last) = fs::read_to_string(OutFolder::state_of(out).join(LAST_SUBMITTED)) else {
+    let Ok(last) = fs::read_to_string(out.join(STATE).join(LAST_SUBMITTED)) else {
         return Ok(());
     };
     // Slurm forgets a job soon after its end, and later gives its id to another.

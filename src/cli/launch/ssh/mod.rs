@@ -19,7 +19,7 @@ use serde_json::json;
 
 use self::host::{Binary, Host, Named};
 use super::{
-    Common, Hints,
+    Common, Hints, again,
     shell::{line, line_of, quote},
 };
 use crate::{
@@ -237,7 +237,8 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let shown = quote(&out.path().to_string_lossy());
     Hints(vec![
         ("follow", "here; the job runs for as long as this command does".into()),
-        ("cancel", format!("Ctrl-C, or kill {}; the same command resumes", std::process::id())),
+        ("cancel", format!("Ctrl-C, or kill {}", std::process::id())),
+        ("resume", again(args.folder.fresh).into()),
         ("fetch", format!("the results appear on this machine, in {shown}")),
     ])
     .say();
