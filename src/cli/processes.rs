@@ -22,6 +22,7 @@ use tokio::{
 use super::{
     Ended, FAILED, Failure, READY,
     display::invitation,
+    heap,
     options::{DeviceOptions, TimingOptions},
     print,
 };
@@ -171,6 +172,7 @@ fn roots(args: &CoordinatorArgs, uploads: &Uploads, supervised: bool) -> Result<
 
 pub async fn coordinate(args: CoordinatorArgs, registry: Arc<Registry>, supervised: bool) -> Ended {
     let asked_to_end = asked_to_end().map_err(Failure::Refused)?;
+    heap::keep_freed_blocks();
     let store = open_store(&args).map_err(Failure::Refused)?;
     let uploads = Uploads::open(&args.state).map_err(Failure::Refused)?;
     let roots = roots(&args, &uploads, supervised).map_err(Failure::Refused)?;
@@ -233,6 +235,9 @@ pub async fn work(args: WorkerArgs, registry: Arc<Registry>, supervised: bool) -
         on_joining,
         device: args.device.config(1),
     };
+    if !options.device.device.is_cpu() {
+        heap::keep_freed_blocks();
+    }
     let worked = tokio::select! {
         worked = croton_worker::run(options, drain) => worked,
         () = done, if args.until_done => return Ok(()),

@@ -100,6 +100,9 @@ class Log:
         except AssertionError:
             raise AssertionError(f"{words!r} is not in:\n{self.text[-4000:]}") from None
 
+    def last_epoch(self):
+        return max(map(int, re.findall(r"epoch (\d+)/", self.text)), default=0)
+
     def wait_for_progress(self):
         self.wait_for("epoch ", self.text.count("epoch ") + 2)
 

@@ -39,10 +39,7 @@ from machines import Machine
 CONTROLLERS = "statefulset,job,serviceaccount,garbagecollector,pvc-protection"
 # The real one, for all that needs no kubelet.
 KUBECTL = """#!/bin/sh
-case " $* " in
-    *" port-forward "*) exec {forward} "$@";;
-    *" exec "*" -- croton devices --json ") exec {croton} devices --json;;
-esac
+case " $* " in *" port-forward "*) exec {forward} "$@";; esac
 exec {real} "$@"
 """
 NAMES = itertools.count()
@@ -91,8 +88,8 @@ class Namespace:
 
         self.kubelet = kubelet.Kubelet(self.kubectl, new_machine, BINARY, folder)
         forward = shlex.join([sys.executable, kubelet.__file__, str(self.kubelet.hosts)])
-        real, croton = shlex.quote(shutil.which("kubectl")), shlex.quote(str(BINARY))
-        (folder / "kubectl").write_text(KUBECTL.format(forward=forward, real=real, croton=croton))
+        real = shlex.quote(shutil.which("kubectl"))
+        (folder / "kubectl").write_text(KUBECTL.format(forward=forward, real=real))
         (folder / "kubectl").chmod(0o755)
         self.env = cluster.env | {"PATH": f"{folder}:{cluster.env['PATH']}"}
         self.kubectl("create", "namespace", self.name)
@@ -203,8 +200,11 @@ def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(spac
     space.run_pods_until(lambda: evicted.phase != "Running")
     assert (evicted.phase, other.phase) == ("Failed", "Running")
 
+    followed = space.log
     space.finish(space.launch(*options))
     assert "uploading" not in space.log.text
+    for epoch in range(LONG // 4, LONG, LONG // 4):
+        space.run_pods_until(lambda epoch=epoch: followed.last_epoch() >= epoch)
     result = json.loads(space.finish(follower))
     assert result["digest"] == digest_of_run(LONG)
     assert result["recoveries"] >= 1
@@ -215,8 +215,8 @@ def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(spac
 
     [second] = space.kubelet.running("coordinator")
     assert second.machine.address != first.machine.address
-    followed = second.exec(*shlex.split(launched["follow"].split(" -- ")[1]))
-    assert f"epoch {LONG} " in followed.stdout, followed
+    passes = second.exec(*shlex.split(launched["follow"].split(" -- ")[1]))
+    assert f"epoch {LONG} " in passes.stdout, passes
     everything = "all,secrets,configmaps,persistentvolumeclaims"
     shown = (
         space.kubectl("get", everything, "--output=json")

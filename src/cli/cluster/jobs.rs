@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use croton_device::{DeviceId, describe_device};
+use croton_device::describe_device;
 use croton_graph::{error, job::Job, registry::Registry};
 use croton_proto::{
     Submission,
@@ -18,14 +18,14 @@ use crate::{
     cli::{
         Ended, Failure, block_on,
         display::ProgressDisplay,
-        options::{JobOptions, job_id},
+        options::JobOptions,
         print,
         processes::asked_to_end,
         run::{SHORT_ID, default_out, show_results},
         say,
     },
     launch::{Observer, OutFolder},
-    library::session::{client::Contact, follow::Followed},
+    library::session::{client::Contact, follow::Followed, gpus::tie_to_gpu},
     results::file_names,
 };
 
@@ -35,9 +35,12 @@ pub struct Submit {
     job: JobOptions,
     #[command(flatten)]
     target: Target,
-    /// What the workers compute on. With a GPU, the job is tied to the model of this machine's
+    /// cpu, cuda or opencl. It runs only on workers that have such a device
     #[arg(long, default_value = "cpu")]
-    device: DeviceId,
+    device: String,
+    /// Tie the job to this machine's GPU, whose worker is yet to start
+    #[arg(long, hide = true)]
+    own_gpu: bool,
     /// Follow it and write its results, as `run` does. An interrupt cancels it
     #[arg(long)]
     wait: bool,
@@ -64,12 +67,18 @@ fn claim(out: &Path, id: &str, job: &Arc<Job>) -> Result<OutFolder, Failure> {
 }
 
 pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
-    let (mut compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
-    if !args.device.is_cpu() {
-        compiled.job.move_to_gpu(describe_device(args.device).map_err(Failure::Refused)?.detail);
-    }
+    let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let name = args.job.name();
-    let (id, job) = (job_id(&compiled, args.device.kind), Arc::new(compiled.job));
+    let (mut id, mut job, contact) = (compiled.identity, compiled.job, args.target.contact());
+    if args.own_gpu {
+        let own = args.device.parse().and_then(describe_device).map_err(Failure::Refused)?;
+        tie_to_gpu(own.detail, &mut id, &mut job);
+    } else {
+        block_on(async {
+            contact.choose_device(&args.device, &mut id, &mut job).await.map_err(failure)
+        })?;
+    }
+    let job = Arc::new(job);
     let out = args.wait.then(|| {
         let out = args.out.clone().unwrap_or_else(|| default_out(&name, &id));
         inputs
@@ -78,7 +87,6 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
         claim(&out, &id, &job)
     });
     let out = out.transpose()?;
-    let contact = args.target.contact();
     let account = Account::Job(enqueue(&contact, &id, &name, &job)?);
     match out {
         Some(out) => {

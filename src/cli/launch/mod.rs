@@ -1,7 +1,6 @@
 //! `croton launch`: a job on other machines.
 
 mod given;
-mod gpus;
 mod kubernetes;
 mod shell;
 mod slurm;

@@ -101,7 +101,9 @@ fn claimed(Common { job, device, .. }: &Common, claim: &str) -> Result<Claimed> 
     );
     let mut options = job.words_but(&["data-dir"])?;
     options.push(format!("--data-dir={DATA}/{}", text(inside)?));
-    options.push(format!("--device={}", device.device.first));
+    if !device.device.first.is_cpu() {
+        options.extend([format!("--device={}", device.device.first), "--own-gpu".into()]);
+    }
     Ok(Claimed { claim: claim.into(), text: job_text, options })
 }
 

@@ -6,7 +6,7 @@ use std::{sync::Arc, thread::sleep, time::Duration};
 use croton_graph::{Result, error};
 use croton_proto::{
     ClusterFile,
-    jobs::{Account, Listing, Order, Standing},
+    jobs::{Account, Listing, Order, Standing, Status},
 };
 use serde_json::{Value, json};
 
@@ -22,11 +22,11 @@ use crate::{
             jobs::{enqueue, fetch_from},
             order, unexpected,
         },
-        launch::{Hints, again, gpus},
+        launch::{Hints, again},
         run::SHORT_ID,
         say,
     },
-    library::session::client::Contact,
+    library::session::{client::Contact, gpus::tie_to_gpu},
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -45,12 +45,16 @@ fn is_in(job: &Value, conditions: &[&str]) -> bool {
     all.any(|own| own["status"] == "True" && conditions.iter().any(|name| own["type"] == *name))
 }
 
-/// The cluster's one job, if it has come.
-fn listing(contact: &Contact) -> Result<Option<Listing>, Failure> {
+fn status(contact: &Contact) -> Result<Status, Failure> {
     match order(contact, Order::Status)? {
-        Account::Status(status) => Ok(status.jobs.into_iter().next()),
+        Account::Status(status) => Ok(status),
         _ => Err(unexpected()),
     }
+}
+
+/// The cluster's one job, if it has come.
+fn listing(contact: &Contact) -> Result<Option<Listing>, Failure> {
+    Ok(status(contact)?.jobs.into_iter().next())
 }
 
 impl Rollout<'_> {
@@ -123,25 +127,12 @@ impl Rollout<'_> {
         }
     }
 
-    /// The model and library versions of a worker's GPU.
-    fn gpu(&self) -> Result<String, Failure> {
-        self.apply_workers().map_err(Failure::Failed)?;
-        let workers = format!("{},app.kubernetes.io/component=worker", self.selector);
-        let running = ["get", "pods", &workers, "--field-selector=status.phase=Running", "-oname"];
-        let pod = self.wait_for("a worker, to learn its GPU", || {
-            let pods = self.kubectl.ask(&running).map_err(Failure::Failed)?;
-            Ok(pods.lines().next().map(String::from))
-        })?;
-        let list =
-            self.kubectl.ask(&["exec", &pod, "-cworker", "--", "croton", "devices", "--json"]);
-        let found =
-            list.and_then(|list| gpus::usable(&list, self.manifests.args.common.device.device));
-        Ok(found.map_err(Failure::Failed)?.swap_remove(0).1)
-    }
-
-    fn submit(&self, contact: &Contact, Local { id, mut job }: Local) -> Result<Listing, Failure> {
-        if job.gpu.is_some() {
-            job.move_to_gpu(self.gpu()?);
+    fn submit(&self, contact: &Contact, local: Local) -> Result<Listing, Failure> {
+        let Local { mut id, mut job } = local;
+        if !self.manifests.args.common.device.device.first.is_cpu() {
+            self.apply_workers().map_err(Failure::Failed)?;
+            let gpu = || Ok(status(contact)?.workers.into_iter().find_map(|worker| worker.gpu));
+            tie_to_gpu(self.wait_for("a worker, to learn its GPU", gpu)?, &mut id, &mut job);
         }
         enqueue(contact, &id, &self.manifests.args.common.job.name(), &Arc::new(job))
     }

@@ -9,14 +9,11 @@ use std::{
 use croton_device::DeviceId;
 use croton_graph::{Result, ensure, error};
 
-use super::Ssh;
+use super::{Ssh, gpus};
 use crate::{
     binding::INTERPRETER,
     cli::{
-        launch::{
-            gpus,
-            shell::{ask, feed},
-        },
+        launch::shell::{ask, feed},
         options::DeviceChoice,
         say,
     },

@@ -1,5 +1,6 @@
 //! `croton launch ssh`: `croton run`, with each worker at the far end of an `ssh` of its own.
 
+mod gpus;
 mod host;
 
 use std::{
