@@ -57,14 +57,15 @@ impl Layout {
     }
 
     fn worker_options(&self, index: usize) -> Vec<String> {
-        let Self { devices, threads, linker, fleet, .. } = self;
+        let Self { devices, threads, linker, memory, fleet, .. } = self;
         let threads = fleet.as_ref().map_or(*threads, |fleet| fleet.threads(index));
-        vec![
+        let options = [
             format!("--name={}", self.worker_name(index)),
             format!("--device={}", devices[index % devices.len()]),
             format!("--threads={threads}"),
             format!("--linker={linker}"),
-        ]
+        ];
+        options.into_iter().chain(memory.map(|bytes| format!("--memory={bytes}"))).collect()
     }
 
     /// The arguments of `croton` for a worker on another machine.

@@ -3,12 +3,13 @@
 use std::{
     collections::{BTreeSet, VecDeque},
     ops::Range,
+    sync::Arc,
 };
 
 use croton_graph::job::{Job, Phase, When};
 use croton_proto::{Command, Span, Submission, WorkerId};
 
-use super::{Context, pace::Pace, spans::Flight};
+use super::{Context, pace::Pace, spans::Flight, staffing::Staffing};
 use crate::state::{Position, State};
 
 /// A lone worker's spans: the one whose variables travel, two that only read, and the next.
@@ -20,6 +21,7 @@ pub(super) struct Work<'a> {
     pub(super) state: &'a State,
     pub(super) at: Position,
     pub(super) pace: &'a Pace,
+    pub(super) staffing: &'a Staffing,
 }
 
 impl Work<'_> {
@@ -27,11 +29,46 @@ impl Work<'_> {
         &self.submission.job.phases[self.at.phase]
     }
 
+    fn boundaries(&self) -> &[usize] {
+        self.staffing.boundaries(self.at.phase)
+    }
+
+    fn stages(&self) -> usize {
+        self.boundaries().len() + 1
+    }
+
+    /// What a worker is sent of the job.
+    fn load(&self) -> Command {
+        let job = &self.submission.job;
+        let job = job.without_starting_values().map_or_else(|_| job.clone(), Arc::new);
+        Command::Load(Submission { job, ..self.submission.clone() })
+    }
+
     fn keeps_rows(&self) -> bool {
         let (job, phase) = (&self.submission.job, self.phase());
         let may_be_last =
             phase.when != When::Epoch || job.stop.is_some() || self.at.epoch + 1 == job.epochs;
         may_be_last && !phase.writes.is_empty()
+    }
+}
+
+/// The workers that are linked to each other, pipeline by pipeline. None, while each works alone.
+#[derive(Default, PartialEq)]
+struct Gang {
+    workers: Vec<WorkerId>,
+    boundaries: Vec<usize>,
+    is_lockstep: bool,
+}
+
+impl Gang {
+    fn for_work(work: &Work<'_>, workers: &[WorkerId]) -> Self {
+        let (is_lockstep, boundaries) = (work.phase().is_lockstep(), work.boundaries().to_vec());
+        let are_linked = is_lockstep || !boundaries.is_empty();
+        Self {
+            workers: if are_linked { workers.to_vec() } else { Vec::new() },
+            boundaries,
+            is_lockstep,
+        }
     }
 }
 
@@ -44,8 +81,7 @@ pub(super) struct Placement {
     flights: VecDeque<Flight>,
     /// Span ids count from 0 within a generation.
     next_span: u64,
-    /// The workers that run in lockstep. Empty while each works alone.
-    gang: Vec<WorkerId>,
+    gang: Gang,
     has_the_job: BTreeSet<WorkerId>,
     said_waiting: bool,
     said_idle: bool,
@@ -83,7 +119,7 @@ impl Placement {
 
     /// How many workers may be fetching variables at once.
     pub(super) fn width(&self) -> usize {
-        self.gang.len().max(self.flights.len())
+        self.gang.workers.len().max(self.flights.len())
     }
 
     pub(super) fn forget(&mut self, worker: WorkerId) {
@@ -119,11 +155,14 @@ impl Placement {
 
     /// A gang's links last as long as its generation, and one that breaks calls off all work in that
     /// generation. So work that no longer needs the gang gets a new one, and a member may leave.
-    fn change_gang(&mut self, cx: &mut Context<'_>, gang: &[WorkerId]) {
-        if gang != self.gang {
+    /// Says whether it is the gang now: none is changed while its spans are out.
+    fn change_gang(&mut self, cx: &mut Context<'_>, gang: Gang) -> bool {
+        if gang != self.gang && self.flights.is_empty() {
             self.new_generation(cx);
-            self.gang = gang.to_vec();
+            self.gang = gang;
+            return true;
         }
+        gang == self.gang
     }
 
     /// Sends out every span that can start now.
@@ -160,40 +199,47 @@ impl Placement {
             }
             let work = Work { at, ..*work };
             // It has no links, so it needs no new generation.
-            self.gang = if work.phase().is_lockstep() { available.to_vec() } else { Vec::new() };
+            self.gang = Gang::for_work(&work, available);
             self.issue(cx, &work, available, usize::MAX);
         }
     }
 
     fn place_freely(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
-        self.change_gang(cx, &[]);
+        let pipelines = available.chunks_exact(work.stages());
+        let count = pipelines.len();
+        if !self.change_gang(cx, Gang::for_work(work, &available[..count * work.stages()])) {
+            return;
+        }
         let busy: BTreeSet<_> = self.flights.iter().map(|flight| flight.gang[0]).collect();
-        for &worker in available.iter().filter(|worker| !busy.contains(worker)) {
+        for pipeline in pipelines.filter(|pipeline| !busy.contains(&pipeline[0])) {
             // Shares shrink towards the end of the pass, so that no worker is left with a long one.
             let remaining: usize = self.unassigned.iter().map(Range::len).sum();
-            self.issue(cx, work, &[worker], remaining.div_ceil(available.len()));
+            self.issue(cx, work, pipeline, remaining.div_ceil(count));
         }
     }
 
     fn place_in_lockstep(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
-        let shards = work.phase().filled_shards();
-        let gang = &available[..available.len().min(shards)];
+        let (shards, stages) = (work.phase().filled_shards(), work.stages());
+        let gang = &available[..work.staffing.pipelines().min(shards) * stages];
         if gang.len() < available.len() && !std::mem::replace(&mut self.said_idle, true) {
-            cx.tell(format!(
-                "phase `{}` has {shards} shards, so {} of {} workers are idle in it; raise \
-                 `shards` or `batch` to use them",
-                work.phase().name,
-                available.len() - gang.len(),
-                available.len()
-            ));
+            let (name, idle, all) =
+                (&work.phase().name, available.len() - gang.len(), available.len());
+            cx.tell(match gang.len() == shards * stages {
+                true => format!(
+                    "phase `{name}` has {shards} shards, so {idle} of {all} workers are idle in it; \
+                     raise `shards` or `batch` to use them"
+                ),
+                false => format!(
+                    "{idle} of {all} workers are idle in phase `{name}`: another pipeline takes \
+                     {stages}, each with memory for its part"
+                ),
+            });
         }
-        match self.flights.len() {
-            0 => self.change_gang(cx, gang),
-            // The same workers go straight on, while their results travel.
-            1 if self.flights[0].ended && gang == self.gang => {}
-            _ => return,
+        // The same workers go straight on, while their results travel.
+        let is_free = self.flights.len() <= 1 && self.flights.iter().all(|flight| flight.ended);
+        if is_free && self.change_gang(cx, Gang::for_work(work, gang)) {
+            self.issue(cx, work, gang, usize::MAX);
         }
-        self.issue(cx, work, gang, usize::MAX);
     }
 
     /// Sends out the next span, of at most `most` batches, if any are left.
@@ -224,13 +270,15 @@ impl Placement {
             batches,
             peers: members.map(|member| member.hello.address.clone()).collect(),
             rank: 0,
+            boundaries: work.boundaries().to_vec(),
             keeps_rows: work.keeps_rows(),
         };
         self.next_span += 1;
+        let mut load = None;
         for (rank, &worker) in gang.iter().enumerate() {
             cx.members.note_new_work(cx.now, worker);
             if self.has_the_job.insert(worker) {
-                cx.send(worker, Command::Load(work.submission.clone()));
+                cx.send(worker, load.get_or_insert_with(|| work.load()).clone());
             }
             cx.send(worker, Command::Run(Span { rank, ..span.clone() }));
         }

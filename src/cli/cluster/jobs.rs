@@ -62,8 +62,7 @@ pub struct Fetch {
 }
 
 fn claim(out: &Path, id: &str, job: &Arc<Job>) -> Result<OutFolder, Failure> {
-    OutFolder::claim(out, &Submission { id: id.into(), job: job.clone(), workers: 1 }, false)
-        .map_err(Failure::Refused)
+    OutFolder::claim(out, &Submission::new(id.into(), job.clone()), false).map_err(Failure::Refused)
 }
 
 pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
@@ -87,7 +86,7 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
         claim(&out, &id, &job)
     });
     let out = out.transpose()?;
-    let account = Account::Job(enqueue(&contact, &id, &name, &job)?);
+    let account = Account::Job(enqueue(&contact, &id, &name, &job, args.job.stages)?);
     match out {
         Some(out) => {
             say(format_args!("job {}", &id[..SHORT_ID]));
@@ -106,9 +105,10 @@ pub fn enqueue(
     id: &str,
     name: &str,
     job: &Arc<Job>,
+    stages: Option<usize>,
 ) -> Result<Listing, Failure> {
     let announce = |file: &Path| say(format_args!("uploading {}", file.display()));
-    block_on(async { contact.enqueue(id, name, job, announce).await.map_err(failure) })
+    block_on(async { contact.enqueue(id, name, job, stages, announce).await.map_err(failure) })
 }
 
 pub fn fetch(Fetch { on, wait, out }: &Fetch, as_json: bool) -> Ended {

@@ -6,9 +6,9 @@ mod shell;
 mod slurm;
 mod ssh;
 
-use std::ffi::OsString;
+use std::{ffi::OsString, sync::Arc};
 
-use croton_graph::{Result, error, registry::Registry};
+use croton_graph::{Result, ensure, error, job::Job, registry::Registry};
 use serde_json::{Map, Value};
 
 use self::given::Given;
@@ -17,7 +17,7 @@ use super::{
     options::{DeviceOptions, JobOptions, LayoutOptions, TimingOptions},
     print, report, say,
 };
-use crate::{binding::INTERPRETER, launch::Layout};
+use crate::{binding::INTERPRETER, footprint::Footprint, launch::Layout};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -45,7 +45,27 @@ struct Common {
 
 impl Common {
     fn layout(&self, workers: usize) -> Layout {
-        LayoutOptions::new(workers, &self.device).with(self.timing.settings())
+        LayoutOptions::new(workers, &self.device).with(self.timing.settings(), self.job.stages)
+    }
+
+    fn check_stages(&self, workers: usize) -> Result<()> {
+        let stages = self.job.stages.unwrap_or(1);
+        ensure!(
+            stages <= workers,
+            Value,
+            "{stages} stages need a worker each, but there are {workers}; ask for more, or lower --stages"
+        );
+        Ok(())
+    }
+
+    /// Refuses now what would otherwise fail after a wait in a queue.
+    fn footprint(&self, job: &Job, workers: usize) -> Result<Footprint> {
+        self.check_stages(workers)?;
+        let mut job = job.clone();
+        if !self.device.device.first.is_cpu() {
+            job.move_to_gpu("a model that is not known yet".into());
+        }
+        Footprint::of(&Arc::new(job), &self.layout(workers), self.device.memory)
     }
 
     /// The job's name, cut down to what every system takes in one of its own.

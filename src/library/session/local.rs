@@ -105,6 +105,8 @@ impl LocalBuilder {
         croton_device::describe_device(devices[0])?;
         let layout = Layout {
             workers,
+            stages: None,
+            memory: None,
             devices,
             threads,
             linker,

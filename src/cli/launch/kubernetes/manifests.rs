@@ -233,8 +233,8 @@ impl Manifests<'_> {
 
     /// A Job with no count of completions: it is over when its workers find the job done.
     pub fn workers(&self) -> Result<Value> {
-        let Args { common, workers, gpu_resource, node_selector, .. } = self.args;
-        let threads = common.device.threads.unwrap_or(1);
+        let Args { common, gpu_resource, node_selector, .. } = self.args;
+        let (workers, threads) = (self.args.workers(), common.device.threads.unwrap_or(1));
         let mut command =
             ["croton", "worker", "--until-done", "--name=$(POD_NAME)"].map(String::from).to_vec();
         command

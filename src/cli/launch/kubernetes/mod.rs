@@ -24,7 +24,6 @@ use crate::{
         run::{SHORT_ID, default_out},
         say,
     },
-    footprint::Footprint,
     results::file_names,
 };
 
@@ -46,9 +45,9 @@ pub struct Args {
     /// An image with `sh` and this release of `croton`, such as Croton's Dockerfile makes
     #[arg(long, help_heading = KUBERNETES)]
     image: String,
-    /// Worker pods. Each asks for --threads CPUs, or one
-    #[arg(long, value_name = "N", default_value = "1", value_parser = count, help_heading = KUBERNETES)]
-    workers: usize,
+    /// Worker pods. Each asks for --threads CPUs, or one [default: one for each stage]
+    #[arg(long, value_name = "N", value_parser = count, help_heading = KUBERNETES)]
+    workers: Option<usize>,
     /// The namespace [default: kubectl's]
     #[arg(long, value_name = "NAME", help_heading = KUBERNETES)]
     namespace: Option<String>,
@@ -73,6 +72,12 @@ pub struct Args {
     /// A label that the workers' nodes must have; give it again for more
     #[arg(long, value_name = "KEY=VALUE", value_parser = label, help_heading = KUBERNETES)]
     node_selector: Vec<(String, String)>,
+}
+
+impl Args {
+    fn workers(&self) -> usize {
+        self.workers.or(self.common.job.stages).unwrap_or(1)
+    }
 }
 
 fn label(text: &str) -> Result<(String, String), String> {
@@ -113,22 +118,19 @@ fn plan<'a>(args: &'a Args, registry: &Registry) -> Result<(Manifests<'a>, Optio
     let name = |hash: &str| format!("croton-{}-{}", common.plain_name(), &hash[..SHORT_ID]);
     if let Some(claim) = &args.data_claim {
         let own = claimed(common, claim)?;
-        let hash = blake3::hash(json!([own.claim, own.text, own.options]).to_string().as_bytes());
+        common.check_stages(args.workers())?;
+        let (job, device) = (&common.job, common.device.device.first.kind.name());
+        let identity = json!([claim, own.text, job.data_dir, job.overrides, device]);
+        let hash = blake3::hash(identity.to_string().as_bytes());
         let name = name(&hash.to_hex());
         return Ok((Manifests { args, name, claimed: Some(own), bytes: [0; 2] }, None));
     }
     let ((compiled, inputs), device) = (common.job.compile(registry)?, common.device.device.first);
-    let (id, mut job) = (job_id(&compiled, device.kind), compiled.job);
+    let (id, job) = (job_id(&compiled, device.kind), compiled.job);
     let out = args.out.clone().unwrap_or_else(|| default_out(&common.job.name(), &id));
     inputs.check_spared(file_names(&job).map(|name| out.join(name)))?;
-    if !device.is_cpu() {
-        // The model is learnt from the first worker that runs.
-        job.move_to_gpu(String::new());
-    }
-    let Footprint { phases, coordinator_bytes, .. } =
-        Footprint::of(&job, &common.layout(args.workers))?;
-    let worker_bytes = phases.iter().map(|phase| phase.worker_bytes).max().unwrap_or(0);
-    let bytes = [coordinator_bytes, worker_bytes];
+    let footprint = common.footprint(&job, args.workers())?;
+    let bytes = [footprint.coordinator_bytes, footprint.arrangement.worker_bytes()];
     Ok((Manifests { args, name: name(&id), claimed: None, bytes }, Some(Local { id, job })))
 }
 

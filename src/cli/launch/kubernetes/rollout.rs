@@ -134,7 +134,8 @@ impl Rollout<'_> {
             let gpu = || Ok(status(contact)?.workers.into_iter().find_map(|worker| worker.gpu));
             tie_to_gpu(self.wait_for("a worker, to learn its GPU", gpu)?, &mut id, &mut job);
         }
-        enqueue(contact, &id, &self.manifests.args.common.job.name(), &Arc::new(job))
+        let options = &self.manifests.args.common.job;
+        enqueue(contact, &id, &options.name(), &Arc::new(job), options.stages)
     }
 
     fn hints(&self, job: Option<&Listing>) -> Hints {

@@ -198,6 +198,8 @@ pub fn run(args: &Given<Args>, registry: &Registry, as_json: bool) -> Ended {
     }
     let Common { job, device, dry_run, .. } = &args.common;
     let (compiled, inputs) = job.compile(registry).map_err(Failure::Refused)?;
+    let workers = args.nodes * args.workers_per_node();
+    args.common.footprint(&compiled.job, workers).map_err(Failure::Refused)?;
     let id = job_id(&compiled, device.device.first.kind);
     let out = args.folder.path(job, &id);
     let name = format!("{}-{}", args.common.plain_name(), &id[..SHORT_ID]);
@@ -211,7 +213,7 @@ pub fn run(args: &Given<Args>, registry: &Registry, as_json: bool) -> Ended {
     }
 
     refuse_if_queued(&out, &name).map_err(Failure::Refused)?;
-    let submission = Submission { id: id.clone(), job: Arc::new(compiled.job), workers: 1 };
+    let submission = Submission::new(id.clone(), Arc::new(compiled.job));
     let folder = args.folder.claim(job, &inputs, &submission).map_err(Failure::Refused)?;
     let number = submit(args, &options, &script, folder, &id).map_err(Failure::Refused)?;
     let (log, out) = (log_of(&number), out.display().to_string());

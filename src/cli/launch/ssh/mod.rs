@@ -185,6 +185,8 @@ fn survey(args: &Args, ssh: &Ssh, binary: &Binary) -> Result<Vec<Host>> {
 }
 
 fn layout(args: &Args) -> Result<Layout> {
+    let workers = args.hosts.len() * args.workers_per_host;
+    args.common.check_stages(workers)?;
     let ssh = Ssh { config: args.ssh_config.clone() };
     let binary = Binary::choose(args.remote_croton.as_deref())?;
     let hosts = match args.common.dry_run {
@@ -192,7 +194,6 @@ fn layout(args: &Args) -> Result<Layout> {
         false => survey(args, &ssh, &binary)?,
     };
     let mut layout = args.common.layout(1);
-    layout.workers = hosts.len() * args.workers_per_host;
     let fleet = Hosts {
         gpu: hosts[0].gpus.first().map(|gpu| gpu.1.clone()),
         workers_per_host: args.workers_per_host,
@@ -204,7 +205,7 @@ fn layout(args: &Args) -> Result<Layout> {
     if let Some(model) = &fleet.gpu {
         layout.devices = fleet.gpus(model)?;
     }
-    Ok(Layout { fleet: Some(Arc::new(fleet)), ..layout })
+    Ok(Layout { workers, fleet: Some(Arc::new(fleet)), ..layout })
 }
 
 fn show(layout: &Layout, as_json: bool) -> Ended {
