@@ -14,6 +14,11 @@ pub trait Observer {
     /// Gives the processes to kill, which only `verify` ever does.
     fn observe(&mut self, notice: &Notice) -> Vec<Role>;
 
+    /// Asked after each notice. If it holds, the run stops as at an interrupt.
+    fn has_seen_enough(&self) -> bool {
+        false
+    }
+
     /// There is a coordinator, perhaps a new one, and this is its cluster file.
     fn meet(&mut self, _cluster_file: &Path) {}
 }
@@ -129,7 +134,8 @@ impl Supervisor<'_> {
             }
             _ => {}
         }
-        Ok(None)
+        let must_stop = self.observer.has_seen_enough() && !self.stopping;
+        Ok(if must_stop { self.interrupt() } else { None })
     }
 
     fn replace(&mut self, role: Role, status: ExitStatus) -> Result<Option<Finish>> {

@@ -71,6 +71,7 @@ impl RunningJob {
             linker,
             heartbeat_timeout,
             commit_interval,
+            fleet: None,
         };
         let Compiled { job: own, identity: id, .. } = &*job.compiled;
         let submission = match cluster.as_ref().map(|cluster| cluster.layout.as_ref()) {

@@ -9,9 +9,14 @@ use croton_proto::jobs::{Account, Order};
 use super::client::Contact;
 use crate::{Result, library::error::failure};
 
+/// The job's bits follow from the model, and so does its new id.
+pub fn tie_to_gpu(model: String, id: &mut String, job: &mut Job) {
+    *id = blake3::hash(format!("{id} on {model}").as_bytes()).to_string();
+    job.move_to_gpu(model);
+}
+
 impl Contact {
-    /// Moves a job to the model that most of the workers with this kind of device have. Its bits
-    /// follow from that model, and so does its new id.
+    /// Moves a job to the model that most of the workers with this kind of device have.
     pub async fn choose_device(&self, kind: &str, id: &mut String, job: &mut Job) -> Result<()> {
         let device: DeviceId = kind.parse()?;
         let remedy = "leave out the number, and give it to `croton worker`";
@@ -32,8 +37,7 @@ impl Contact {
                 "no worker has a {kind} device; first start one with `croton worker --device {kind}`"
             )
         })?;
-        *id = blake3::hash(format!("{id} on {model}").as_bytes()).to_string();
-        job.move_to_gpu(model);
+        tie_to_gpu(model, id, job);
         Ok(())
     }
 }

@@ -112,6 +112,7 @@ impl LocalBuilder {
             linker,
             heartbeat_timeout,
             commit_interval,
+            fleet: None,
         };
         let outside = || env::var_os("CROTON_BIN").map_or("croton".into(), PathBuf::from);
         let program = program.or_else(|| (!IS_HOST.load(Relaxed)).then(outside));
