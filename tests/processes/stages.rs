@@ -244,7 +244,7 @@ fn a_cluster_waits_for_enough_workers_but_refuses_what_none_could_hold() {
     let _second = on(&format!("worker --memory {half}"));
     let result = job.finish().succeeded();
     assert_eq!(variable_bytes(&result).iter().filter(|&&bytes| bytes > 0).count(), 2);
-    assert_eq!(result["digest"], case.run("")["digest"]);
+    assert_eq!(result["digest"], four_layers().run("")["digest"]);
 }
 
 #[test]
@@ -266,6 +266,18 @@ fn a_large_model_streams_through_the_coordinator_and_its_restart() {
     let (numbers, _) = file[file.len() - 8 * COUNT..].as_chunks();
     let expected = (0..COUNT as i32).map(|i| i + 6).chain((0..COUNT as i32).map(|i| 3 * i + 6));
     assert!(numbers.iter().map(|&bytes| i32::from_le_bytes(bytes)).eq(expected));
+}
+
+#[test]
+fn each_stage_gets_whole_layers() {
+    let stages = &checked(&convnet(), "--stages 4")["phases"]["train"]["stages"];
+    for (stage, layer) in ["c1", "c2", "fc1", "fc2"].into_iter().enumerate() {
+        let held = stages[stage]["variables"].as_array().unwrap();
+        assert!(
+            ["weight", "bias"].iter().all(|part| held.contains(&json!(format!("{layer}.{part}")))),
+            "{stages}"
+        );
+    }
 }
 
 #[test]

@@ -37,11 +37,8 @@ pub(super) fn is_view(node: &Node) -> bool {
     )
 }
 
-fn is_heavy(node: &Node) -> bool {
-    matches!(
-        node.op,
-        Op::Matmul(_) | Op::Convolution(_) | Op::Index(Index::Gather(_)) | Op::Custom(_)
-    )
+fn is_product(node: &Node) -> bool {
+    matches!(node.op, Op::Matmul(_) | Op::Convolution(_) | Op::Custom(_))
 }
 
 impl Depths {
@@ -121,6 +118,13 @@ impl<'a> Walk<'a> {
         self.nodes[node].origin.as_ref().map(|origin| (&*origin.op, &*origin.place))
     }
 
+    /// A product, or a look-up in a table that is not the batch's.
+    fn does_heavy_work(&self, node: usize) -> bool {
+        let is_loose = self.inputs(node).next().is_some_and(|own| self.flows[own] == Flow::Loose);
+        is_product(&self.nodes[node])
+            || is_loose && matches!(self.nodes[node].op, Op::Index(Index::Gather(_)))
+    }
+
     fn flow_of(&self, index: usize) -> Flow {
         let node = &self.nodes[index];
         let follows = |flow| self.inputs(index).any(|input| self.flows[input] == flow);
@@ -128,7 +132,7 @@ impl<'a> Walk<'a> {
             matches!(self.nodes[input].op.as_input(), Some(Input::Column(_) | Input::Row))
         });
         let is_gradient = node.origin.as_ref().is_some_and(|origin| origin.is_gradient);
-        match (follows(Flow::Backward), follows(Flow::Forward) || is_heavy(node)) {
+        match (follows(Flow::Backward), follows(Flow::Forward) || self.does_heavy_work(index)) {
             (true, _) => Flow::Backward,
             (_, true) if is_gradient => Flow::Backward,
             (_, true) => Flow::Forward,
@@ -140,12 +144,14 @@ impl<'a> Walk<'a> {
     /// Each op on the way to a product or a gradient is a new depth. A side branch, such as a
     /// statistic of one layer, stays with what it reads.
     fn count_forward(&mut self) {
-        let mut leads_on = Vec::from_iter(self.nodes.iter().map(is_heavy));
+        let mut leads_on =
+            Vec::from_iter((0..self.nodes.len()).map(|node| self.does_heavy_work(node)));
         for node in self.working_nodes().rev() {
             if leads_on[node] || self.flows[node] == Flow::Backward {
                 self.inputs(node).for_each(|input| leads_on[input] = true);
             }
         }
+        let mut last_written = None;
         for node in self.working_nodes() {
             if self.flows[node] != Flow::Forward {
                 continue;
@@ -154,7 +160,14 @@ impl<'a> Walk<'a> {
             let forward = inputs.iter().filter(|&&input| self.flows[input] == Flow::Forward);
             let beside = forward.map(|&input| self.depths[input]).max().filter(|_| !leads_on[node]);
             let depth = beside.unwrap_or_else(|| {
-                self.is_heavy.push(is_heavy(&self.nodes[node]));
+                // A layer's product and its bias are one op to the user, and are not parted.
+                let (written, is_heavy) = (self.written_as(node), self.does_heavy_work(node));
+                let is_same =
+                    std::mem::replace(&mut last_written, written) == written && written.is_some();
+                match self.is_heavy.last_mut() {
+                    Some(last) if is_same && !(*last && is_heavy) => *last |= is_heavy,
+                    _ => self.is_heavy.push(is_heavy),
+                }
                 self.is_heavy.len() - 1
             });
             self.depths[node] = depth;
