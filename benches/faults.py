@@ -70,7 +70,9 @@ def _sample(run: Run, parent: int, out: Path) -> None:
         run.peak_state_bytes = max(run.peak_state_bytes, size)
 
 
-def run_watched(settings: Settings, epochs: int, *options: str, fault: Fault | None = None, job: Path = JOB) -> Run:
+def run_watched(
+    settings: Settings, epochs: int, *options: str, fault: Fault | None = None, job: Path = JOB
+) -> Run:
     run = Run()
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as errors:
         out = Path(scratch)

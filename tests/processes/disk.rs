@@ -173,8 +173,9 @@ fn a_job_stopped_after_one_step_does_only_the_rest_on_more_workers() {
 #[test]
 fn a_job_resumed_exactly_between_epochs_repeats_nothing() {
     let case = digits(4, 2, 2);
-    run_up_to(2, &case, "--workers 1");
-    let resumed = case.start("--workers 2").finish();
+    // A lone worker would run on into the next pass, whose first step could then share this commit.
+    run_up_to(2, &case, "--workers 2");
+    let resumed = case.start("--workers 1").finish();
     resumed.ended(0, &["resuming from step 2\n"]);
     assert_eq!(
         (&resumed.json()["steps"], &resumed.json()["accumulators"]["then.w"]),
