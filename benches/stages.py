@@ -73,7 +73,7 @@ def _time_a_step(settings: Settings, job: Path, *options: object) -> tuple[float
 
 def memory(settings: Settings) -> None:
     print("\n## large: 20 layers of 2048 x 2048, which with Adam's state are 1 GB\n")
-    options = ["--workers", "4", "--threads", "1", "--memory", "600MB"]
+    options = ["--workers", "4", "--threads", "1", "--stages", "4", "--memory", "600MB"]
     with tempfile.TemporaryDirectory() as scratch:
         job = _write_job(Path(scratch), layers=20, width=2048, batch=64, rows=256)
         check = run_together([[settings.croton, "check", job, *options, "--json"]]).report

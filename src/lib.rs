@@ -39,6 +39,7 @@ mod dashboard;
 mod footprint;
 mod launch;
 mod library;
+mod profile;
 mod results;
 mod saved_job;
 mod service;

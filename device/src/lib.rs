@@ -22,6 +22,7 @@ mod lower;
 mod pending;
 mod plan;
 mod survey;
+mod title;
 mod view;
 
 pub use config::{Config, Linker};

@@ -29,6 +29,8 @@ use serde_json::json;
 use tokio::runtime::Builder;
 use tracing::level_filters::LevelFilter;
 
+use crate::profile::{self, Recorder};
+
 pub const FAILED: u8 = 1;
 pub const REFUSED: u8 = 2;
 const INTERRUPTED: u8 = 130;
@@ -130,12 +132,15 @@ fn start_logging(quiet: bool) {
     let asked = std::env::var("CROTON_LOG").ok().and_then(|level| level.parse().ok());
     let level = asked.unwrap_or(if quiet { LevelFilter::WARN } else { LevelFilter::INFO });
     let own_crates = tracing_subscriber::filter::Targets::new().with_target("croton", level);
+    let recorder = Recorder::if_asked();
+    let marked = if recorder.is_some() { LevelFilter::TRACE } else { LevelFilter::OFF };
+    let wanted = own_crates.with_target(profile::TARGET, marked);
     let format = tracing_subscriber::fmt::layer()
         .with_writer(stderr)
         .with_target(false)
         .log_internal_errors(false);
     use tracing_subscriber::prelude::*;
-    _ = tracing_subscriber::registry().with(format).with(own_crates).try_init();
+    _ = tracing_subscriber::registry().with(format).with(recorder).with(wanted).try_init();
 }
 
 pub fn main(registry: &Arc<Registry>) -> ExitCode {

@@ -257,6 +257,7 @@ impl LayoutOptions {
             heartbeat_timeout,
             commit_interval,
             fleet: None,
+            profile: None,
         }
     }
 }

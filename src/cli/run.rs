@@ -2,18 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use croton_graph::{Result, registry::Registry};
+use croton_graph::{Result, error, registry::Registry};
 use croton_proto::{Named, Submission};
+use tempfile::TempDir;
 
 use super::{
     Ended, Failure, block_on,
     display::{ProgressDisplay, show_value},
     inputs::Inputs,
     options::{self, JobOptions, LayoutOptions, TimingOptions},
-    print, report,
+    print, report, say,
 };
 use crate::{
     launch::{Finish, Layout, Observer, OutFolder, supervise},
+    profile::Trace,
     results::{Results, file_names, json},
 };
 
@@ -27,6 +29,9 @@ pub struct Args {
     folder: FolderOptions,
     #[command(flatten)]
     timing: TimingOptions,
+    /// Write a trace that Perfetto opens, and print the greatest costs
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -66,15 +71,37 @@ pub fn default_out(name: &str, id: &str) -> PathBuf {
 }
 
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
-    let layout = args.layout.with(args.timing.settings(), args.job.stages);
+    let mut layout = args.layout.with(args.timing.settings(), args.job.stages);
     let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
+    let parts = args.profile.as_deref().map(|file| folder_for_parts(file, &inputs));
+    let parts = parts.transpose().map_err(Failure::Refused)?;
+    layout.profile = parts.as_ref().map(|folder| folder.path().into());
     let out = args.folder.claim(&args.job, &inputs, &submission).map_err(Failure::Refused)?;
 
     let mut display = ProgressDisplay::new(submission.job.clone());
     let results = run_to_the_end(submission, &layout, &out, &mut display);
     drop(display);
+    // A run that failed or was interrupted has a profile too, and results outlast a failed one.
+    if let Some((file, parts)) = args.profile.as_deref().zip(parts) {
+        match Trace::read(parts.path()).and_then(|trace| trace.write(file).map(|()| trace)) {
+            Ok(trace) => {
+                trace.top_costs().iter().for_each(say);
+                say(format_args!("open {} at https://ui.perfetto.dev", file.display()));
+            }
+            Err(error) => say(format_args!("there is no profile: {error}")),
+        }
+    }
     show_results(results?, &out, as_json)
+}
+
+/// It is beside the profile, which shows at once whether that can be written.
+fn folder_for_parts(profile: &Path, inputs: &Inputs) -> Result<TempDir> {
+    inputs.check_spared([profile.to_owned()].into_iter())?;
+    let made = std::path::absolute(profile).and_then(|file| {
+        tempfile::Builder::new().prefix(".profile-").tempdir_in(file.parent().unwrap_or(&file))
+    });
+    made.map_err(|cause| error!(Data, "cannot write the profile {}: {cause}", profile.display()))
 }
 
 pub fn show_results(results: Results, out: &OutFolder, as_json: bool) -> Ended {

@@ -91,6 +91,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
             heartbeat_timeout,
             commit_interval,
             fleet: None,
+            profile: None,
         };
         let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
         let folder = tempfile::Builder::new().prefix("croton-verify-").tempdir();

@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{Carrier, Layout, Tunnel, fleet::if_any, lease};
-use crate::{binding::INTERPRETER, cli::READY};
+use crate::{binding::INTERPRETER, cli::READY, profile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -153,6 +153,10 @@ impl Children {
                 &mut command
             }
         };
+        if let Some(folder) = &self.layout.profile {
+            command
+                .env(profile::VARIABLE, folder.join(role.to_string().trim_start_matches("the ")));
+        }
         // A child exits when its standard input closes, however this process ends. In a process
         // group of its own, it does not get the terminal's Ctrl-C before the job is committed.
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).kill_on_drop(true);

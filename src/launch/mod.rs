@@ -7,7 +7,7 @@ pub mod lease;
 mod out_folder;
 mod supervisor;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 pub use children::{Role, is_child};
 use croton_device::{DeviceId, Linker};
@@ -32,4 +32,6 @@ pub struct Layout {
     pub commit_interval: Duration,
     /// Where the workers run, if not on this machine.
     pub fleet: Option<Arc<dyn Fleet>>,
+    /// The folder in which each process records how it spends its time.
+    pub profile: Option<PathBuf>,
 }

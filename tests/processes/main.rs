@@ -6,6 +6,7 @@ mod faults;
 mod gpu;
 mod harness;
 mod membership;
+mod profile;
 mod refusals;
 mod rows_and_sums;
 mod stages;

@@ -182,6 +182,7 @@ impl StepExchange<'_> {
 
 impl Exchange for StepExchange<'_> {
     fn send(&mut self, channel: Channel, to: &[usize], data: &[u8]) -> Result<()> {
+        let _timed = tracing::trace_span!(target: "profile", "exchange", what = "send");
         let label = self.label(channel, self.span.rank);
         let mut copy = None;
         to.iter()
@@ -189,6 +190,7 @@ impl Exchange for StepExchange<'_> {
     }
 
     fn receive(&mut self, channel: Channel, from: usize, into: &mut [u8]) -> Result<()> {
+        let _timed = tracing::trace_span!(target: "profile", "exchange", what = "wait and receive");
         let data = self.peers.desk.wait_for_partial(&self.label(channel, from))?;
         let (size, expected) = (data.size(), into.len());
         ensure!(

@@ -84,6 +84,7 @@ enum Fresh {
 
 impl Fresh {
     fn write(&self, batch: &Batch<'_>, rows: &[usize], into: &mut [u8]) -> Result<()> {
+        let _timed = tracing::trace_span!(target: "profile", "data", what = "read rows");
         let numbers = match self {
             Self::Column(reader) => return reader.read_rows(rows, into),
             Self::Row => rows.iter().map(|&row| row as u64).collect(),
@@ -121,6 +122,8 @@ pub struct Started(Pending, Arc<[Role]>);
 impl Started {
     /// Gives the outputs other than the updates.
     pub fn finish(self) -> Result<Vec<(Role, Array)>> {
+        let _timed =
+            tracing::trace_span!(target: "profile", "kernel", what = "wait for the outputs");
         let outputs = self.0.wait()?.into_iter().map(Array::with_canonical_nans);
         Ok(self.1.iter().copied().zip(outputs).collect())
     }
@@ -134,6 +137,7 @@ impl Step {
         mut share: Share,
         columns: &mut Columns,
     ) -> Result<Self> {
+        let _timed = tracing::trace_span!(target: "profile", "compile", what = "compile a step");
         let variables: HashMap<_, _> =
             job.variables.iter().map(|variable| variable.name.as_str()).zip(0..).collect();
         let gathers = resident::is_worthwhile(executor, job, phase);

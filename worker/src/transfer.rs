@@ -57,6 +57,7 @@ impl Transfer<'_> {
     /// Gets those of the holdings that the worker lacks at the span's versions.
     pub fn fetch(&mut self, variables: &mut Variables, holdings: Vec<Run>) -> Result<()> {
         let Span { fence, id: span, ref versions, .. } = *self.span;
+        let _timed = tracing::trace_span!(target: "profile", "commit", what = "fetch variables");
         let missing = variables.make_room(self.executor, self.job, holdings, versions)?;
         for message in self.messages(missing.clone()) {
             let want =
@@ -83,6 +84,8 @@ impl Transfer<'_> {
         let own = |&variable: &usize| {
             Ok((variable, seat.slice_of(self.job.variables[variable].ty().count().fixed()?)))
         };
+        let _timed =
+            tracing::trace_span!(target: "profile", "commit", what = "hand variables over");
         let mut handover = Handover::default();
         for message in self.messages(updated.iter().map(own).collect::<Result<_>>()?) {
             let start = |(variable, elements)| {

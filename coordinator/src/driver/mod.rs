@@ -318,6 +318,8 @@ impl Driver {
     fn commit(&mut self, job: Arc<Job>, commit: Arc<Commit>) {
         let write = move |store: &mut dyn Store| {
             let (started, State { step, .. }) = (Instant::now(), &commit.state);
+            let _timed =
+                tracing::trace_span!(target: "profile", "commit", what = "write to the store");
             let result = store.commit(&job, &commit);
             tracing::debug!(number = commit.id.number, step, took = ?started.elapsed(), "commit");
             result

@@ -70,6 +70,7 @@ pub struct Compiled {
     /// How many of the addresses are read.
     reads: usize,
     blame: Option<Box<Node>>,
+    title: String,
 }
 
 pub struct Cpu {
@@ -123,6 +124,7 @@ impl Cpu {
             addresses: launch.addresses(),
             reads: reads.len(),
             blame: blame.clone(),
+            title: launch.title(),
         })
     }
 }
@@ -173,6 +175,7 @@ impl Device for Cpu {
         buffers: &mut [&mut Memory],
     ) -> Result<()> {
         for kernel in run {
+            let _timed = tracing::trace_span!(target: "profile", "kernel", what = kernel.title);
             let (Operands { reads, writes }, (read, written)) =
                 (&mut self.operands, kernel.addresses.split_at(kernel.reads));
             for (pointers, addresses) in [(reads, read), (writes, written)] {

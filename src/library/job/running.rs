@@ -72,6 +72,7 @@ impl RunningJob {
             heartbeat_timeout,
             commit_interval,
             fleet: None,
+            profile: None,
         };
         let Compiled { job: own, identity: id, .. } = &*job.compiled;
         let submission = match cluster.as_ref().map(|cluster| cluster.layout.as_ref()) {

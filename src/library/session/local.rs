@@ -113,6 +113,7 @@ impl LocalBuilder {
             heartbeat_timeout,
             commit_interval,
             fleet: None,
+            profile: None,
         };
         let outside = || env::var_os("CROTON_BIN").map_or("croton".into(), PathBuf::from);
         let program = program.or_else(|| (!IS_HOST.load(Relaxed)).then(outside));

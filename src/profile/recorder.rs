@@ -1,0 +1,64 @@
+//! Writes a line for each marked span: its kind, what it was, its start and its length in nanoseconds.
+
+use std::{
+    fmt::{Debug, Write as _},
+    fs::File,
+    io::{BufWriter, Write},
+    sync::{Mutex, PoisonError},
+    time::{Duration, Instant, UNIX_EPOCH},
+};
+
+use tracing::{
+    Subscriber,
+    field::Field,
+    span::{Attributes, Id},
+};
+use tracing_subscriber::{Layer, layer::Context, registry::LookupSpan};
+
+use super::{MOST_EVENTS_A_PROCESS, TARGET, VARIABLE};
+
+pub struct Recorder {
+    /// With how many more lines it takes.
+    file: Mutex<(BufWriter<File>, usize)>,
+    /// One moment, on the clock that never jumps and on the one that all processes share.
+    origin: (Instant, Duration),
+}
+
+struct Begun(String, Instant);
+
+impl Recorder {
+    /// `None` unless this process was started to record.
+    pub fn if_asked() -> Option<Self> {
+        let mut path = std::env::var_os(VARIABLE)?;
+        path.push(format!(".{}", std::process::id()));
+        let file = Mutex::new((BufWriter::new(File::create(path).ok()?), MOST_EVENTS_A_PROCESS));
+        Some(Self { file, origin: (Instant::now(), UNIX_EPOCH.elapsed().ok()?) })
+    }
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
+    fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
+        let Some(span) = context.span(id).filter(|span| span.metadata().target() == TARGET) else {
+            return;
+        };
+        let mut what = String::new();
+        attributes.record(&mut |_: &Field, value: &dyn Debug| _ = write!(what, "{value:?}"));
+        span.extensions_mut().insert(Begun(what, Instant::now()));
+    }
+
+    fn on_close(&self, id: Id, context: Context<'_, S>) {
+        let Some(span) = context.span(&id) else { return };
+        let Some(Begun(what, began)) = span.extensions_mut().remove() else { return };
+        let (kind, length) = (span.name(), began.elapsed().as_nanos());
+        let start = (self.origin.1 + (began - self.origin.0)).as_nanos();
+        let (file, room) = &mut *self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(left) = room.checked_sub(1) {
+            *room = left;
+            _ = writeln!(file, "{kind}\t{}\t{start}\t{length}", what.trim_matches('"'));
+        }
+        // A child is killed when the job is done, and all work that counts ends in a commit.
+        if kind == "commit" {
+            _ = file.flush();
+        }
+    }
+}
