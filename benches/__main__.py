@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import call, clients, faults, hardware, mlp, moments, stages
+from . import call, clients, faults, hardware, mlp, moments, planning, stages
 from .harness import ROOT, BenchError, Settings, find_fashion_mnist
 
 WORKLOADS: dict[str, Callable[[Settings], None]] = {
@@ -23,6 +23,7 @@ WORKLOADS: dict[str, Callable[[Settings], None]] = {
     "kills": faults.kills,
     "growth": faults.growth,
     "clients": clients.run,
+    "planning": planning.run,
     "stages": stages.speed,
     "large": stages.memory,
 }

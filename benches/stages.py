@@ -35,7 +35,7 @@ LAYOUTS = {
 }
 
 
-def _write_job(folder: Path, *, layers: int, width: int, batch: int, rows: int) -> Path:
+def write_job(folder: Path, *, layers: int, width: int, batch: int, rows: int) -> Path:
     rng = np.random.default_rng(0)
     np.save(folder / "x.npy", rng.standard_normal((rows, width), dtype=np.float32))
     lines = (f'h = tanh(linear(h, {width}, name="fc{layer}"))' for layer in range(layers))
@@ -49,7 +49,7 @@ def speed(settings: Settings) -> None:
     table = []
     for batch in 512, 2048:
         with tempfile.TemporaryDirectory() as scratch:
-            job = _write_job(Path(scratch), layers=8, width=1024, batch=batch, rows=8192)
+            job = write_job(Path(scratch), layers=8, width=1024, batch=batch, rows=8192)
             here = replace(settings, data_dir=Path(scratch))
             common = ["--threads", 1, "--set", f"epochs={settings.epochs}"]
             contenders = {
@@ -75,7 +75,7 @@ def memory(settings: Settings) -> None:
     print("\n## large: 20 layers of 2048 x 2048, which with Adam's state are 1 GB\n")
     options = ["--workers", "4", "--threads", "1", "--stages", "4", "--memory", "600MB"]
     with tempfile.TemporaryDirectory() as scratch:
-        job = _write_job(Path(scratch), layers=20, width=2048, batch=64, rows=256)
+        job = write_job(Path(scratch), layers=20, width=2048, batch=64, rows=256)
         check = run_together([[settings.croton, "check", job, *options, "--json"]]).report
         here = replace(settings, data_dir=Path(scratch))
         run = run_watched(here, settings.epochs, *options, job=job)

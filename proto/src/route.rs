@@ -14,7 +14,7 @@ use crate::{
 /// Opening a link fails as `Interrupted` where trying again may help.
 #[derive(Clone)]
 pub enum Route {
-    /// A cluster file. It is read each time, since a restarted coordinator has another port.
+    /// A cluster file. It is read each time, since a restarted coordinator may have another port.
     File(PathBuf),
     /// A cluster file that is on no disk here.
     Told(watch::Receiver<ClusterFile>),

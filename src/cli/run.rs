@@ -97,7 +97,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
 
 /// It is beside the profile, which shows at once whether that can be written.
 fn folder_for_parts(profile: &Path, inputs: &Inputs) -> Result<TempDir> {
-    inputs.check_spared([profile.to_owned()].into_iter())?;
+    inputs.check_spared([profile.to_owned()])?;
     let made = std::path::absolute(profile).and_then(|file| {
         tempfile::Builder::new().prefix(".profile-").tempdir_in(file.parent().unwrap_or(&file))
     });

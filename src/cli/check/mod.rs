@@ -137,6 +137,7 @@ fn phase_json(job: &Job, index: usize, footprint: &mut Footprint) -> Result<(Str
         "batch": phase.batch,
         "batches": phase.batches,
         "shards": phase.filled_shards(),
+        "nodes": footprint.plan(index)?.0.graph().nodes().len(),
         "workers_per_batch": needs.pipelines * needs.stages.len(),
         "stages": Vec::from_iter(needs.stages.iter().zip(&arrangement.stage_bytes).map(stage)),
         "bytes_per_step": footprint.bytes_per_step(index)?,
