@@ -81,10 +81,13 @@ fn shape_of(node: &Node, stage: usize, states: &BTreeSet<&str>, updates: bool) -
             (format!("{name}\n{}", node.types[0]), "cylinder", "filled")
         }
         (Some(_), _) => return None,
-        (None, Some(origin)) if origin.is_gradient => {
-            (format!("gradient of {}\n{}", origin.op, origin.place), "box", "filled,dashed")
+        (None, Some(origin)) => {
+            let (op, place) = (&origin.op, origin.place.rsplit('/').next()?);
+            match origin.is_gradient {
+                true => (format!("gradient of {op}\n{place}"), "box", "filled,dashed"),
+                false => (format!("{op}\n{place}"), "box", "filled"),
+            }
         }
-        (None, Some(origin)) => (format!("{}\n{}", origin.op, origin.place), "box", "filled"),
         (None, None) => {
             (if updates { "updates and results" } else { "results" }.into(), "octagon", "filled")
         }
