@@ -123,7 +123,7 @@ impl Peers {
             self.links.insert(address.to_owned(), self.open(address));
         }
         let mut window = self.links.get_mut(address).and_then(|link| link.window.as_mut());
-        let slot = window.as_mut().and_then(|window| window.put(label.channel, data));
+        let slot = window.as_mut().and_then(|window| window.put(data));
         let inline = slot
             .is_none()
             .then(|| copy.get_or_insert_with(|| Bytes::copy_from_slice(data)).clone());

@@ -24,7 +24,6 @@ use std::{
     },
 };
 
-use croton_graph::ops::Channel;
 use memmap2::MmapRaw;
 
 /// Only the pages that are used take memory.
@@ -59,7 +58,8 @@ impl Mapping {
 pub struct Window {
     name: String,
     mapping: Mapping,
-    slots: HashMap<(Channel, usize), Range<usize>>,
+    /// Where the slots of each length start.
+    slots: HashMap<usize, Vec<usize>>,
     used: usize,
     _file: File,
 }
@@ -100,23 +100,21 @@ impl Window {
         &self.name
     }
 
-    /// Puts a tensor in its channel's slot, if it can, and says where that is.
-    pub fn put(&mut self, channel: Channel, data: &[u8]) -> Option<Range<usize>> {
+    /// Puts a tensor in a slot, if it can, and says where that is. It takes the first free one of
+    /// its length, which is the likeliest to be in cache.
+    pub fn put(&mut self, data: &[u8]) -> Option<Range<usize>> {
         if data.len() < SMALLEST_SHARED || !self.mapping.attached().load(Acquire) {
             return None;
         }
-        let key = (channel, data.len());
-        if !self.slots.contains_key(&key) {
-            let start = self.used + FLAG_BYTES;
-            let end = Some(start + data.len()).filter(|&end| end <= WINDOW_BYTES)?;
-            self.used = end.next_multiple_of(FLAG_BYTES);
-            self.slots.insert(key, start..end);
+        let starts = self.slots.entry(data.len()).or_default();
+        let free = starts.iter().find(|&&start| !self.mapping.flag_before(start).load(Acquire));
+        let start = free.copied().unwrap_or(self.used + FLAG_BYTES);
+        let slot = Some(start..start + data.len()).filter(|slot| slot.end <= WINDOW_BYTES)?;
+        if start > self.used {
+            self.used = slot.end.next_multiple_of(FLAG_BYTES);
+            starts.push(start);
         }
-        let slot = self.slots[&key].clone();
         let full = self.mapping.flag_before(slot.start);
-        if full.load(Acquire) {
-            return None;
-        }
         // SAFETY: the slot is inside the mapping and as long as `data`. Its flag is down, so the
         // receiver has finished with it.
         unsafe {
@@ -192,23 +190,21 @@ impl Drop for Slot {
 
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
-    use croton_graph::Value;
-
     use super::*;
-
-    const CHANNEL: Channel = Channel { value: Value { node: 0, output: 0 }, shards: (0, 1) };
 
     #[test]
     fn a_slot_is_used_only_once_attached_and_only_while_free() {
         let (mut window, first, second) = (Window::create().unwrap(), [1; 20_001], [2; 20_001]);
-        assert_eq!(window.put(CHANNEL, &first), None);
+        assert_eq!(window.put(&first), None);
         let view = View::attach(window.name()).unwrap();
-        let held = view.take(window.put(CHANNEL, &first).unwrap()).unwrap();
-        assert_eq!(window.put(CHANNEL, &second), None);
+        let taken = window.put(&first).unwrap();
+        let held = view.take(taken.clone()).unwrap();
+        assert!(window.put(&second).unwrap().start > taken.end);
         assert_eq!(held.as_ref(), first);
         drop(held);
 
-        let place = window.put(CHANNEL, &second).unwrap();
+        let place = window.put(&second).unwrap();
+        assert_eq!(place, taken);
         drop(window);
         assert_eq!(view.take(place.clone()).unwrap().as_ref(), second);
         assert!(view.take(place).is_none() && view.take(128..WINDOW_BYTES + 1).is_none());
