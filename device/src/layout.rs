@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use croton_graph::{Result, error};
 
 use crate::{
-    lower::{Home, Lowered, outermost},
-    plan::{Plan, Target},
+    kernel::Kernel,
+    lower::{Home, Lowered, Tensor, outermost},
+    plan::{Action, Plan, Step, Target},
+    view::View,
 };
 
 /// A cache line, so that no two tensors share one.
@@ -36,7 +38,17 @@ pub fn arrange(
     let mut addresses: Vec<Option<(usize, usize)>> = vec![None; tensors.len()];
     let size = |tensor: usize| tensors[tensor].bytes.next_multiple_of(alignment);
     let mut dead = Vec::new();
-    for step in 0..steps.len() {
+    for (step, own) in steps.iter().enumerate() {
+        let dies_here = |tensor: usize| {
+            last_step[tensor] == Some(step) && matches!(tensors[tensor].home, Home::Scratch)
+        };
+        let heirs =
+            if target.is_gpu() { Vec::new() } else { heirs(own, &tensors, &places, dies_here) };
+        for (old, new) in heirs {
+            if addresses[old].is_some() && addresses[new].is_none() {
+                (addresses[new], last_step[old]) = (addresses[old], None);
+            }
+        }
         for tensor in touched(step) {
             if addresses[tensor].is_some() {
                 continue;
@@ -71,6 +83,36 @@ pub fn arrange(
         view.offset += offset + inner_offset;
     }
     Ok(Plan { steps, scratch_bytes: scratch.end, constants, constant_bytes: constant_space.end })
+}
+
+/// Pairs tensors that a fused kernel reads for the last time with new ones that it may write over
+/// them, index by index. Their lines are then in cache already, and need not be fetched to be written.
+fn heirs(
+    step: &Step,
+    tensors: &[Tensor],
+    places: &[(usize, usize)],
+    dies_here: impl Fn(usize) -> bool,
+) -> Vec<(usize, usize)> {
+    let Action::Launch(Kernel::Fused(fused), _) = &step.action else { return Vec::new() };
+    let is_whole = |view: &View| {
+        let Tensor { bytes, home } = &tensors[view.buffer];
+        matches!(home, Home::Scratch) && view.is_dense() && view.span() == (0..*bytes)
+    };
+    let is_read_in_order = |tensor: usize| {
+        let mut reads = step.reads.iter().filter(|view| places[view.buffer].0 == tensor);
+        reads.all(is_whole)
+    };
+    let mut dying = Vec::from_iter(step.reads.iter().map(|view| view.buffer));
+    dying.sort_unstable();
+    dying.dedup();
+    dying.retain(|&tensor| dies_here(tensor) && is_read_in_order(tensor));
+    // The last store is the likeliest to come after the last use of a load, and so to need no copy.
+    let stores = step.writes[..fused.stores.len()].iter().rev().filter(|view| is_whole(view));
+    let pair = |new: &View| {
+        let fits = |&old: &usize| tensors[old].bytes == tensors[new.buffer].bytes;
+        Some((dying.swap_remove(dying.iter().position(fits)?), new.buffer))
+    };
+    stores.filter_map(pair).collect()
 }
 
 /// A best-fit allocator of offsets.
