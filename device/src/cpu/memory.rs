@@ -7,10 +7,12 @@ use std::{
 };
 
 use croton_graph::{Result, error};
+use memmap2::MmapMut;
 
 use crate::device::DeviceBuffer;
 
 pub const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// An address in a tensor or a workspace. Arithmetic on it is safe; access is not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,8 +32,17 @@ impl Ptr {
     }
 
     #[inline(always)]
+    pub fn at<T>(address: *const T) -> Self {
+        Self(address.cast_mut().cast())
+    }
+
+    #[inline(always)]
     pub fn offset(self, bytes: isize) -> Self {
         Self(self.0.wrapping_offset(bytes))
+    }
+
+    fn aligned(self, bytes: usize) -> Self {
+        self + self.0.addr().wrapping_neg() % bytes
     }
 
     #[inline(always)]
@@ -72,6 +83,16 @@ impl Ptr {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(self.cast());
         }
     }
+
+    /// As [`Self::prefetch`], for a line that is not needed soon.
+    #[inline(always)]
+    pub fn prefetch_far(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(self.cast());
+        }
+    }
 }
 
 impl Add<usize> for Ptr {
@@ -85,25 +106,52 @@ impl Add<usize> for Ptr {
 
 /// Owned bytes that start on a cache line.
 pub struct Memory {
-    allocation: Ptr,
-    layout: Layout,
+    owner: Owner,
     start: Ptr,
     len: usize,
 }
 
+enum Owner {
+    Heap(Ptr, Layout),
+    Pages { _mapping: MmapMut },
+}
+
 impl Memory {
     pub fn zeroed(len: usize) -> Result<Self> {
-        let refused = || error!(Limit, "cannot allocate {len} bytes");
+        let memory = if len < HUGE_PAGE { Self::on_heap(len) } else { Self::in_huge_pages(len) };
+        memory.ok_or_else(|| error!(Limit, "cannot allocate {len} bytes"))
+    }
+
+    fn on_heap(len: usize) -> Option<Self> {
         // Aligned by hand: asked for alignment, the allocator clears every page at once, where it
         // would otherwise leave untouched pages unmapped.
-        let layout = Layout::array::<u8>(len.saturating_add(CACHE_LINE)).map_err(|_| refused())?;
+        let layout = Layout::array::<u8>(len + CACHE_LINE).ok()?;
         // SAFETY: the layout is not empty.
         let allocation = Ptr(unsafe { alloc::alloc_zeroed(layout) });
-        if allocation == Ptr::NULL {
-            return Err(refused());
+        let start = allocation.aligned(CACHE_LINE);
+        (allocation != Ptr::NULL).then(|| Self {
+            owner: Owner::Heap(allocation, layout),
+            start,
+            len,
+        })
+    }
+
+    /// A column of a large matrix lies on more small pages than the processor keeps track of.
+    fn in_huge_pages(len: usize) -> Option<Self> {
+        let mut mapping = MmapMut::map_anon(len.checked_add(2 * HUGE_PAGE)?).ok()?;
+        let first = Ptr(mapping.as_mut_ptr());
+        let start = first.aligned(HUGE_PAGE);
+        #[cfg(target_os = "linux")]
+        {
+            // A last page that is less than half used stays small. The system may refuse them all.
+            let huge = (len + HUGE_PAGE / 2) / HUGE_PAGE * HUGE_PAGE;
+            _ = mapping.advise_range(
+                memmap2::Advice::HugePage,
+                start.0.addr() - first.0.addr(),
+                huge,
+            );
         }
-        let start = allocation + allocation.0.addr().wrapping_neg() % CACHE_LINE;
-        Ok(Self { allocation, layout, start, len })
+        Some(Self { owner: Owner::Pages { _mapping: mapping }, start, len })
     }
 
     pub fn start(&mut self) -> Ptr {
@@ -129,7 +177,9 @@ impl DeviceBuffer for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { alloc::dealloc(self.allocation.0, self.layout) }
+        if let Owner::Heap(allocation, layout) = self.owner {
+            // SAFETY: it was allocated with this layout.
+            unsafe { alloc::dealloc(allocation.0, layout) }
+        }
     }
 }

@@ -15,6 +15,7 @@ mod round;
 mod scan;
 mod simd;
 mod source;
+mod sparse;
 mod strided;
 mod team;
 mod transpose;
@@ -98,7 +99,7 @@ impl Cpu {
         let routine: Box<dyn Routine> = match *kernel {
             Kernel::Fused(ref fused) => fused::compile(fused, reads, writes, target)?,
             Kernel::Matmul { chain } => {
-                Box::new(matmul::Product::new([&reads[0], &reads[1], result], chain, target)?)
+                matmul::compile([&reads[0], &reads[1], result], chain, target)?
             }
             Kernel::Convolution { ref op, chain } => {
                 convolution::compile(op, chain, [&reads[0], &reads[1], result], target)?

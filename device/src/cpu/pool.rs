@@ -33,6 +33,7 @@ struct Signal {
 impl Signal {
     fn wait(&self, holds: impl Fn() -> bool, may_spin: impl Fn() -> bool) {
         let began = Instant::now();
+        // It never yields: on a busy machine that costs a whole time slice, and sleeping does not.
         while may_spin() && began.elapsed() < SPIN {
             for _ in 0..64 {
                 if holds() {
@@ -40,8 +41,6 @@ impl Signal {
                 }
                 hint::spin_loop();
             }
-            // The thread that is being waited for may need this core.
-            thread::yield_now();
         }
         let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
         self.sleepers.fetch_add(1, SeqCst);

@@ -12,7 +12,7 @@ use super::{
     Operands, Routine, Target,
     matmul::{Block, Flip, Vector},
     memory::{CACHE_LINE, Ptr},
-    simd::{self, Loop, LoopFn, Simd},
+    simd::{Loop, LoopFn, Simd},
     team::{Team, Workspace},
 };
 use crate::view::View;
@@ -73,11 +73,11 @@ impl Pooler {
             form: op.form.clone(),
             pool: match (result.dtype, target.simd) {
                 #[cfg(target_arch = "x86_64")]
-                (DType::Float32, Simd::Avx2 | Simd::Avx512) => simd::avx2::<Pool<__m256>>,
+                (DType::Float32, Simd::Avx2 | Simd::Avx512) => Pool::<__m256>::avx2,
                 #[cfg(target_arch = "x86_64")]
-                (_, Simd::Avx2 | Simd::Avx512) => simd::avx2::<Pool<__m256d>>,
-                (DType::Float32, _) => simd::portable::<Pool<[f32; 4]>>,
-                _ => simd::portable::<Pool<[f64; 4]>>,
+                (_, Simd::Avx2 | Simd::Avx512) => Pool::<__m256d>::avx2,
+                (DType::Float32, _) => Pool::<[f32; 4]>::portable,
+                _ => Pool::<[f64; 4]>::portable,
             },
             size: result.dtype.size(),
             planes: images[..leading].iter().product(),

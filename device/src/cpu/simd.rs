@@ -21,7 +21,7 @@ impl Simd {
         #[cfg(target_arch = "x86_64")]
         {
             use std::arch::is_x86_feature_detected as has;
-            if has!("avx2") && has!("fma") {
+            if has!("avx2") && has!("fma") && has!("popcnt") {
                 let avx512 =
                     has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
                 return if avx512 { Self::Avx512 } else { Self::Avx2 };
@@ -54,16 +54,16 @@ impl Simd {
             // The constant conditions keep unwanted copies from being compiled at all.
             if const { matches!(L::WIDEST, Self::Avx512) } {
                 if self == Self::Avx512 {
-                    return avx512::<L>;
+                    return L::avx512;
                 }
             } else if const { matches!(L::WIDEST, Self::Scalar) } {
-                return portable::<L>;
+                return L::portable;
             }
             if self >= Self::Avx2 {
-                return avx2::<L>;
+                return L::avx2;
             }
         }
-        portable::<L>
+        L::portable
     }
 }
 
@@ -96,23 +96,25 @@ pub(super) trait Loop {
     /// # Safety
     /// The pointers in `args` must be as its type describes them.
     unsafe fn run(args: &Self::Args);
-}
 
-pub(super) unsafe fn portable<L: Loop>(args: &L::Args) {
-    // SAFETY: the contract of `LoopFn`.
-    unsafe { L::run(args) }
-}
+    // As methods, these are compiled with each loop's own module, not all in one large unit.
 
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma")]
-pub(super) unsafe fn avx2<L: Loop>(args: &L::Args) {
-    // SAFETY: the contract of `LoopFn`.
-    unsafe { L::run(args) }
-}
+    unsafe fn portable(args: &Self::Args) {
+        // SAFETY: the contract of `LoopFn`.
+        unsafe { Self::run(args) }
+    }
 
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")]
-pub(super) unsafe fn avx512<L: Loop>(args: &L::Args) {
-    // SAFETY: the contract of `LoopFn`.
-    unsafe { L::run(args) }
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,fma,popcnt")]
+    unsafe fn avx2(args: &Self::Args) {
+        // SAFETY: the contract of `LoopFn`.
+        unsafe { Self::run(args) }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,fma,popcnt,avx512f,avx512bw,avx512dq,avx512vl")]
+    unsafe fn avx512(args: &Self::Args) {
+        // SAFETY: the contract of `LoopFn`.
+        unsafe { Self::run(args) }
+    }
 }

@@ -22,6 +22,16 @@ pub struct Workspace {
     pub shared: usize,
 }
 
+impl Workspace {
+    /// Room for either of two routines.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            per_thread: self.per_thread.max(other.per_thread),
+            shared: self.shared.max(other.shared),
+        }
+    }
+}
+
 pub struct Team {
     pool: Pool,
     memory: Memory,

@@ -1,4 +1,4 @@
-//! Lowers convolutions and poolings. Padding is a copy before a convolution, or a view after it.
+//! Lowers convolutions and poolings. Padding is mostly a copy before a convolution, or a view after it.
 
 use croton_graph::{
     Node, Result,
@@ -7,6 +7,11 @@ use croton_graph::{
 
 use super::{Lowering, shards::Sharded};
 use crate::{kernel::Kernel, view::View};
+
+/// The CPU's kernel pads one group of one image at a time, in cache. That spares a pass over memory,
+/// if each is small and the threads seldom share one.
+const MAX_PADDED_BYTES: usize = 4 << 20;
+const MIN_PADDED_UNITS: usize = 8;
 
 /// The shape of some images, with their padding.
 fn padded(mut shape: Vec<usize>, window: &Window) -> Vec<usize> {
@@ -35,7 +40,12 @@ impl Lowering<'_> {
         }
         let makes_images = matches!(op.form, ConvolutionForm::Images(_));
         let whole = padded(reads[0].shape(), &op.window);
-        if !makes_images && whole != reads[0].shape() {
+        let pads_itself = !self.target.is_gpu()
+            && op.form == ConvolutionForm::Features
+            && whole[0] * op.groups >= MIN_PADDED_UNITS
+            && whole[1..].iter().product::<usize>() / op.groups * dtype.size() <= MAX_PADDED_BYTES
+            && reads[0].count() > 0;
+        if !makes_images && !pads_itself && whole != reads[0].shape() {
             let (images, zeros) = (self.temporary(dtype, &whole), self.zeros(dtype, &whole));
             self.copy(zeros, images.clone());
             let inner = interior(&images, &reads[0].shape(), &op.window);
@@ -45,7 +55,11 @@ impl Lowering<'_> {
             return Ok(self.zeros(dtype, &shape));
         }
         let chain = sharded.shard_len(whole[0]);
-        let kernel = Kernel::Convolution { op: op.clone(), chain };
+        let mut rest = op.clone();
+        if !self.target.is_gpu() && !pads_itself {
+            rest.window.padding = [[0; 2]; 2];
+        }
+        let kernel = Kernel::Convolution { op: rest, chain };
         if !makes_images {
             return self.kernel_for(node, kernel, reads);
         }

@@ -11,4 +11,5 @@ mod graphs;
 mod ops;
 mod planning;
 mod random;
+mod sparse;
 mod windows;

@@ -229,6 +229,11 @@ fn matrix_products_across_blocks() {
         [1, 600, 300],
         [5, 5000, 9],
         [55, 1030, 64],
+        [2, 67, 2100],
+        [4, 130, 35],
+        [1030, 45, 8],
+        [10, 90, 411],
+        [77, 99, 11],
     ];
     for lengths in shapes {
         for dtype in [DType::Float32, DType::Float32, DType::Float64] {

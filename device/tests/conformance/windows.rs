@@ -77,9 +77,22 @@ fn convolutions_across_blocks() {
         ([4, 3], [2, 1, 3, 530]),
         ([6, 5], [45, 1, 3, 10]),
         ([5, 5], [7, 2, 19, 18]),
+        ([19, 17], [9, 1, 5, 24]),
     ] {
         check_convolution(&mut executors, random, (window, plane), lengths);
     }
+}
+
+#[test]
+fn convolutions_with_narrow_groups() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(14));
+    for _ in 0..40 {
+        let (window, groups) = (window(random), random.pick(&[1, 7, 16, 21]));
+        let images = if groups == 1 { 14 + random.below(20) } else { 1 + random.below(5) };
+        let lengths = [images, groups, 1 + random.below(3), 1 + random.below(3)];
+        check_convolution(&mut executors, random, window, lengths);
+    }
+    check_convolution(&mut executors, random, (Window::dense([3, 3]), [19, 17]), [3, 16, 1, 2]);
 }
 
 #[test]

@@ -32,14 +32,18 @@ impl Features {
         self.steps.len() * self.geometry.loops.row_bytes()
     }
 
+    fn stage_bytes(&self) -> usize {
+        self.block * self.geometry.loops.row_bytes()
+    }
+
     fn blocks(&self) -> usize {
         self.geometry.positions.len().div_ceil(self.block)
     }
 
     /// # Safety
-    /// These must be the images, the packed weights and the features, and `stage` and the features
+    /// These must be the padded unit, the packed weights and the features, and `stage` and the features
     /// that `index` names this thread's.
-    unsafe fn compute(&self, index: usize, [images, packed, features]: [Ptr; 3], stage: Ptr) {
+    unsafe fn compute(&self, index: usize, [unit, packed, features]: [Ptr; 3], stage: Ptr) {
         let Self { geometry: of, steps, panels, .. } = self;
         let (panel, index) = (index % panels, index / panels);
         let (first, index) = (index % self.blocks() * self.block, index / self.blocks());
@@ -53,7 +57,7 @@ impl Features {
         unsafe {
             for run in runs_of(of.run_len(steps.len()), 0..steps.len()) {
                 let sweep = Sweep {
-                    a: images + of.image_offset(image, group),
+                    a: unit,
                     rows,
                     b: weights + run.start * of.loops.row_bytes(),
                     c: stage,
@@ -71,7 +75,7 @@ impl Features {
 impl Routine for Features {
     fn workspace(&self) -> Workspace {
         Workspace {
-            per_thread: self.block * self.geometry.loops.row_bytes(),
+            per_thread: self.stage_bytes() + self.geometry.padded_bytes(),
             shared: self.geometry.groups * self.panels * self.panel_bytes(),
         }
     }
@@ -87,12 +91,25 @@ impl Routine for Features {
                 unsafe { of.loops.pack(to, (from, [len, 1]), [filters.len(), len]) };
             }
         });
-        let (count, bases) =
-            (of.images * of.groups * self.blocks() * self.panels, [reads[0], packed, writes[0]]);
-        team.split(count, of.cost(self.block, len), &|indices, stage| {
-            // SAFETY: no two indices name the same features.
-            indices.for_each(|index| unsafe { self.compute(index, bases, stage) });
-        });
+        let per_unit = self.blocks() * self.panels;
+        team.split(
+            of.images * of.groups * per_unit,
+            of.cost(self.block, len),
+            &|indices, stage| {
+                let (room, mut unit) = (stage + self.stage_bytes(), reads[0]);
+                // SAFETY: the workspace is this thread's, and no two indices name the same features.
+                unsafe {
+                    room.slice_mut::<u8>(of.padded_bytes()).fill(0);
+                    for index in indices.clone() {
+                        if index == indices.start || index.is_multiple_of(per_unit) {
+                            unit =
+                                of.padded(reads[0], index / per_unit..index / per_unit + 1, room);
+                        }
+                        self.compute(index, [unit, packed, writes[0]], stage);
+                    }
+                }
+            },
+        );
         Ok(())
     }
 }

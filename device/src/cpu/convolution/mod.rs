@@ -3,19 +3,34 @@
 //! Vectors run across channels of the result. One factor is packed into panels of those channels;
 //! the other is read where it lies, an element at a time, so any stride and dilation cost the same.
 //! Results are made in panels too, and turned into planes at the end.
+//!
+//! Two cases go other ways: results with too few channels to fill a vector, and gradients whose
+//! features are mostly zero.
 
 mod features;
 mod images;
+mod narrow;
+mod shards;
+mod sparse_images;
+mod sparse_weights;
 mod sweep;
 mod weights;
+
+use std::ops::Range;
 
 use croton_graph::{
     Result, error,
     ops::{Convolution, ConvolutionForm},
 };
+use shards::Shards;
 use sweep::Loops;
 
-use super::{Routine, Target};
+use super::{
+    Routine, Target,
+    memory::Ptr,
+    sparse::{self, or_dense},
+    strided::copier,
+};
 use crate::view::View;
 
 /// A run of panel rows that is swept many times takes half of the first-level cache.
@@ -24,6 +39,7 @@ const RUN_BYTES: usize = 16 << 10;
 const PRODUCTS_PER_COST: usize = 4;
 
 /// What the three forms share. Offsets count elements.
+#[derive(Clone)]
 struct Geometry {
     loops: Loops,
     images: usize,
@@ -34,10 +50,20 @@ struct Geometry {
     filters: usize,
     /// Pixels in one channel of an image.
     plane: usize,
+    /// If the images come without their padding.
+    interior: Option<Interior>,
     /// The offset of the window at each position, within a plane.
     positions: Vec<usize>,
     /// The offset of each tap, within the window.
     taps: Vec<usize>,
+}
+
+/// Where the pixels of an image lie within a padded plane.
+#[derive(Clone, Copy)]
+struct Interior {
+    shape: [usize; 2],
+    start: usize,
+    pitch: usize,
 }
 
 /// Each of `count` multiples of `stride`, plus each of `inner`.
@@ -50,7 +76,12 @@ fn offsets(count: usize, stride: usize, inner: &[usize]) -> Result<Vec<usize>> {
 
 impl Geometry {
     fn new(op: &Convolution, views: [&View; 3], target: Target) -> Result<Self> {
-        let [images, weights, features] = op.arrange(views).map(View::shape);
+        let [mut images, weights, features] = op.arrange(views).map(View::shape);
+        let (unpadded, [[top, bottom], [left, right]]) =
+            ([images[2], images[3]], op.window.padding);
+        (images[2], images[3]) = (top + images[2] + bottom, left + images[3] + right);
+        let interior =
+            Interior { shape: unpadded, start: top * images[3] + left, pitch: images[3] };
         let grid = |shape: &[usize], [down, across]: [usize; 2]| {
             offsets(shape[2], down * images[3], &offsets(shape[3], across, &[0])?)
         };
@@ -61,6 +92,7 @@ impl Geometry {
             channels: weights[1],
             filters: weights[0] / op.groups,
             plane: images[2] * images[3],
+            interior: (unpadded != images[2..]).then_some(interior),
             positions: grid(&features, op.window.stride)?,
             taps: grid(&weights, op.window.dilation)?,
         })
@@ -76,6 +108,12 @@ impl Geometry {
         self.channels * self.taps.len()
     }
 
+    /// Multiply-adds in all.
+    fn products(&self) -> usize {
+        let features = self.images * self.groups * self.filters * self.positions.len();
+        features.saturating_mul(self.filter_len())
+    }
+
     /// The length of even runs of `rows`, none much above [`RUN_BYTES`] as rows of a panel.
     fn run_len(&self, rows: usize) -> usize {
         rows.div_ceil(rows.div_ceil(RUN_BYTES / self.loops.row_bytes()))
@@ -84,6 +122,34 @@ impl Geometry {
     /// What it costs to make `rows` of a panel from chains of this length.
     fn cost(&self, rows: usize, chain: usize) -> usize {
         (rows * self.loops.width()).saturating_mul(chain) / PRODUCTS_PER_COST
+    }
+
+    /// The room that [`Self::padded`] needs for one unit: one group of one image.
+    fn padded_bytes(&self) -> usize {
+        self.interior.map_or(0, |_| self.channels * self.plane * self.loops.size)
+    }
+
+    /// Gives some units of the images with their padding: where they lie, or else copied to `room`.
+    ///
+    /// # Safety
+    /// They must exist. `room` must be this thread's, and hold zeros wherever this has not written.
+    unsafe fn padded(&self, images: Ptr, units: Range<usize>, room: Ptr) -> Ptr {
+        let Some(Interior { shape, start, pitch }) = self.interior else {
+            return images + self.image_offset(0, units.start);
+        };
+        let size = self.loops.size;
+        for (nth, plane) in (units.start * self.channels..units.end * self.channels).enumerate() {
+            let from = (images + plane * shape[0] * shape[1] * size, [shape[1] as isize, 1]);
+            // SAFETY: the caller's promise.
+            unsafe {
+                copier(size)(
+                    (room + (nth * self.plane + start) * size, [pitch as isize, 1]),
+                    from,
+                    shape,
+                )
+            };
+        }
+        room
     }
 
     /// Where one group's channels of an image start.
@@ -110,12 +176,24 @@ pub(super) fn compile(
     views: [&View; 3],
     target: Target,
 ) -> Result<Box<dyn Routine>> {
-    let geometry = Geometry::new(op, views, target)?;
+    let (of, dtype) = (Geometry::new(op, views, target)?, views[0].dtype);
+    let shards = Shards::new(of.images, chain, dtype, target)?;
+    if let Some(narrow) = narrow::Narrow::new(&of, &op.form, shards)? {
+        return Ok(Box::new(narrow));
+    }
+    let loops =
+        sparse::Loops::new(dtype, target.simd).filter(|_| of.products() >= sparse::MIN_PRODUCTS);
     Ok(match op.form {
-        ConvolutionForm::Features => Box::new(features::Features::new(geometry)?),
-        ConvolutionForm::Images(_) => Box::new(images::Images::new(geometry)?),
+        ConvolutionForm::Features => Box::new(features::Features::new(of)?),
+        ConvolutionForm::Images(_) => {
+            let shortcut =
+                loops.and_then(|loops| sparse_images::SparseImages::new(of.clone(), loops));
+            or_dense(shortcut, (0, views[0]), Box::new(images::Images::new(of)?))
+        }
         ConvolutionForm::Weights => {
-            Box::new(weights::Weights::new(geometry, chain, views[0].dtype, target)?)
+            let shortcut = loops
+                .and_then(|loops| sparse_weights::SparseWeights::new(of.clone(), loops, shards));
+            or_dense(shortcut, (1, views[1]), Box::new(weights::Weights::new(of, shards)?))
         }
     })
 }

@@ -6,10 +6,11 @@ use std::{marker::PhantomData, ops::Range};
 use bytemuck::Zeroable;
 use croton_graph::{DType, Result, error};
 
+use super::narrow::{Lanewise, Pass};
 use crate::cpu::{
     matmul::{Block, Flip, Pack, Vector},
     memory::Ptr,
-    simd::{self, Loop, LoopFn, Simd},
+    simd::{Loop, LoopFn, Simd},
 };
 
 /// Rows in a full tile, as for a matrix product.
@@ -111,14 +112,16 @@ impl<V: Vector, const VECTORS: usize, const PANEL: usize> Tiles<V, VECTORS, PANE
 }
 
 /// The loops for one dtype and vector width. A panel is some channels side by side.
+#[derive(Clone)]
 pub struct Loops {
     /// Bytes of an element.
     pub size: usize,
-    lanes: usize,
+    pub lanes: usize,
     /// By the number of vectors, less one.
     sweeps: Vec<LoopFn<Sweep>>,
     pack: LoopFn<Block>,
-    flip: LoopFn<Block>,
+    pub flip: LoopFn<Block>,
+    pub lanewise: LoopFn<Pass>,
 }
 
 macro_rules! loops {
@@ -126,9 +129,10 @@ macro_rules! loops {
         Loops {
             size: size_of::<<$V as Vector>::Element>(),
             lanes: <$V>::LANES,
-            sweeps: vec![$(simd::$compiled::<Tiles<$V, $vectors, $panel>>),+],
-            pack: simd::$compiled::<Pack<$V, { $panel * <$V>::LANES }>>,
-            flip: simd::$compiled::<Flip<$V>>,
+            sweeps: vec![$(Tiles::<$V, $vectors, $panel>::$compiled),+],
+            pack: Pack::<$V, { $panel * <$V>::LANES }>::$compiled,
+            flip: Flip::<$V>::$compiled,
+            lanewise: Lanewise::<$V>::$compiled,
         }
     };
 }

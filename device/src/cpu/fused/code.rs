@@ -2,7 +2,10 @@
 
 use croton_graph::{DType, Result, error, ops::Elementwise};
 
-use super::loops::{self, Tiles};
+use super::{
+    loops::{self, Tiles},
+    subnormal,
+};
 use crate::{
     cpu::{
         memory::{CACHE_LINE, Ptr},
@@ -31,6 +34,8 @@ pub struct Value {
     /// Whether it is the same at every index, so that its tile is filled once.
     pub uniform: bool,
     pub home: Home,
+    /// A loop with the same results, which is faster on subnormals.
+    pub remedy: Option<LoopFn<Tiles>>,
 }
 
 /// Where a value is computed. A load that lies dense in memory is used there instead.
@@ -173,7 +178,7 @@ struct Translation {
 
 impl Translation {
     fn push(&mut self, source: Source, dtype: DType, uniform: bool) -> usize {
-        self.values.push(Value { source, dtype, uniform, home: Home::Tile(0) });
+        self.values.push(Value { source, dtype, uniform, home: Home::Tile(0), remedy: None });
         self.values.len() - 1
     }
 
@@ -220,6 +225,8 @@ impl Translation {
             .ok_or_else(|| error!(Unsupported, "the cpu has no loop for {op:?} on {from}"))?;
         let uniform = operands.iter().all(is_uniform);
         let operands = std::array::from_fn(|i| *operands.get(i).unwrap_or(&operands[0]));
-        Ok(self.push(Source::Apply(run, operands), dtype, uniform))
+        let value = self.push(Source::Apply(run, operands), dtype, uniform);
+        self.values[value].remedy = subnormal::remedy(op, from, self.simd);
+        Ok(value)
     }
 }

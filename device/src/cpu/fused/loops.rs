@@ -24,7 +24,7 @@ pub struct Tiles {
 }
 
 /// What a loop does to one element.
-trait Formula {
+pub trait Formula {
     /// The operands' types; `()` for those that it lacks.
     type A: Copy;
     type B: Copy;
@@ -35,7 +35,7 @@ trait Formula {
     fn apply(a: Self::A, b: Self::B, c: Self::C) -> Self::Result;
 }
 
-struct Each<F>(PhantomData<F>);
+pub struct Each<F>(PhantomData<F>);
 
 impl<F: Formula> Loop for Each<F> {
     type Args = Tiles;

@@ -3,11 +3,16 @@
 use super::{
     code::{Code, Home, Source},
     loops::Tiles,
+    subnormal,
 };
 use crate::cpu::{
     Operands,
     memory::{CACHE_LINE, Ptr},
+    simd::LoopFn,
 };
+
+/// One tile in so many is watched for subnormals.
+const WATCHED: usize = 8;
 
 pub struct Machine<'a> {
     code: &'a Code,
@@ -15,6 +20,9 @@ pub struct Machine<'a> {
     tiles: Ptr,
     /// Where each value's elements are, for the current run.
     values: &'a mut [Ptr],
+    evaluated: usize,
+    /// A bit for each value whose loop has met subnormals. Values 64 apart share one.
+    remedied: u64,
 }
 
 impl<'a> Machine<'a> {
@@ -25,7 +33,8 @@ impl<'a> Machine<'a> {
         // SAFETY: the caller's promise. A uniform value can be computed at any index.
         unsafe {
             let values = (workspace + code.pointers_offset()).slice_mut(code.values.len());
-            let mut machine = Self { code, operands, tiles: workspace, values };
+            let mut machine =
+                Self { code, operands, tiles: workspace, values, evaluated: 0, remedied: 0 };
             for index in (0..code.values.len()).filter(|&index| code.values[index].uniform) {
                 machine.compute(index, 0, code.tile);
             }
@@ -47,6 +56,7 @@ impl<'a> Machine<'a> {
             // SAFETY: the caller's promise.
             unsafe { self.compute(index, start, len) };
         }
+        self.evaluated += 1;
         for store in &code.stores {
             let (view, elements) = (self.operands.writes[store.view], self.values[store.value]);
             // SAFETY: the run is in range, and this thread's alone.
@@ -92,7 +102,16 @@ impl<'a> Machine<'a> {
             &Source::Apply(run, [a, b, c]) => {
                 let operands = [self.values[a], self.values[b], self.values[c]];
                 // SAFETY: `Code` never gives a value a home that overlaps a value still in use.
-                unsafe { run(&Tiles { result: home, operands, len }) };
+                let apply =
+                    |run: LoopFn<Tiles>| unsafe { run(&Tiles { result: home, operands, len }) };
+                let bit = 1 << (index % 64);
+                match value.remedy {
+                    Some(remedy) if self.remedied & bit != 0 => apply(remedy),
+                    Some(_) if self.evaluated.is_multiple_of(WATCHED) => {
+                        self.remedied |= if subnormal::watch(|| apply(run)) { bit } else { 0 };
+                    }
+                    _ => apply(run),
+                }
                 home
             }
         };

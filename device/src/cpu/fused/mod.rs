@@ -8,6 +8,7 @@ mod folds;
 mod loops;
 mod machine;
 mod reduce;
+mod subnormal;
 
 use code::Code;
 use croton_graph::Result;

@@ -7,7 +7,7 @@ use super::{
     tile::{Multiply, Tile},
     vector::Vector,
 };
-use crate::cpu::simd::{self, LoopFn, Simd};
+use crate::cpu::simd::{Loop, LoopFn, Simd};
 
 /// Rows in a full tile. With two vectors it fills AVX2's registers, and with four AVX-512's.
 pub const ROWS: usize = 6;
@@ -27,13 +27,13 @@ macro_rules! kernels {
         Kernels {
             lanes: <$V>::LANES,
             tiles: vec![$([
-                simd::$compiled::<Multiply<$V, { HEIGHTS[0] }, $vectors>>,
-                simd::$compiled::<Multiply<$V, { HEIGHTS[1] }, $vectors>>,
-                simd::$compiled::<Multiply<$V, { HEIGHTS[2] }, $vectors>>,
-                simd::$compiled::<Multiply<$V, { HEIGHTS[3] }, $vectors>>,
+                Multiply::<$V, { HEIGHTS[0] }, $vectors>::$compiled,
+                Multiply::<$V, { HEIGHTS[1] }, $vectors>::$compiled,
+                Multiply::<$V, { HEIGHTS[2] }, $vectors>::$compiled,
+                Multiply::<$V, { HEIGHTS[3] }, $vectors>::$compiled,
             ]),+],
-            pack_a: simd::$compiled::<Pack<$V, ROWS>>,
-            pack_b: simd::$compiled::<Pack<$V, { [$($vectors),+].len() * <$V>::LANES }>>,
+            pack_a: Pack::<$V, ROWS>::$compiled,
+            pack_b: Pack::<$V, { [$($vectors),+].len() * <$V>::LANES }>::$compiled,
         }
     };
 }

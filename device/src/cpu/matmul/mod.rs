@@ -7,6 +7,8 @@
 
 mod kernels;
 mod pack;
+mod sparse;
+mod thin;
 mod tile;
 mod vector;
 
@@ -22,6 +24,7 @@ use super::{
     Operands, Routine, Target,
     fused::Fold,
     memory::{CACHE_LINE, Ptr},
+    sparse::or_dense,
     strided::copier,
     team::{MIN_TASK_COST, Team, Workspace, runs_of, share},
     tree::Tree,
@@ -37,6 +40,8 @@ const MAX_BLOCK_COLUMNS: usize = 512;
 const PACKED_ROWS: usize = 48;
 /// Each further block packs an operand again, so there are fewer than for other kernels.
 const BLOCKS_PER_THREAD: usize = 4;
+/// A block with a shorter side than this spends much of its time packing.
+const SMALL_BLOCK: usize = 128;
 /// Multiply-adds that take as long as one simple operation of another kernel.
 const PRODUCTS_PER_COST: usize = 4;
 
@@ -62,7 +67,16 @@ impl Matrix {
     }
 }
 
-pub struct Product {
+/// `views` are `a`, `b` and `c`.
+pub(super) fn compile(views: [&View; 3], chain: usize, target: Target) -> Result<Box<dyn Routine>> {
+    if let Some(thin) = thin::Thin::new(views, chain, target) {
+        return Ok(Box::new(thin));
+    }
+    let dense = Box::new(Product::new(views, chain, target)?);
+    Ok(or_dense(sparse::SparseProduct::new(views, chain, target), (0, views[0]), dense))
+}
+
+struct Product {
     kernels: Kernels,
     sum: Fold,
     /// `a`, `b` and `c`.
@@ -83,7 +97,7 @@ pub struct Product {
 }
 
 impl Product {
-    pub(super) fn new(views: [&View; 3], chain: usize, target: Target) -> Result<Self> {
+    fn new(views: [&View; 3], chain: usize, target: Target) -> Result<Self> {
         let (dtype, rank) = (views[2].dtype, views[2].axes.len());
         let kernels = Kernels::new(dtype, target.simd)?;
         let [m, n] = [rank - 2, rank - 1].map(|axis| views[2].axes[axis].len);
@@ -122,11 +136,13 @@ impl Product {
     fn divide_among(&mut self, threads: usize) {
         let most = threads * BLOCKS_PER_THREAD;
         while threads > 1 && self.block_cost() >= 2 * MIN_TASK_COST {
-            let blocks = self.blocks();
-            if blocks >= 4 * most || blocks >= most && blocks.is_multiple_of(threads) {
+            let (blocks, (rows, columns)) = (self.blocks(), self.largest_block());
+            let is_small = if self.packs_a() { rows.min(columns) } else { rows.min(4 * columns) }
+                < SMALL_BLOCK;
+            if blocks >= 4 * most || (blocks >= most || is_small) && blocks.is_multiple_of(threads)
+            {
                 return;
             }
-            let (rows, columns) = self.largest_block();
             // More column blocks read `a` again, which is cheap where it needs no packing.
             let by_columns = columns * if self.packs_a() { 1 } else { 4 } >= rows;
             match (columns > self.kernels.columns(), rows > ROWS) {

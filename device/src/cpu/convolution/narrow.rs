@@ -1,0 +1,336 @@
+//! Convolutions whose results have too few channels in a group to fill a vector, depthwise ones
+//! above all.
+//!
+//! Each lane takes a unit of its own: one group of one image. Both factors are then vectors, and
+//! tables of offsets say which meet, so one loop serves all three forms. A chain of the weights'
+//! gradient runs over images, so there the lanes are the groups of a single image.
+
+use std::{collections::BTreeMap, marker::PhantomData, ops::Range};
+
+use bytemuck::Zeroable;
+use croton_graph::{Result, ops::ConvolutionForm};
+
+use super::{
+    Geometry, PRODUCTS_PER_COST,
+    shards::{Blocks, Shards},
+};
+use crate::cpu::{
+    Operands, Routine,
+    matmul::{Block, Vector},
+    memory::Ptr,
+    simd::Loop,
+    strided::copier,
+    team::{Team, Workspace, runs_of},
+};
+
+/// Enough to hide the latency of two multiply-add units, and all of a 3 by 3 filter.
+const MAX_HEIGHT: usize = 9;
+/// Rows that all planes of the result take in turn, while their inputs are in cache.
+const BAND: usize = 16 * MAX_HEIGHT;
+/// What a thread may take for the three tensors of its units.
+const MAX_WORKSPACE: usize = 64 << 20;
+/// The speed of this loop over that of the usual one, in percent, with all lanes in use.
+const RELATIVE_SPEED: usize = 65;
+
+/// `c[row[1]] (+)= Σ a[row[0] + step[0]] * b[step[1]]`. Offsets count bytes, and may wrap.
+struct Table {
+    rows: Vec<[usize; 2]>,
+    steps: Vec<[usize; 2]>,
+}
+
+/// Some of a [`Table`]'s rows, over three tensors of vectors.
+pub struct Pass {
+    rows: *const [[usize; 2]],
+    steps: *const [[usize; 2]],
+    tensors: [Ptr; 3],
+    resume: bool,
+}
+
+pub struct Lanewise<V>(PhantomData<V>);
+
+impl<V: Vector> Lanewise<V> {
+    /// Gives its height.
+    // Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
+    #[allow(clippy::needless_range_loop)]
+    #[inline(always)]
+    unsafe fn tile<const HEIGHT: usize>(pass: &Pass, first: usize) -> usize {
+        let [a, b, c] = pass.tensors;
+        // SAFETY: the contract of `Pass`, which has `HEIGHT` rows from `first`.
+        unsafe {
+            let rows = &(&*pass.rows)[first..][..HEIGHT];
+            let (mut sums, mut starts) = ([V::splat(V::Element::zeroed()); HEIGHT], [a; HEIGHT]);
+            for row in 0..HEIGHT {
+                starts[row] = a + rows[row][0];
+                if pass.resume {
+                    sums[row] = V::load(c + rows[row][1]);
+                }
+            }
+            for &[of_a, of_b] in &*pass.steps {
+                let factor = V::load(b + of_b);
+                for row in 0..HEIGHT {
+                    sums[row] = V::load(starts[row] + of_a).multiply_add(factor, sums[row]);
+                }
+            }
+            for row in 0..HEIGHT {
+                sums[row].store(c + rows[row][1]);
+            }
+        }
+        HEIGHT
+    }
+}
+
+impl<V: Vector> Loop for Lanewise<V> {
+    type Args = Pass;
+
+    #[inline(always)]
+    unsafe fn run(pass: &Pass) {
+        let mut row = 0;
+        while row < pass.rows.len() {
+            // SAFETY: the contract of `Pass`; no tile is higher than the rows that are left.
+            row += unsafe {
+                match pass.rows.len() - row {
+                    1 => Self::tile::<1>(pass, row),
+                    2 | 3 => Self::tile::<2>(pass, row),
+                    4 | 5 => Self::tile::<4>(pass, row),
+                    6..MAX_HEIGHT => Self::tile::<6>(pass, row),
+                    _ => Self::tile::<MAX_HEIGHT>(pass, row),
+                }
+            };
+        }
+    }
+}
+
+pub struct Narrow {
+    geometry: Geometry,
+    tables: Vec<Table>,
+    /// Elements of one unit in the two inputs and the output.
+    lens: [usize; 3],
+    /// Planes of a unit's output, and how many elements apart they start in the second input.
+    planes: usize,
+    plane_step: usize,
+    /// For the gradient by the weights.
+    shards: Option<Shards>,
+}
+
+/// A table for each set of taps that reaches some pixel, so that no zero is multiplied.
+fn image_tables(of: &Geometry) -> Vec<Table> {
+    let mut reaches = vec![Vec::new(); of.plane];
+    for (tap, offset) in of.taps.iter().enumerate() {
+        for (position, start) in of.positions.iter().enumerate() {
+            reaches[start + offset].push([position, tap]);
+        }
+    }
+    let mut classes = BTreeMap::<_, Vec<_>>::new();
+    for (pixel, mut reach) in reaches.into_iter().enumerate() {
+        let first = reach.first().map_or(0, |&[position, _]| position);
+        reach.iter_mut().for_each(|[position, _]| *position = position.wrapping_sub(first));
+        classes.entry(reach).or_default().push([first, pixel]);
+    }
+    let over_filters = |[position, tap]: [usize; 2]| {
+        (0..of.filters).map(move |filter| {
+            [position.wrapping_add(filter * of.positions.len()), filter * of.filter_len() + tap]
+        })
+    };
+    let table = |(reach, rows): (Vec<_>, _)| Table {
+        rows,
+        steps: reach.into_iter().flat_map(over_filters).collect(),
+    };
+    classes.into_iter().map(table).collect()
+}
+
+impl Narrow {
+    /// `None` where vectors across channels are faster.
+    pub(super) fn new(
+        of: &Geometry,
+        form: &ConvolutionForm,
+        shards: Shards,
+    ) -> Result<Option<Self>> {
+        let (lanes, positions, taps) = (of.loops.lanes, of.positions.len(), of.taps.len());
+        let [images, weights, features] =
+            [of.channels * of.plane, of.filters * of.filter_len(), of.filters * positions];
+        let (lens, planes, plane_step) = match form {
+            ConvolutionForm::Features => ([images, weights, features], of.filters, of.filter_len()),
+            ConvolutionForm::Images(_) => ([features, weights, images], of.channels, taps),
+            ConvolutionForm::Weights => ([images, features, weights], of.filters, positions),
+        };
+        let shards = (*form == ConvolutionForm::Weights).then_some(shards);
+        let units = if shards.is_some() { of.groups } else { of.groups * of.images };
+        // The usual loop loads and stores an image's sums for each tap, which few filters don't repay.
+        let is_short = matches!(form, ConvolutionForm::Images(_)) && of.filters < 6;
+        let usual_speed = if is_short { 100 * of.filters / (of.filters + 4) } else { 100 };
+        let percent_used = |count: usize| 100 * count / count.next_multiple_of(lanes);
+        if usual_speed * percent_used(planes) >= RELATIVE_SPEED * percent_used(units)
+            || lens.iter().sum::<usize>() * lanes * of.loops.size > MAX_WORKSPACE
+        {
+            return Ok(None);
+        }
+
+        let numbered =
+            |offsets: &[usize]| Vec::from_iter((0..).zip(offsets).map(|(nth, &at)| [at, nth]));
+        let (by_position, by_weight) = (numbered(&of.positions), numbered(&of.filter_offsets()?));
+        let mut tables = match form {
+            ConvolutionForm::Features => vec![Table { rows: by_position, steps: by_weight }],
+            ConvolutionForm::Images(_) => image_tables(of),
+            ConvolutionForm::Weights => vec![Table { rows: by_weight, steps: by_position }],
+        };
+        for table in &mut tables {
+            for offset in table.rows.iter_mut().chain(&mut table.steps).flatten() {
+                *offset = offset.wrapping_mul(lanes * of.loops.size);
+            }
+        }
+        Ok(Some(Self { geometry: of.clone(), tables, lens, planes, plane_step, shards }))
+    }
+
+    fn vector_bytes(&self) -> usize {
+        self.geometry.loops.lanes * self.geometry.loops.size
+    }
+
+    /// The units in one of the sets that fill a vector, of `count` in all.
+    fn set(&self, index: usize, count: usize) -> Range<usize> {
+        let lanes = self.geometry.loops.lanes;
+        index * lanes..count.min((index + 1) * lanes)
+    }
+
+    /// Lays some units of an input side by side.
+    ///
+    /// # Safety
+    /// They must exist, and `to` have room for their vectors.
+    unsafe fn lay_out(&self, input: usize, from: Ptr, units: Range<usize>, to: Ptr) {
+        let (loops, depth) = (&self.geometry.loops, self.lens[input]);
+        let (from, across) =
+            (from + units.start * depth * loops.size, (depth * loops.size) as isize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if units.len() < loops.lanes {
+                // What was there might be subnormal, and slow.
+                to.slice_mut::<u8>(depth * self.vector_bytes()).fill(0);
+            }
+            let along = self.vector_bytes() as isize;
+            (loops.flip)(&Block { from, across, along, width: units.len(), depth, to });
+        }
+    }
+
+    /// # Safety
+    /// `from` must hold the output's vectors, and these units of `to` be this thread's.
+    unsafe fn take_apart(&self, from: Ptr, units: Range<usize>, to: Ptr) {
+        let (loops, width) = (&self.geometry.loops, self.lens[2]);
+        let (to, along) = (to + units.start * width * loops.size, (width * loops.size) as isize);
+        let across = self.vector_bytes() as isize;
+        // SAFETY: the caller's promise.
+        unsafe { (loops.flip)(&Block { from, across, along, width, depth: units.len(), to }) };
+    }
+
+    /// # Safety
+    /// These must be the vectors of the two inputs, and this thread's room for the output's.
+    unsafe fn multiply(&self, [a, b, c]: [Ptr; 3], resume: bool) {
+        let [b_step, c_step] =
+            [self.plane_step, self.lens[2] / self.planes].map(|len| len * self.vector_bytes());
+        for Table { rows, steps } in &self.tables {
+            for band in runs_of(BAND, 0..rows.len()) {
+                for plane in 0..self.planes {
+                    let tensors = [a, b + plane * b_step, c + plane * c_step];
+                    let pass =
+                        Pass { rows: &rows[band.clone()], steps: &steps[..], tensors, resume };
+                    // SAFETY: the caller's promise; the tables stay within a unit.
+                    unsafe { (self.geometry.loops.lanewise)(&pass) };
+                }
+            }
+        }
+    }
+}
+
+impl Blocks for Narrow {
+    fn blocks(&self) -> usize {
+        self.geometry.groups.div_ceil(self.geometry.loops.lanes)
+    }
+
+    fn block_len(&self) -> usize {
+        self.lens[2] * self.geometry.loops.lanes
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        (self.lens[0] + self.lens[1]) * self.vector_bytes()
+    }
+
+    fn cost(&self) -> usize {
+        let of = &self.geometry;
+        of.loops.lanes
+            * (of.products() / (of.images * of.groups * PRODUCTS_PER_COST) + self.lens[0])
+    }
+
+    unsafe fn chain(
+        &self,
+        block: usize,
+        shard: Range<usize>,
+        [images, features, sums, a]: [Ptr; 4],
+    ) {
+        let (groups, b) =
+            (self.set(block, self.geometry.groups), a + self.lens[0] * self.vector_bytes());
+        for image in shard.clone() {
+            let first = image * self.geometry.groups;
+            let units = first + groups.start..first + groups.end;
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.lay_out(0, images, units.clone(), a);
+                self.lay_out(1, features, units, b);
+                self.multiply([a, b, sums], image > shard.start);
+            }
+        }
+    }
+
+    unsafe fn store(&self, block: usize, sums: Ptr, weights: Ptr) {
+        // SAFETY: the caller's promise.
+        unsafe { self.take_apart(sums, self.set(block, self.geometry.groups), weights) }
+    }
+}
+
+impl Routine for Narrow {
+    fn workspace(&self) -> Workspace {
+        let per_thread = self.lens.iter().sum::<usize>() * self.vector_bytes()
+            + self.geometry.loops.lanes * self.geometry.padded_bytes();
+        self.shards.map_or(Workspace { per_thread, shared: 0 }, |shards| shards.workspace(self))
+    }
+
+    unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
+        if let Some(shards) = &self.shards {
+            // SAFETY: the caller's promise.
+            unsafe { shards.run(self, [reads[0], reads[1], writes[0]], team) };
+            return Ok(());
+        }
+        let (of, copy) = (&self.geometry, copier(self.geometry.loops.size));
+        let (count, lanes) = (of.images * of.groups, of.loops.lanes);
+        team.split(count.div_ceil(lanes), self.cost(), &|sets, a| {
+            let (b, c) = (a + self.lens[0] * self.vector_bytes(), a + self.scratch_bytes());
+            let room = c + self.lens[2] * self.vector_bytes();
+            // SAFETY: the workspace ends with this room.
+            unsafe { room.slice_mut::<u8>(lanes * of.padded_bytes()).fill(0) };
+            // The group of the first lane, of the weights that are laid out.
+            let mut laid_out = None;
+            for units in sets.map(|set| self.set(set, count)) {
+                // SAFETY: the workspace holds the three, and no two sets share a unit.
+                unsafe {
+                    if laid_out.replace(units.start % of.groups) != Some(units.start % of.groups) {
+                        for lane in 0..lanes {
+                            let from =
+                                reads[1] + of.filter_offset((units.start + lane) % of.groups, 0);
+                            let to = (b + lane * of.loops.size, [0, lanes as isize]);
+                            copy(to, (from, [0, 1]), [1, self.lens[1]]);
+                        }
+                    }
+                    match of.interior {
+                        None => self.lay_out(0, reads[0], units.clone(), a),
+                        Some(_) => self.lay_out(
+                            0,
+                            of.padded(reads[0], units.clone(), room),
+                            0..units.len(),
+                            a,
+                        ),
+                    }
+                    self.multiply([a, b, c], false);
+                    self.take_apart(c, units, writes[0]);
+                }
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,254 @@
+//! The gradient by the weights, where the features are mostly zero, or the filters few.
+//!
+//! The images are turned so that a pixel's channels are neighbours, and a window is then covered by
+//! a few vectors. Each filter has a list of its nonzero features, each with the offset of its window.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use super::{
+    Geometry, offsets,
+    shards::{Blocks, Shards},
+};
+use crate::cpu::{
+    Operands,
+    matmul::Block,
+    memory::{CACHE_LINE, Ptr},
+    sparse::{Layout, Lists, Loops, SIZE, Scatter, Shortcut, Sift, VECTORS, cost},
+    team::{Team, Workspace, runs_of, share},
+};
+
+const MAX_BLOCK_FILTERS: usize = 64;
+/// Keeps a block's sums in the second-level cache.
+const MAX_BLOCK_BYTES: usize = 256 << 10;
+/// Bounds the lists.
+const MAX_POSITIONS: usize = 1024;
+
+pub struct SparseWeights {
+    geometry: Geometry,
+    loops: Loops,
+    shards: Shards,
+    /// Elements from one turned pixel to the next.
+    pitch: usize,
+    /// The offset in a window of each vector, in bytes, and the panels that they fall into.
+    vectors: Vec<usize>,
+    panels: usize,
+    /// For each panel, the weights of a filter that it holds, with the lane of each.
+    lanes: Vec<Vec<[usize; 2]>>,
+    /// In a block.
+    block_filters: usize,
+    block_panels: usize,
+    /// Images that are swept together, or else positions of one image; and their offsets.
+    bundle: usize,
+    run: usize,
+    offsets: Vec<u32>,
+    /// The offset of each filter in a panel of sums.
+    rows: Vec<usize>,
+}
+
+impl SparseWeights {
+    pub(super) fn new(of: Geometry, loops: Loops, shards: Shards) -> Option<Self> {
+        // Pixels that lie a large power of two apart would evict each other.
+        let pitch =
+            of.channels + if of.channels.is_multiple_of(128) { CACHE_LINE / SIZE } else { 0 };
+        let (mut starts, mut weights) = (Vec::new(), Vec::<Vec<_>>::new());
+        for (tap, pixel) in of.taps.iter().enumerate() {
+            for channel in 0..of.channels {
+                let at = pixel * pitch + channel;
+                if starts.last().is_none_or(|start| at >= start + loops.lanes) {
+                    starts.push(at);
+                    weights.push(Vec::new());
+                }
+                weights.last_mut()?.push([channel * of.taps.len() + tap, at - starts.last()?]);
+            }
+        }
+        let panels = starts.len().div_ceil(VECTORS);
+        let lanes_of = |panel: usize| {
+            let vectors = weights[share(starts.len(), panels, panel)].iter().enumerate();
+            Vec::from_iter(vectors.flat_map(|(vector, own)| {
+                own.iter().map(move |&[weight, lane]| [weight, vector * loops.lanes + lane])
+            }))
+        };
+
+        let (positions, row_bytes) = (of.positions.len(), loops.width() * SIZE);
+        let fitting =
+            (loops.depth * loops.width() * 3 / 4 / pitch.min(loops.width())).min(MAX_POSITIONS);
+        let bundle = (fitting / positions).clamp(1, shards.len);
+        let windows = offsets(bundle, of.groups * of.plane, &of.positions).ok()?;
+        let even = |count: usize, most: usize| count.div_ceil(count.div_ceil(most));
+        let block_filters = even(of.filters, MAX_BLOCK_FILTERS);
+        let mut routine = Self {
+            lanes: (0..panels).map(lanes_of).collect(),
+            vectors: starts.iter().map(|start| start * SIZE).collect(),
+            offsets: Sift::table(windows.iter().map(|pixel| pixel * pitch * SIZE))?,
+            rows: (0..block_filters).map(|filter| filter * row_bytes).collect(),
+            block_panels: even(panels, MAX_BLOCK_BYTES / (block_filters * row_bytes)),
+            run: even(positions, fitting),
+            geometry: of,
+            loops,
+            shards,
+            pitch,
+            panels,
+            block_filters,
+            bundle,
+        };
+        while shards.wants_more(routine.blocks()) && routine.block_filters >= 32 {
+            routine.block_filters = routine.block_filters.div_ceil(2);
+        }
+        Some(routine)
+    }
+
+    /// A block's group, filters and panels.
+    fn locate(&self, block: usize) -> (usize, Range<usize>, Range<usize>) {
+        let cut = |count: usize, len: usize, index: usize| {
+            let first = index % count.div_ceil(len) * len;
+            (first..count.min(first + len), index / count.div_ceil(len))
+        };
+        let (panels, rest) = cut(self.panels, self.block_panels, block);
+        let (filters, group) = cut(self.geometry.filters, self.block_filters, rest);
+        (group, filters, panels)
+    }
+
+    /// Elements in one panel of a block's sums.
+    fn panel_len(&self) -> usize {
+        self.block_filters * self.loops.width()
+    }
+
+    /// The bytes of one group of one turned image.
+    fn image_bytes(&self) -> usize {
+        self.geometry.plane * self.pitch * SIZE
+    }
+
+    /// Where the turned images start in the shared workspace.
+    fn turned_offset(&self) -> usize {
+        self.shards.workspace(self).shared.next_multiple_of(CACHE_LINE)
+    }
+}
+
+impl Blocks for SparseWeights {
+    fn blocks(&self) -> usize {
+        let of = &self.geometry;
+        of.groups
+            * of.filters.div_ceil(self.block_filters)
+            * self.panels.div_ceil(self.block_panels)
+    }
+
+    fn block_len(&self) -> usize {
+        self.block_panels * self.panel_len()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        Lists::bytes(self.block_filters, self.block_filters * self.bundle * self.run)
+    }
+
+    fn cost(&self) -> usize {
+        4 * self.block_filters * self.block_panels * self.geometry.positions.len()
+    }
+
+    unsafe fn chain(
+        &self,
+        block: usize,
+        shard: Range<usize>,
+        [turned, features, sums, scratch]: [Ptr; 4],
+    ) {
+        let (of, loops, (group, filters, panels)) =
+            (&self.geometry, &self.loops, self.locate(block));
+        let (lists, rows) = (Lists::at(scratch, self.block_filters), &self.rows[..filters.len()]);
+        // SAFETY: the caller's promise. A window's vectors end at most one past the last image,
+        // where there is room.
+        unsafe {
+            sums.slice_mut::<f32>(self.block_len()).fill(0.0);
+            for bundle in runs_of(self.bundle, shard) {
+                let pixels = turned + (bundle.start * of.groups + group) * self.image_bytes();
+                for run in runs_of(self.run, 0..of.positions.len()) {
+                    (loops.sift)(&Sift {
+                        from: features
+                            + of.feature_offset(bundle.start, group, filters.start)
+                            + run.start * SIZE,
+                        rows: filters.len(),
+                        len: bundle.len() * run.len(),
+                        run: run.len(),
+                        row_stride: of.feature_offset(0, 0, 1) as isize,
+                        layout: Layout::Joined { stride: of.feature_offset(1, 0, 0) },
+                        offsets: self.offsets[run.start..].as_ptr(),
+                        to: lists,
+                    });
+                    for (nth, panel) in panels.clone().enumerate() {
+                        let vectors = &self.vectors[share(self.vectors.len(), self.panels, panel)];
+                        let mut factors = [pixels; VECTORS];
+                        factors
+                            .iter_mut()
+                            .zip(vectors)
+                            .for_each(|(factor, &at)| *factor = pixels + at);
+                        let first = sums + nth * self.panel_len() * SIZE;
+                        let sums =
+                            std::array::from_fn(|vector| first + vector * loops.lanes * SIZE);
+                        loops.scatter[vectors.len() - 1](&Scatter { lists, rows, factors, sums });
+                    }
+                }
+            }
+        }
+    }
+
+    unsafe fn store(&self, block: usize, sums: Ptr, weights: Ptr) {
+        let (of, (group, filters, panels)) = (&self.geometry, self.locate(block));
+        for (row, filter) in filters.enumerate() {
+            let to = (weights + of.filter_offset(group, filter)).cast::<f32>();
+            for (nth, lanes) in self.lanes[panels.clone()].iter().enumerate() {
+                let from = (sums + nth * self.panel_len() * SIZE + self.rows[row]).cast::<f32>();
+                // SAFETY: the caller's promise; each weight is in one panel.
+                lanes.iter().for_each(|&[weight, lane]| unsafe {
+                    to.add(weight).write(from.add(lane).read())
+                });
+            }
+        }
+    }
+}
+
+impl Shortcut for SparseWeights {
+    fn workspace(&self) -> Workspace {
+        let of = &self.geometry;
+        let turned = of.images * of.groups * self.image_bytes() + self.loops.lanes * SIZE;
+        Workspace { shared: self.turned_offset() + turned, ..self.shards.workspace(self) }
+    }
+
+    fn break_even(&self) -> f32 {
+        let (of, panels) = (&self.geometry, self.panels as f32);
+        // For one feature.
+        let dense =
+            (of.filter_len() * of.filters.div_ceil(self.loops.lanes)) as f32 / of.filters as f32;
+        let lists = panels * cost::LIST / (self.bundle * self.run) as f32;
+        (dense - cost::SIFT / 2.0 - lists) / (panels * VECTORS as f32 * cost::ENTRY)
+    }
+
+    unsafe fn attempt(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> bool {
+        let (of, loops, stands) = (&self.geometry, &self.loops, AtomicBool::new(true));
+        let (turned, len) = (team.shared() + self.turned_offset(), of.channels * of.plane);
+        team.split(of.images * of.groups, 4 * len, &|units, _| {
+            for unit in units {
+                let (from, to) = (reads[0] + unit * len * SIZE, turned + unit * self.image_bytes());
+                let [across, along] = [of.plane, self.pitch].map(|stride| (stride * SIZE) as isize);
+                // SAFETY: this group of this image exists, and its place is this task's.
+                unsafe {
+                    match of.channels {
+                        1 => to.copy_from(from, len * SIZE),
+                        width => {
+                            (loops.flip)(&Block { from, across, along, width, depth: of.plane, to })
+                        }
+                    }
+                    if !loops.all_finite(from, len) {
+                        stands.store(false, Relaxed);
+                    }
+                }
+            }
+        });
+        // SAFETY: the caller's promise.
+        stands.into_inner()
+            && unsafe {
+                self.shards.run(self, [turned, reads[1], writes[0]], team);
+                !loops.any_negative_zero(writes[0], of.groups * of.filters * of.filter_len())
+            }
+    }
+}

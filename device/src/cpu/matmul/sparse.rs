@@ -1,0 +1,288 @@
+//! The product where `a` is mostly zero.
+//!
+//! A first pass lists the nonzero elements of `a`. Then a task makes one block of rows by one panel
+//! of columns. It packs `b` a slab at a time, to stay in the first-level cache, and sweeps each slab
+//! with all its rows.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use super::{Block, Matrix};
+use crate::{
+    cpu::{
+        Operands, Target,
+        memory::Ptr,
+        sparse::{
+            Ahead, Layout, Lists, Loops, MAX_CHAINS, MIN_PRODUCTS, Rows, SIZE, Shortcut, Sift,
+            VECTORS, cost,
+        },
+        strided::copier,
+        team::{Team, Workspace, runs_of},
+        tree::Tree,
+    },
+    view::View,
+};
+
+/// Keeps a block's sums in the second-level cache.
+const MAX_BLOCK_ROWS: usize = 256;
+/// Fewer rows would not repay the packing of a slab.
+const MIN_BLOCK_ROWS: usize = 32;
+const TASKS_PER_THREAD: usize = 4;
+/// Bounds the lists that exist at once.
+const MAX_LIST_BYTES: usize = 32 << 20;
+
+/// Indices of `k` that are part of one chain, or a subtree of whole chains.
+struct Slab {
+    indices: Range<usize>,
+    resumes: bool,
+    /// The finished subtrees that wait before it, and how many of them it then joins.
+    height: usize,
+    merges: usize,
+}
+
+pub struct SparseProduct {
+    loops: Loops,
+    a: Matrix,
+    b: Matrix,
+    m: usize,
+    n: usize,
+    k: usize,
+    chain: usize,
+    slabs: Vec<Slab>,
+    /// Indices in the longest slab, and the offset of each in a packed one.
+    depth: usize,
+    offsets: Vec<u32>,
+    levels: usize,
+    /// Rows in a block, and in a band of blocks that are listed together.
+    block: usize,
+    band: usize,
+}
+
+/// Cuts `0..k` into leaves of the fixed tree, and those into slabs.
+fn slabs(k: usize, leaf: usize, depth: usize) -> Vec<Slab> {
+    let mut slabs = Vec::new();
+    for (before, whole) in runs_of(leaf, 0..k).enumerate() {
+        let height = before.count_ones() as usize;
+        let merges = if whole.end == k { height } else { before.trailing_ones() as usize };
+        slabs.extend(runs_of(depth, whole.clone()).map(|indices| Slab {
+            resumes: indices.start > whole.start,
+            merges: if indices.end == whole.end { merges } else { 0 },
+            height,
+            indices,
+        }));
+    }
+    slabs
+}
+
+impl SparseProduct {
+    /// `None` where it could not gain.
+    pub(super) fn new([a, b, c]: [&View; 3], chain: usize, target: Target) -> Option<Self> {
+        let (loops, rank) = (Loops::new(c.dtype, target.simd)?, c.axes.len());
+        let [m, n, k] = [c.axes[rank - 2], c.axes[rank - 1], a.axes[rank - 1]].map(|axis| axis.len);
+        let (a, b) = (Matrix::of(a), Matrix::of(b));
+        let is_large = m >= MIN_BLOCK_ROWS && (m * n).saturating_mul(k) >= MIN_PRODUCTS;
+        (is_large && c.count() == m * n && (a.row == 1 || a.column == 1)).then_some(())?;
+
+        let most = loops.depth;
+        let leaf = if chain > most {
+            chain
+        } else {
+            k.min(chain << (most / chain).min(MAX_CHAINS).ilog2())
+        };
+        // A chain that is cut anyway leaves room in the cache for the sums that pass through.
+        let pieces = leaf.div_ceil(most * 3 / 4);
+        let depth = if leaf <= most { leaf } else { leaf.div_ceil(pieces).next_multiple_of(8) };
+        let slabs = slabs(k, leaf, depth);
+        let row_bytes = slabs.len() * Lists::bytes(depth.div_ceil(chain), depth);
+        let listed = Some(MAX_LIST_BYTES / row_bytes).filter(|&rows| rows >= MIN_BLOCK_ROWS)?;
+        let wanted = if target.threads == 1 { 1 } else { target.threads * TASKS_PER_THREAD };
+        let blocks = wanted.div_ceil(n.div_ceil(loops.width())).min(m / MIN_BLOCK_ROWS);
+        let block = m.div_ceil(blocks.max(m.div_ceil(MAX_BLOCK_ROWS.min(listed))));
+        Some(Self {
+            offsets: Sift::table((0..depth).map(|index| index * loops.width() * SIZE))?,
+            levels: Tree::depth(k.div_ceil(leaf)),
+            band: (listed / block).min(m.div_ceil(block)) * block,
+            loops,
+            a,
+            b,
+            m,
+            n,
+            k,
+            chain,
+            slabs,
+            depth,
+            block,
+        })
+    }
+
+    fn panels(&self) -> usize {
+        self.n.div_ceil(self.loops.width())
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.loops.width() * SIZE
+    }
+
+    /// The number of lists that a block has in a slab, and their bytes.
+    fn list_room(&self) -> (usize, usize) {
+        let count = self.block * self.depth.div_ceil(self.chain);
+        (count, Lists::bytes(count, self.block * self.depth))
+    }
+
+    fn lists(&self, shared: Ptr, block: usize, slab: usize) -> Lists {
+        let (count, bytes) = self.list_room();
+        Lists::at(shared + (block * self.slabs.len() + slab) * bytes, count)
+    }
+
+    /// # Safety
+    /// `a` must be that factor, and `to` and `scratch` this thread's.
+    unsafe fn sift(&self, a: Ptr, rows: Range<usize>, slab: &Slab, to: Lists, scratch: Ptr) {
+        let [row_stride, step] = [self.a.row, self.a.column].map(|stride| stride * SIZE as isize);
+        let sift = Sift {
+            from: a.offset(rows.start as isize * row_stride + slab.indices.start as isize * step),
+            rows: rows.len(),
+            len: slab.indices.len(),
+            run: self.chain.min(self.depth),
+            row_stride,
+            layout: if self.a.column == 1 {
+                Layout::Dense
+            } else {
+                Layout::Turned { step, scratch }
+            },
+            offsets: self.offsets.as_ptr(),
+            to,
+        };
+        // SAFETY: the caller's promise; these rows and indices exist.
+        unsafe { (self.loops.sift)(&sift) }
+    }
+
+    /// A slab of `b`, to be packed at `to`.
+    fn slab_of(&self, b: Ptr, indices: &Range<usize>, columns: &Range<usize>, to: Ptr) -> Block {
+        let [along, across] = [self.b.row, self.b.column].map(|stride| stride * SIZE as isize);
+        let from = b.offset(indices.start as isize * along + columns.start as isize * across);
+        Block { from, across, along, width: columns.len(), depth: indices.len(), to }
+    }
+
+    /// Makes these rows and columns of `c`, and says whether they stand.
+    ///
+    /// # Safety
+    /// `lists` must give those of each slab. That part of `c` and `workspace` must be this thread's.
+    unsafe fn multiply(
+        &self,
+        lists: impl Fn(usize) -> Lists,
+        [b, c]: [Ptr; 2],
+        [rows, columns]: [Range<usize>; 2],
+        workspace: Ptr,
+    ) -> bool {
+        let (loops, row_bytes) = (&self.loops, self.row_bytes());
+        let (panel, stack) = (workspace, workspace + self.depth * row_bytes);
+        let (level, corner) =
+            (self.block * row_bytes, c + (rows.start * self.n + columns.start) * SIZE);
+        let (is_direct, mut stands) = (columns.len().is_multiple_of(loops.lanes), true);
+        for (index, slab) in self.slabs.iter().enumerate() {
+            let is_last = index + 1 == self.slabs.len();
+            let next = match self.slabs.get(index + 1) {
+                Some(next) => self.slab_of(b, &next.indices, &columns, panel),
+                None => self.slab_of(
+                    b,
+                    &self.slabs[0].indices,
+                    &(columns.end..columns.end + columns.len()),
+                    panel,
+                ),
+            };
+            let top = stack + slab.height * level;
+            let (to, to_row) = match is_last && is_direct {
+                true => (corner, self.n * SIZE),
+                false => (stack + (slab.height - slab.merges) * level, row_bytes),
+            };
+            let sweep = Rows {
+                lists: lists(index),
+                rows: rows.len(),
+                chains: slab.indices.len().div_ceil(self.chain),
+                panel,
+                resume: slab.resumes.then_some(top),
+                top,
+                level,
+                merges: slab.merges,
+                to,
+                to_row,
+                ahead: match self.b.column {
+                    1 => Ahead {
+                        from: next.from,
+                        stride: next.along,
+                        runs: next.depth,
+                        bytes: next.width * SIZE,
+                    },
+                    _ => Ahead {
+                        from: next.from,
+                        stride: next.across,
+                        runs: next.width,
+                        bytes: next.depth * SIZE,
+                    },
+                },
+                negative_zero: is_last.then(Default::default),
+            };
+            // SAFETY: the caller's promise; the workspace holds a slab, and the levels of the tree.
+            unsafe {
+                (loops.pack)(&self.slab_of(b, &slab.indices, &columns, panel));
+                stands &= loops.all_finite(panel, slab.indices.len() * loops.width());
+                loops.chains[columns.len().div_ceil(loops.lanes) - 1](&sweep);
+            }
+            stands &= !sweep.negative_zero.is_some_and(|found| found.get());
+        }
+        if !is_direct {
+            let (to, from) = ((corner, [self.n as isize, 1]), (stack, [loops.width() as isize, 1]));
+            // SAFETY: the root of the tree is at the bottom of the stack.
+            unsafe { copier(SIZE)(to, from, [rows.len(), columns.len()]) };
+        }
+        stands
+    }
+}
+
+impl Shortcut for SparseProduct {
+    fn workspace(&self) -> Workspace {
+        let sweeping = (self.depth + self.levels * self.block) * self.row_bytes();
+        Workspace {
+            per_thread: sweeping.max(Sift::scratch_bytes(self.depth)),
+            shared: self.band / self.block * self.slabs.len() * self.list_room().1,
+        }
+    }
+
+    fn break_even(&self) -> f32 {
+        // For one element of `a`. A narrow panel waits on its own results.
+        let (panels, dense) = (self.panels() as f32, self.n.div_ceil(self.loops.lanes) as f32);
+        let lists = panels * cost::LIST / self.chain.min(self.depth) as f32;
+        (dense - cost::SIFT - lists) / (panels * VECTORS as f32 * cost::ENTRY)
+    }
+
+    unsafe fn attempt(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> bool {
+        let (shared, stands) = (team.shared(), AtomicBool::new(true));
+        let (slabs, panels, width) = (self.slabs.len(), self.panels(), self.loops.width());
+        for band in runs_of(self.band, 0..self.m) {
+            let blocks = band.len().div_ceil(self.block);
+            let rows = |block: usize| {
+                band.start + block * self.block..band.end.min(band.start + (block + 1) * self.block)
+            };
+            team.split(blocks * slabs, 4 * self.block * self.depth, &|pieces, scratch| {
+                for (block, slab) in pieces.map(|piece| (piece / slabs, piece % slabs)) {
+                    let to = self.lists(shared, block, slab);
+                    // SAFETY: each piece has its own lists.
+                    unsafe { self.sift(reads[0], rows(block), &self.slabs[slab], to, scratch) };
+                }
+            });
+            team.split(blocks * panels, self.block * self.k * 4, &|tasks, workspace| {
+                for (block, first) in tasks.map(|task| (task / panels, task % panels * width)) {
+                    let part = [rows(block), first..self.n.min(first + width)];
+                    let lists = |slab| self.lists(shared, block, slab);
+                    // SAFETY: the lists are made, and no two tasks share a part of `c`.
+                    if !unsafe { self.multiply(lists, [reads[1], writes[0]], part, workspace) } {
+                        stands.store(false, Relaxed);
+                    }
+                }
+            });
+        }
+        stands.into_inner()
+    }
+}

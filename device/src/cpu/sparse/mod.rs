@@ -1,0 +1,177 @@
+//! Products that pass over the zeros of one factor, such as ReLU, dropout and max-pooling leave.
+//!
+//! A step `0 * b + sum` leaves the sum as it was, with two exceptions: `b` is not finite, or the sum
+//! is -0, which only an underflow makes. The second can change nothing but the sign of a final zero.
+//! So a result stands if the other factor is finite and the result holds no -0. Otherwise the dense
+//! routine runs after all, and either way the bits are the same.
+
+mod lists;
+mod sweeps;
+
+use croton_graph::{DType, Result};
+use lists::Sifting;
+pub use lists::{Layout, Lists, Sift};
+pub use sweeps::{Ahead, MAX_CHAINS, Rows, Scatter, VECTORS};
+use sweeps::{Chains, Inspect, Inspection, Scattered};
+
+use super::{
+    Operands, Routine,
+    matmul::{Block, Flip, Pack, Vector},
+    memory::Ptr,
+    simd::{Loop, LoopFn, Simd},
+    team::{Team, Workspace},
+};
+use crate::view::{self, View};
+
+/// Only float32 is worth the code.
+pub const SIZE: usize = size_of::<f32>();
+/// Fewer multiply-adds would not repay the look at the factor.
+pub const MIN_PRODUCTS: usize = 1 << 20;
+/// Elements that are looked at, which tell the share of zeros to within a few percent.
+const SAMPLES: usize = 256;
+
+/// Times, in that of one multiply-add of vectors in a dense tile.
+pub mod cost {
+    /// Of one vector, for one entry of a list.
+    pub const ENTRY: f32 = 1.35;
+    /// Of starting and ending a list.
+    pub const LIST: f32 = 50.0;
+    /// Of looking at one element, to make the lists.
+    pub const SIFT: f32 = 1.5;
+}
+
+/// A way to a product's result that is fast where one factor is mostly zero.
+pub(super) trait Shortcut: Send + Sync {
+    fn workspace(&self) -> Workspace;
+
+    /// The share of nonzero elements below which it beats the dense routine.
+    fn break_even(&self) -> f32;
+
+    /// Whether the result that it wrote stands.
+    ///
+    /// # Safety
+    /// As for [`Routine::run`].
+    unsafe fn attempt(&self, operands: &Operands, team: &mut Team) -> bool;
+}
+
+/// Chooses, at each run, between a shortcut and the dense routine.
+struct Choice<S> {
+    shortcut: S,
+    dense: Box<dyn Routine>,
+    /// The factor's position among the read views, and the offsets of some of its elements.
+    factor: usize,
+    samples: Vec<isize>,
+}
+
+/// Adds a shortcut, if there is one, past the zeros of the read view with this position.
+pub(super) fn or_dense(
+    shortcut: Option<impl Shortcut + 'static>,
+    (factor, view): (usize, &View),
+    dense: Box<dyn Routine>,
+) -> Box<dyn Routine> {
+    let Some(shortcut) = shortcut.filter(|shortcut| shortcut.break_even() > 0.05) else {
+        return dense;
+    };
+    // Multiples of the golden ratio fall evenly, and in step with no axis.
+    let spread = |nth: u64| u128::from(nth.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let samples = (0..SAMPLES as u64)
+        .map(|nth| {
+            view::position(&view.axes, ((spread(nth) * view.count() as u128) >> 64) as usize)
+        })
+        .collect();
+    Box::new(Choice { shortcut, dense, factor, samples })
+}
+
+impl<S: Shortcut> Routine for Choice<S> {
+    fn workspace(&self) -> Workspace {
+        self.shortcut.workspace().or(self.dense.workspace())
+    }
+
+    unsafe fn run(&self, operands: &Operands, team: &mut Team) -> Result<()> {
+        let factor = operands.reads[self.factor].cast::<f32>();
+        // SAFETY: the caller's promise. The samples lie within the factor, and neither way changes
+        // what it reads.
+        unsafe {
+            let nonzero = self.samples.iter().filter(|&&at| factor.offset(at).read() != 0.0);
+            if (nonzero.count() as f32) < self.shortcut.break_even() * SAMPLES as f32
+                && self.shortcut.attempt(operands, team)
+            {
+                return Ok(());
+            }
+            self.dense.run(operands, team)
+        }
+    }
+}
+
+/// The loops for one vector width.
+pub struct Loops {
+    pub lanes: usize,
+    /// Rows of a panel that fit the first-level cache.
+    pub depth: usize,
+    pub sift: LoopFn<Sift>,
+    /// Makes a panel that is [`VECTORS`] wide.
+    pub pack: LoopFn<Block>,
+    pub flip: LoopFn<Block>,
+    /// By the number of vectors, less one.
+    pub chains: [LoopFn<Rows>; VECTORS],
+    pub scatter: [LoopFn<Scatter>; VECTORS],
+    inspect: LoopFn<Inspection>,
+}
+
+macro_rules! loops {
+    ($compiled:ident, $V:ty, $Sieve:ty, $depth:expr) => {
+        loops!($compiled, $V, $Sieve, $depth, [1, 2, 3, 4, 5, 6, 7, 8])
+    };
+    ($compiled:ident, $V:ty, $Sieve:ty, $depth:expr, [$($vectors:literal),+]) => {
+        Loops {
+            lanes: <$V>::LANES,
+            depth: $depth,
+            sift: Sifting::<$Sieve>::$compiled,
+            pack: Pack::<$V, { VECTORS * <$V>::LANES }>::$compiled,
+            flip: Flip::<$V>::$compiled,
+            chains: [$(Chains::<$V, $vectors>::$compiled),+],
+            scatter: [$(Scattered::<$V, $vectors>::$compiled),+],
+            inspect: Inspect::$compiled,
+        }
+    };
+}
+
+impl Loops {
+    pub fn new(dtype: DType, simd: Simd) -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::x86_64::{__m256, __m512};
+        (dtype == DType::Float32).then_some(match simd {
+            #[cfg(target_arch = "x86_64")]
+            Simd::Avx512 => loops!(avx512, __m512, __m256, 64),
+            #[cfg(target_arch = "x86_64")]
+            Simd::Avx2 => loops!(avx2, __m256, __m256, 128),
+            _ => loops!(portable, [f32; 4], [f32; 4], 128),
+        })
+    }
+
+    /// Columns in a full panel.
+    pub fn width(&self) -> usize {
+        self.lanes * VECTORS
+    }
+
+    /// # Safety
+    /// `elements` must point to `len` float32s.
+    pub unsafe fn all_finite(&self, elements: Ptr, len: usize) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { !self.finds(elements, len, f32::INFINITY.to_bits(), f32::INFINITY.to_bits()) }
+    }
+
+    /// # Safety
+    /// As for [`Self::all_finite`].
+    pub unsafe fn any_negative_zero(&self, elements: Ptr, len: usize) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.finds(elements, len, u32::MAX, (-0f32).to_bits()) }
+    }
+
+    unsafe fn finds(&self, elements: Ptr, len: usize, mask: u32, bits: u32) -> bool {
+        let inspection = Inspection { elements, len, mask, bits, found: false.into() };
+        // SAFETY: the callers' promise.
+        unsafe { (self.inspect)(&inspection) };
+        inspection.found.get()
+    }
+}
