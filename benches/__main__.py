@@ -1,18 +1,23 @@
 """Times Croton beside its peers, on the same cores, taking turns."""
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from . import call, clients, faults, hardware, mlp, moments
-from .harness import ROOT, BenchError, Settings, find_fashion_mnist
+from . import call, clients, faults, hardware, kernels, moments, start, training
+from .harness import BenchError, Settings, find_fashion_mnist, find_or_build
 
 WORKLOADS: dict[str, Callable[[Settings], None]] = {
-    "mlp": mlp.run,
+    "mlp": partial(training.run, training.MLP),
+    "convnet": partial(training.run, training.CONVNET),
+    "gpt": training.gpt,
+    "cores": training.cores,
+    "fused": kernels.fused,
+    "products": kernels.products,
+    "convolutions": kernels.convolutions,
+    "start": start.run,
     "moments": moments.run,
     "scaling": moments.scaling,
     "csv": moments.csv,
@@ -24,7 +29,6 @@ WORKLOADS: dict[str, Callable[[Settings], None]] = {
     "growth": faults.growth,
     "clients": clients.run,
 }
-CORES = 2
 
 
 def positive(text: str) -> int:
@@ -51,27 +55,15 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def find_or_build_croton() -> Path:
-    if given := os.environ.get("CROTON_BIN"):
-        if not Path(given).is_file():
-            raise BenchError(f"CROTON_BIN is {given}, which is no file; unset it to build one")
-        return Path(given).resolve()
-    command = "cargo build --release --bin croton --message-format json-render-diagnostics"
-    build = subprocess.run(command.split(), cwd=ROOT, stdout=subprocess.PIPE, text=True)
-    if build.returncode != 0:
-        raise BenchError("the release build failed")
-    products = [json.loads(line).get("executable") for line in build.stdout.splitlines()]
-    return Path(next(filter(None, products)))
-
-
 def main() -> None:
     arguments = parse_arguments()
     data_dir = find_fashion_mnist(arguments.data_dir)
-    settings = Settings(find_or_build_croton(), data_dir, arguments.rounds, arguments.epochs)
-    cores = hardware.pin_to_cores(CORES)
-    print(f"{hardware.describe(cores)}\nCroton is {settings.croton}", flush=True)
-    for name in arguments.workloads or WORKLOADS:
-        WORKLOADS[name](settings)
+    croton = find_or_build("CROTON_BIN", "--bin", "croton")
+    settings = Settings(croton, data_dir, arguments.rounds, arguments.epochs)
+    with hardware.pinned(hardware.CORES) as cores:
+        print(f"{hardware.describe(cores)}\nCroton is {settings.croton}", flush=True)
+        for name in arguments.workloads or WORKLOADS:
+            WORKLOADS[name](settings)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from .harness import ROOT, BenchError, Settings, peer, print_table, run_together, take_turns
-from .mlp import LOSS_TOLERANCE
+from .training import LOSS_TOLERANCE
 
 ENV = {"PYTHONPATH": str(ROOT / "python"), "GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
 

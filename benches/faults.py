@@ -17,7 +17,7 @@ from statistics import median
 from typing import Any
 
 from .harness import BenchError, Settings, print_table, take_turns, with_descendants
-from .mlp import JOB
+from .training import MLP
 
 LAYOUT = ["--workers", "2", "--threads", "1"]
 POLL_SECONDS = 0.02
@@ -74,7 +74,7 @@ def _run(settings: Settings, epochs: int, *options: str, fault: Fault | None = N
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as errors:
         out = Path(scratch)
         places = ["--data-dir", str(settings.data_dir), "--out", scratch]
-        command = [str(settings.croton), "run", str(JOB), *places, *LAYOUT, *options, "--json"]
+        command = [str(settings.croton), "run", str(MLP.job), *places, *LAYOUT, *options, "--json"]
         command += ["--set", f"epochs={epochs}"]
         started = time.monotonic()
         due = started + fault.chance.uniform(*fault.interval) if fault else 0

@@ -3,23 +3,51 @@
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from .harness import BenchError
+from .harness import BenchError, kernels_binary, run_together
+
+CORES = 2
+ALLOWED_CORES = sorted(os.sched_getaffinity(0)) if platform.system() == "Linux" else []
 
 
-def pin_to_cores(count: int) -> list[int]:
+@dataclass(frozen=True)
+class Ceilings:
+    """What some cores can do together, in a second."""
+
+    flops: float
+    """In float32."""
+    bytes_read: float
+
+
+@contextmanager
+def pinned(count: int) -> Iterator[list[int]]:
     """Holds this process and its children to that many cores, since JAX takes all that it sees."""
     if platform.system() != "Linux":
         raise BenchError(
             "the benchmarks need Linux, to pin cores and to read each process's memory"
         )
-    allowed = sorted(os.sched_getaffinity(0))
-    if len(allowed) < count:
-        raise BenchError(f"the benchmarks need {count} cores, but only {len(allowed)} may be used")
-    chosen = sorted(allowed, key=_place_in_core)[:count]
+    if len(ALLOWED_CORES) < count:
+        raise BenchError(f"the benchmarks need {count} cores, but may use {len(ALLOWED_CORES)}")
+    before, chosen = os.sched_getaffinity(0), sorted(ALLOWED_CORES, key=_place_in_core)[:count]
     os.sched_setaffinity(0, chosen)
-    return chosen
+    try:
+        yield chosen
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+@cache
+def ceilings(cores: int) -> Ceilings:
+    with pinned(cores):
+        found = Ceilings(**run_together([[kernels_binary(), cores, "ceilings"]]).report)
+    rates = f"{found.flops / 1e9:.0f} GFLOP/s and {found.bytes_read / 1e9:.0f} GB/s"
+    print(f"\nThe ceilings on {cores} of the CPUs are {rates}")
+    return found
 
 
 def _place_in_core(cpu: int) -> int:

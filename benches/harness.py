@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,6 +57,25 @@ def find_fashion_mnist(folder: Path) -> Path:
                     "https://github.com/zalandoresearch/fashion-mnist"
                 )
     return folder.resolve()
+
+
+@cache
+def find_or_build(variable: str, *target: str) -> Path:
+    """The binary that this environment variable names, or else a release build of the target."""
+    if given := os.environ.get(variable):
+        if not Path(given).is_file():
+            raise BenchError(f"{variable} is {given}, which is no file; unset it to build one")
+        return Path(given).resolve()
+    command = ["cargo", "build", "--release", *target, "--message-format=json-render-diagnostics"]
+    build = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+    if build.returncode != 0:
+        raise BenchError("the release build failed")
+    products = [json.loads(line).get("executable") for line in build.stdout.splitlines()]
+    return Path(next(filter(None, products)))
+
+
+def kernels_binary() -> Path:
+    return find_or_build("CROTON_KERNELS_BIN", "--workspace", "--example", "kernels")
 
 
 def run_croton(settings: Settings, job: Path, *options: object) -> Finished:

@@ -29,10 +29,5 @@ def shuffled_batches(rows: int, epoch: int) -> list[NDArray[np.int64]]:
     return np.split(np.random.default_rng(epoch).permutation(rows), range(BATCH, rows, BATCH))
 
 
-def warm_up_batches(rows: int) -> list[NDArray[np.int64]]:
-    """They include the short batch, whose shape is compiled on its own."""
-    return shuffled_batches(rows, 0)[-WARM_UP_STEPS:]
-
-
 def report(system: str, steps: int, seconds: float, loss: float) -> None:
     print(json.dumps({"system": system, "steps": steps, "seconds": seconds, "loss": loss}))
