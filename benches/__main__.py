@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import call, clients, faults, hardware, kernels, moments, start, training
+from . import call, clients, faults, hardware, kernels, moments, stages, start, training
 from .harness import BenchError, Settings, find_fashion_mnist, find_or_build
 
 WORKLOADS: dict[str, Callable[[Settings], None]] = {
@@ -28,6 +28,8 @@ WORKLOADS: dict[str, Callable[[Settings], None]] = {
     "kills": faults.kills,
     "growth": faults.growth,
     "clients": clients.run,
+    "stages": stages.speed,
+    "large": stages.memory,
 }
 
 

@@ -1,26 +1,35 @@
-//! Running a job on this machine, in processes of its own.
+//! Running a job in processes of its own, with the coordinator on this machine.
 
 mod children;
+mod fleet;
 mod keeper;
+pub mod lease;
 mod out_folder;
 mod supervisor;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 pub use children::{Role, is_child};
 use croton_device::{DeviceId, Linker};
+pub use fleet::{Carrier, Fleet, Tunnel};
 pub use keeper::{Happening, Keeper};
-pub use out_folder::OutFolder;
+pub use out_folder::{OutFolder, STATE};
 pub use supervisor::{Finish, Observer, supervise};
 
 /// The processes to start. Only the kind of device changes a result.
 #[derive(Clone, Debug)]
 pub struct Layout {
     pub workers: usize,
+    /// Without it, the fewest that fit.
+    pub stages: Option<usize>,
+    /// Each worker's budget. Without it, what its device has.
+    pub memory: Option<u64>,
     /// At least one. The workers take them in turn.
     pub devices: Vec<DeviceId>,
     pub threads: usize,
     pub linker: Linker,
     pub heartbeat_timeout: Duration,
     pub commit_interval: Duration,
+    /// Where the workers run, if not on this machine.
+    pub fleet: Option<Arc<dyn Fleet>>,
 }

@@ -107,7 +107,8 @@ impl Service {
     }
 
     fn read_job(&self, request: v1::SubmitRequest) -> Result<Order> {
-        let v1::SubmitRequest { name, job, files, data_dir, set } = request;
+        let v1::SubmitRequest { name, job, files, data_dir, set, stages, device: _ } = request;
+        let stages = (stages > 0).then_some(stages as usize);
         let name = if name.is_empty() { "job".into() } else { name };
         let (Compiled { job, identity: id, .. }, uploads) = match &job {
             Some(submit_request::Job::Text(text)) => {
@@ -155,12 +156,16 @@ impl Service {
             None => return Err(error!(Value, "give the job as `text` or as `saved_job`")),
         };
         check_storable(&job)?;
-        Ok(Order::Enqueue { id, name, job: Arc::new(job), uploads })
+        Ok(Order::Enqueue { id, name, job: Arc::new(job), uploads, stages })
     }
 
     pub(super) async fn submit_job(&self, request: v1::SubmitRequest) -> Result<v1::Job> {
-        let service = self.clone();
-        self.change_job(blocking(move || service.read_job(request)).await?).await
+        let (service, device) = (self.clone(), request.device.clone());
+        let mut order = blocking(move || service.read_job(request)).await?;
+        if let (Order::Enqueue { id, job, .. }, false) = (&mut order, device.is_empty()) {
+            self.contact.choose_device(&device, id, Arc::make_mut(job)).await?;
+        }
+        self.change_job(order).await
     }
 
     pub(super) async fn change_job(&self, order: Order) -> Result<v1::Job> {
@@ -251,11 +256,8 @@ impl Service {
         let (service, runtime) = (self.clone(), Handle::current());
         let folder = blocking(move || {
             let folder = service.uploads.scratch()?;
-            let out = OutFolder::claim(
-                folder.path(),
-                &Submission { id: id.clone(), job: job.clone(), workers: 1 },
-                false,
-            )?;
+            let out =
+                OutFolder::claim(folder.path(), &Submission::new(id.clone(), job.clone()), false)?;
             runtime.block_on(service.contact.follow(
                 &Followed::Listed(id, job),
                 &out,

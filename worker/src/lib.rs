@@ -8,13 +8,16 @@
 mod desk;
 mod engine;
 mod errands;
+mod harvest;
 mod membership;
+mod memory;
 mod peers;
 mod resident;
 pub mod routine;
 mod rows;
 mod step;
+mod transfer;
 mod variables;
 mod window;
 
-pub use membership::{Options, run};
+pub use membership::{Options, address_facing, run};

@@ -37,6 +37,8 @@ pub struct Options {
     pub registry: Arc<Registry>,
     pub name: String,
     pub device: croton_device::Config,
+    /// The bytes that a job may take. By default, what the device has.
+    pub memory: Option<u64>,
     /// Called each time a coordinator takes the worker in.
     pub on_joining: fn(),
 }
@@ -60,6 +62,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
 
     let (tasks, queue) = mpsc::channel(QUEUED_TASKS);
     let (describe, described) = oneshot::channel();
+    let is_on_a_gpu = !options.device.device.is_cpu();
     // Dropped when the thread ends, by a panic too.
     let (engine_alive, engine_ended) = oneshot::channel::<()>();
     let (peers, engine_desk, config) =
@@ -78,12 +81,14 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
     };
     let spawned = std::thread::Builder::new().name("device".into()).spawn(own_the_device);
     spawned.map_err(|cause| error!(Limit, "cannot start the device's thread: {cause}"))?;
-    let device = described.await.map_err(|_| engine_failed())??.name;
+    let description = described.await.map_err(|_| engine_failed())??;
+    let memory = options.memory.unwrap_or(description.memory_bytes);
+    let (device, gpu) = (description.name, is_on_a_gpu.then_some(description.detail));
 
     let member = Member {
         coordinator: options.coordinator,
         on_joining: options.on_joining,
-        hello: Hello { name: options.name, address, device, ops },
+        hello: Hello { name: options.name, address, device, gpu, memory, ops },
         desk,
         tasks,
     };
@@ -103,7 +108,7 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
 }
 
 /// This machine's own address on the way to another. Finding it sends nothing.
-fn address_facing(coordinator: &str) -> Result<SocketAddr> {
+pub fn address_facing(coordinator: &str) -> Result<SocketAddr> {
     let find = || {
         let far = coordinator
             .to_socket_addrs()?

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use croton_graph::{Result, ensure, error, job::Job, registry::suggestion};
+use croton_graph::{Result, ensure, error, job::Job, limits::MAX_STAGES, registry::suggestion};
 use croton_proto::{
     Notice, Progress, Report,
     jobs::{Account, Listing, Order, Standing, Status},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 impl Driver {
-    fn answer(&self, client: ClientId, account: Result<Account>) {
+    pub(super) fn answer(&self, client: ClientId, account: Result<Account>) {
         _ = self.clients.get(&client).map(|link| link.post(Notice::Account(account)));
     }
 
@@ -35,8 +35,14 @@ impl Driver {
 
     fn try_to_obey(&mut self, client: ClientId, order: Order) -> Result<()> {
         match order {
-            Order::Enqueue { id, name, mut job, uploads } => {
-                if let Some(listing) = self.jobs.get(&id).and_then(|known| known.listing.clone()) {
+            Order::Enqueue { id, name, mut job, uploads, stages } => {
+                let is_sound = stages.is_none_or(|stages| (1..=MAX_STAGES).contains(&stages));
+                ensure!(is_sound, Value, "`stages` must be from 1 to {MAX_STAGES}");
+                if let Some(listing) =
+                    self.jobs.get_mut(&id).and_then(|known| known.listing.as_mut())
+                {
+                    listing.stages = stages;
+                    let listing = listing.clone();
                     self.restand(client, listing, Standing::Queued);
                     return Ok(());
                 }
@@ -49,7 +55,7 @@ impl Driver {
                 };
                 self.after_blocking(settle, move |driver, settled| match settled {
                     Ok((missing, job)) if missing.is_empty() => {
-                        driver.enqueue(client, id, name, job)
+                        driver.enqueue(client, id, name, job, stages)
                     }
                     other => {
                         driver.answer(client, other.map(|(missing, _)| Account::Missing(missing)))
@@ -77,6 +83,7 @@ impl Driver {
                     "job {job} is still under way; cancel it, and let it stop"
                 );
                 self.jobs.remove(&id);
+                self.journal.forget(&id);
                 self.answer_from_store(client, move |store| {
                     store.remove(&id).map(|()| Account::Done)
                 });
@@ -106,7 +113,7 @@ impl Driver {
                         )
                     })?;
                     Ok(Account::Value(
-                        last_state(store, &id, &job)?.1.variables.swap_remove(index).value,
+                        last_state(store, &id, &job)?.1.variables[index].value.whole()?,
                     ))
                 });
             }
@@ -124,6 +131,7 @@ impl Driver {
                     })),
                 );
             }
+            Order::Survey { job, waits } => self.survey(client, job, waits),
             Order::Drain(name) => {
                 let mut named = self.core.workers();
                 named.retain(|(_, worker)| worker.name == name);
@@ -141,14 +149,28 @@ impl Driver {
         Ok(())
     }
 
-    fn enqueue(&mut self, client: ClientId, id: String, name: String, job: Arc<Job>) {
+    fn enqueue(
+        &mut self,
+        client: ClientId,
+        id: String,
+        name: String,
+        job: Arc<Job>,
+        stages: Option<usize>,
+    ) {
         if let Some(listing) = self.jobs.get(&id).and_then(|known| known.listing.clone()) {
             return self.restand(client, listing, Standing::Queued);
         }
         self.listed += 1;
         let batches = (0, Progress::default().batches_of(&job).1);
-        let listing =
-            Listing { id, name, number: self.listed, standing: Standing::Queued, step: 0, batches };
+        let listing = Listing {
+            id,
+            name,
+            number: self.listed,
+            standing: Standing::Queued,
+            step: 0,
+            batches,
+            stages,
+        };
         let save = move |store: &mut dyn Store| store.list(&listing, Some(&job)).map(|()| listing);
         self.after(save, move |driver, saved| {
             saved.iter().for_each(|listing| driver.take_up(listing.clone()));
@@ -183,6 +205,16 @@ impl Driver {
         });
     }
 
+    /// A newcomer hears the last that was said since the job's last step, which tells why it is waiting.
+    fn add_follower(&mut self, id: String, client: ClientId, step: u64) {
+        let known = self.jobs.entry(id).or_default();
+        known.followers.insert(client);
+        let last = known.remarks.last().filter(|remark| remark.step == step);
+        if let Some((remark, link)) = last.zip(self.clients.get(&client)) {
+            _ = link.post(Notice::Message(remark.text.clone()));
+        }
+    }
+
     fn follow(&mut self, client: ClientId, id: String) {
         let own = id.clone();
         self.after(
@@ -196,7 +228,7 @@ impl Driver {
                 driver.answer(client, Ok(Account::Following(listing.clone(), job.clone())));
                 let failure = match listing.standing {
                     Standing::Queued | Standing::Running => {
-                        driver.jobs.entry(id).or_default().followers.insert(client);
+                        driver.add_follower(id, client, listing.step);
                         return;
                     }
                     Standing::Done => {

@@ -92,7 +92,7 @@ impl Worker {
             }
             Stimulus::Beat(link) => self.beat(network, link),
             Stimulus::Computed => self.engine.computed(network),
-            Stimulus::Met(fence, step) => self.engine.met(network, fence, step),
+            Stimulus::Met(meeting) => self.engine.met(network, meeting),
             Stimulus::PeerLinkBroke(fence) => self.engine.interrupt(fence),
             Stimulus::Terminate => match self.link {
                 Some(link) => {
@@ -113,7 +113,14 @@ impl Worker {
         let (name, address) = (format!("worker {}", self.process), self.process.to_string());
         network.report(
             link,
-            Report::Hello(Hello { name, address, device: "model".into(), ops: Vec::new() }),
+            Report::Hello(Hello {
+                name,
+                address,
+                device: "model".into(),
+                gpu: None,
+                memory: u64::MAX,
+                ops: Vec::new(),
+            }),
         );
     }
 
