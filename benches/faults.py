@@ -17,7 +17,7 @@ from statistics import median
 from typing import Any
 
 from .harness import BenchError, Settings, print_table, take_turns, with_descendants
-from .mlp import JOB
+from .training import MLP
 
 LAYOUT = ["--workers", "2", "--threads", "1"]
 POLL_SECONDS = 0.02
@@ -71,7 +71,7 @@ def _sample(run: Run, parent: int, out: Path) -> None:
 
 
 def run_watched(
-    settings: Settings, epochs: int, *options: str, fault: Fault | None = None, job: Path = JOB
+    settings: Settings, epochs: int, *options: str, fault: Fault | None = None, job: Path = MLP.job
 ) -> Run:
     run = Run()
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as errors:
