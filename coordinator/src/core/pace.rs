@@ -1,6 +1,6 @@
 //! How many batches to put in a span. It decides only speed.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use croton_graph::job::{Job, Phase};
 
@@ -85,4 +85,11 @@ impl Pace {
         // Rounding to the nearest number of spans keeps their mean length at the target.
         remaining.div_ceil(((remaining + most / 2) / most).max(1))
     }
+}
+
+/// Ends a span at the edge of a large subtree. Ragged edges would leave many small subtrees that
+/// cannot merge yet, each with a whole summary, and more of them the longer the pass is.
+pub(super) fn ending_roundly(batches: Range<usize>) -> Range<usize> {
+    let subtree = 1 << batches.len().max(1).ilog2();
+    batches.start..batches.end / subtree * subtree
 }

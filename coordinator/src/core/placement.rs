@@ -8,7 +8,11 @@ use std::{
 use croton_graph::job::{Job, Phase, When};
 use croton_proto::{Command, Span, Submission, WorkerId};
 
-use super::{Context, pace::Pace, spans::Flight};
+use super::{
+    Context,
+    pace::{self, Pace},
+    spans::Flight,
+};
 use crate::state::{Position, State};
 
 /// The pass that work is placed for.
@@ -164,6 +168,8 @@ impl Placement {
         let (Work { state, at, pace, .. }, phase) = (work, work.phase());
         let Some(next) = self.unassigned.front_mut() else { return };
         let batches = next.start..next.start + pace.batches(at.phase, phase, next.len().min(most));
+        let is_free_to_end_sooner = !phase.is_lockstep() && batches.end < next.end;
+        let batches = if is_free_to_end_sooner { pace::ending_roundly(batches) } else { batches };
         next.start = batches.end;
         self.unassigned.pop_front_if(|next| next.start == next.end);
 

@@ -24,6 +24,17 @@ use crate::{
 /// A phase that updates nothing takes batches of about this much input, up to this many rows.
 const DEFAULT_BATCH_BYTES: usize = 1 << 20;
 pub(super) const DEFAULT_BATCH_ROWS: usize = 1024;
+/// Merging a summary costs far more a byte than reading rows does, so a batch with a large one takes
+/// this many times as much input, up to this limit.
+const INPUT_PER_SUMMARY: usize = 8;
+const LARGEST_DEFAULT_BATCH_BYTES: usize = 8 << 20;
+
+fn default_batch(row_bytes: usize, summaries: &[Vec<Expr>]) -> usize {
+    let parts = summaries.iter().flatten().filter_map(|part| part.ty().bytes().ok());
+    let bytes = parts.fold(0, usize::saturating_add).saturating_mul(INPUT_PER_SUMMARY);
+    let bytes = bytes.clamp(DEFAULT_BATCH_BYTES, LARGEST_DEFAULT_BATCH_BYTES);
+    (bytes / row_bytes.max(1)).clamp(1, DEFAULT_BATCH_ROWS)
+}
 
 /// A graph in which each input appears once.
 fn graph_of(outputs: &[Expr]) -> Result<Graph> {
@@ -181,8 +192,7 @@ impl JobSpec<'_> {
         let whole_pass = spec.steps.is_none() || spec.write.is_empty();
         require!(whole_pass, "steps", "`write` needs every row, so it cannot go with `steps`");
         let rows = self.datasets[dataset].rows;
-        let by_size = (DEFAULT_BATCH_BYTES / row_bytes.max(1)).clamp(1, DEFAULT_BATCH_ROWS);
-        let batch = spec.batch.unwrap_or(by_size).min(rows);
+        let batch = spec.batch.unwrap_or(default_batch(row_bytes, &outputs.summaries)).min(rows);
         let accumulators = (spec.accumulate.iter()).map(|(name, own)| Accumulator {
             name: name.clone(),
             statistic: own.statistic,

@@ -72,6 +72,9 @@ fn batches_and_shards_have_defaults() {
     assert_eq!(layout(reads, &["shards=8"]), (1024, 5, 1));
     assert_eq!(layout(reads, &["data.d.x='1024'"]), (256, 20, 1));
     assert_eq!(layout(reads, &["data.d.x='9000000'", "phase.0.steps=7"]), (1, 7, 1));
+    let per_column = "accumulate.a = 'var(x, axis=0)'";
+    assert_eq!(layout(per_column, &["data.d.x='16384'"]), (48, 105, 1));
+    assert_eq!(layout(per_column, &["data.d.x='524288'"]), (4, 1250, 1));
     assert_eq!(layout(updates, &["phase.0.batch=256"]), (256, 20, 8));
     assert_eq!(layout(updates, &["phase.0.batch=256", "shards=3"]), (256, 20, 3));
     assert_eq!(layout(updates, &["phase.0.batch=1000000"]), (5000, 1, 64));
