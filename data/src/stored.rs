@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{self, Write},
+    ops::Range,
     os::unix::fs::FileExt,
     sync::Arc,
 };
@@ -11,7 +12,7 @@ use croton_graph::{
     DType, Result, ensure, error,
     job::{Labels, Reading},
 };
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -27,6 +28,7 @@ use crate::{
 /// A run this long is read with a system call. That beats faulting its pages in, and keeps a pass
 /// over a large file out of the process's resident size.
 const LONG_RUN_BYTES: usize = 16 << 10;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Mapped {
@@ -59,7 +61,20 @@ impl Mapped {
             }
             _ => into.copy_from_slice(self.map.get(start..start + into.len()).ok_or_else(changed)?),
         }
+        if self.file.is_none() && into.len() >= LONG_RUN_BYTES {
+            self.let_go(start..start + into.len());
+        }
         Ok(())
+    }
+
+    /// Leaves these pages to the page cache alone, with any neighbours that their faults brought in.
+    fn let_go(&self, bytes: Range<usize>) {
+        let start = bytes.start / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
+        let end = bytes.end.next_multiple_of(HUGE_PAGE_BYTES).min(self.map.len());
+        // SAFETY: the mapping is shared and read-only, so a later read gets the same bytes again.
+        _ = unsafe {
+            self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start)
+        };
     }
 }
 

@@ -58,6 +58,11 @@ impl JobOptions {
         let text = String::from_utf8(bytes).map_err(|cause| {
             error!(Data, "{name} is not UTF-8 text ({cause}); save it as UTF-8")
         })?;
+        ensure!(
+            !text.trim_start_matches(['\u{feff}', ' ', '\r', '\n']).starts_with("```"),
+            Value,
+            "{name} starts with ```, as a block copied from Markdown does; delete that line and the last"
+        );
         let beside = self
             .job
             .parent()

@@ -76,6 +76,10 @@ write = {{ "doubled.npy" = "2 * x", "deep/rows.npy" = "row + 1000 * epoch" }}
     )
 
 
+def test_a_job_copied_with_its_markdown_fence_is_told_so(croton):
+    assert "copied from Markdown" in croton.refusal(f"```toml{ONE_COLUMN}```\n")
+
+
 def test_a_pixel_of_255_is_normalised_to_one(croton):
     pixels = np.arange(256, dtype="uint8")
     croton.save(x=pixels)

@@ -43,6 +43,7 @@ def extremes(rng, dtype, rows):
         ("snappy", {"row_group_size": 100, "data_page_size": 64}),
         ("gzip", {"data_page_version": "2.0"}),
         ("zstd", {"store_decimal_as_integer": True}),
+        ("brotli", {}),
         ("lz4", {"use_compliant_nested_type": False, "write_page_checksum": True}),
     ],
 )
@@ -92,13 +93,11 @@ def test_parquet_that_is_no_matrix_is_refused_with_a_remedy(croton):
         {"ragged": [[1, 2], [3]], "deep": [[[1]], [[2]]], "when": [datetime(2020, 1, 1)] * 2}
     )
     pq.write_table(table, croton.folder / "t")
-    pq.write_table(table, croton.folder / "brotli", compression="brotli")
     (croton.folder / "cut").write_bytes((croton.folder / "t").read_bytes()[:-20])
     for keys, phrase in [
         ('file = "t", columns = "ragged"', "row 1, column `ragged`: a matrix needs lists of one"),
         ('file = "t", columns = "deep"', "lists of lists"),
         ('file = "t", exclude = ["ragged", "deep"]', "dates or times"),
-        ('file = "brotli", columns = "when"', "Brotli"),
         ('file = "cut"', "truncated"),
     ]:
         assert phrase in croton.refusal(job_over({"x": keys}, '"x.npy" = "x"'))

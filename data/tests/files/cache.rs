@@ -1,14 +1,17 @@
 //! The cache is filled once, survives its writers, and stays within its bound.
 
 use std::{
+    env,
+    fmt::Display,
     fs::{self, File},
+    io::{self, BufRead, BufReader, Write},
     os::unix::fs::MetadataExt,
-    sync::Barrier,
-    thread,
+    path::Path,
+    process::{Command, Stdio},
     time::SystemTime,
 };
 
-use croton_data::{Cache, Reader};
+use croton_data::{Cache, Files, Reader};
 use croton_graph::job::{Column, DataSource, Resolver};
 
 use crate::{fixture::*, tables::one};
@@ -33,23 +36,53 @@ fn a_plain_file_is_read_in_place() {
     assert!(!folder.path("cache").exists());
 }
 
-#[test]
-fn readers_that_race_share_one_entry() {
-    let (folder, bytes) = (Folder::new(), 5 << 20);
-    let (column, start) = (packed(&folder, 0, bytes), Barrier::new(4));
-    let race = || {
-        start.wait();
-        let reader = folder.open(&column).unwrap();
-        assert!(*reader.read_all().unwrap().bytes() == noise(0, bytes));
-        // Workers keep their readers, so none may wait for another's to close.
-        start.wait();
-        let entry = folder.list("cache").pop().unwrap();
-        fs::metadata(folder.path("cache").join(entry)).unwrap().ino()
+const RACE: &str = "cache::processes_that_race_share_one_entry";
+const RACE_FOLDER: &str = "CROTON_TEST_RACE_FOLDER";
+const RACE_BYTES: usize = 5 << 20;
+
+/// One of the racers. It says when it is ready, and then which file it found in the cache.
+fn race_in(folder: &Path) {
+    let cache = Cache::new(folder.join("cache"), u64::MAX);
+    let column = Files::new(folder).with_cache(cache.clone()).describe(&"0.gz".into()).unwrap();
+    let report = |line: &dyn Display| {
+        eprintln!("{line}");
+        io::stdin().read_line(&mut String::new()).unwrap();
     };
-    let inodes =
-        thread::scope(|scope| [(); 4].map(|()| scope.spawn(race)).map(|t| t.join().unwrap()));
-    assert_eq!(inodes, [inodes[0]; 4]);
-    assert_eq!(folder.list("cache").len(), 1);
+    report(&"ready");
+    let reader = Reader::open_in(&column, &cache).unwrap();
+    assert!(*reader.read_all().unwrap().bytes() == noise(0, RACE_BYTES));
+    let entries = fs::read_dir(folder.join("cache")).unwrap().map(Result::unwrap);
+    let mut entries = entries.filter(|entry| entry.path().extension().unwrap() == "rows");
+    // Workers keep their readers, so none may wait for another's to close.
+    report(&entries.next().unwrap().metadata().unwrap().ino());
+}
+
+#[test]
+fn processes_that_race_share_one_entry() {
+    if let Some(folder) = env::var_os(RACE_FOLDER) {
+        return race_in(folder.as_ref());
+    }
+    let folder = Folder::new();
+    packed(&folder, 0, RACE_BYTES);
+    assert!(folder.list("cache").is_empty());
+    let mut racers = [(); 4].map(|()| {
+        let mut command = Command::new(env::current_exe().unwrap());
+        command.args(["--exact", RACE, "--nocapture"]).env(RACE_FOLDER, folder.path(""));
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+    });
+    let mut round = || {
+        let lines = racers.each_mut().map(|racer| {
+            BufReader::new(racer.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap()
+        });
+        racers.iter_mut().for_each(|racer| writeln!(racer.stdin.as_mut().unwrap()).unwrap());
+        lines
+    };
+    assert_eq!(round(), ["ready"; 4]);
+    let inodes = round();
+    assert!(racers.iter_mut().all(|racer| racer.wait().unwrap().success()));
+    let [entry] = &folder.list("cache")[..] else { panic!("{:?}", folder.list("cache")) };
+    let inode = fs::metadata(folder.path("cache").join(entry)).unwrap().ino().to_string();
+    assert_eq!(inodes, [&*inode; 4]);
 }
 
 #[test]

@@ -153,6 +153,13 @@ fn options_settle_what_is_ambiguous() {
     }
 }
 
+#[test]
+fn a_space_in_a_cell_between_tabs_splits_nothing() {
+    let text = "a\tb\n1\tabout 2.5\n3\t4.5\n5\t6.5\n7\t8.5\n";
+    assert_refused(read(text, Reading::default()), &["line 2, column `b`", "\"about 2.5\""]);
+    assert_reads(text, one("a"), &[4], &[1.0, 3.0, 5.0, 7.0]);
+}
+
 /// Longer than the sample that decides how a file is read.
 fn long_table(last_row: &str) -> String {
     let rows = (0..3000).map(|row| format!("{row},{row}.5,\n"));

@@ -48,6 +48,16 @@ fn a_pattern_joins_files_in_natural_order() {
 }
 
 #[test]
+fn more_long_files_than_stay_open_are_read_again_and_again() {
+    let (folder, rows) = (Folder::new(), noise(0, 40 * 20_000));
+    for (nth, part) in rows.chunks(20_000).enumerate() {
+        folder.put(&format!("{nth}.idx"), &idx(8, &[20_000], part)).unwrap();
+    }
+    let reader = folder.open(&folder.files().describe(&"*.idx".into()).unwrap()).unwrap();
+    (0..2).for_each(|_| assert!(*reader.read_all().unwrap().bytes() == rows));
+}
+
+#[test]
 fn joined_tables_share_a_dtype_and_their_codes() {
     let folder = Folder::new();
     for (name, text) in

@@ -55,10 +55,9 @@ impl ParquetTable {
                 .get(leaf)
                 .ok_or_else(|| damaged("a column is missing"))?;
             ensure!(
-                !matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO),
+                chunk.compression() != Compression::LZO,
                 Unsupported,
-                "this Parquet file is compressed with Brotli or LZO; save it with Snappy, \
-                 Zstandard, gzip or LZ4"
+                "this Parquet file is compressed with LZO; save it with Snappy or Zstandard"
             );
             let reader = guarded(|| group.get_column_reader(leaf))?;
             Ok(Batch::new(reader, chunk.column_descr(), self.meanings[leaf]))

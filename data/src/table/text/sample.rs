@@ -71,7 +71,21 @@ impl Sample {
         }
         let samples = candidates.into_iter().filter_map(|delimiter| read(delimiter).ok());
         let scored = samples.filter_map(|sample| Some((sample.score()?, sample)));
-        let Some((_, best)) = scored.max_by_key(|(score, _)| *score) else { return lines };
+        let mut scored = Vec::from_iter(scored);
+        // Tabs are whitespace too. If they cut rows as it does, a cell may be empty or hold a space.
+        let by = |delimiter| {
+            let ((_, rows), sample) = scored.iter().find(|own| own.1.delimiter == delimiter)?;
+            Some((sample.usual_length(), *rows))
+        };
+        if let (Some(tabs), Some(spaces)) = (by(Delimiter::Byte(b'\t')), by(Delimiter::Whitespace))
+            && tabs.0 == spaces.0
+            && tabs.1 > spaces.1
+        {
+            scored.retain(|own| own.1.delimiter != Delimiter::Whitespace);
+        }
+        let Some((_, best)) = scored.into_iter().max_by_key(|(score, _)| *score) else {
+            return lines;
+        };
         match lines {
             Ok(lines) if best.delimiter == Delimiter::Byte(b',') && lines.is_named_column() => {
                 ensure!(
