@@ -20,6 +20,7 @@ pub fn binary(op: BinaryOp, a: &Term, b: &Term) -> Result<Term> {
         (Add | Sub | Mul | FloorDiv | Mod, DType::Bool) if plain => DType::Int64,
         // As in Python, `2 ** -epoch` is a fraction.
         (Pow, _) if plain && !matches!(b, Term::Int(0..)) => DType::Float64,
+        (FloorDiv | Mod | Pow, DType::Bool) => DType::Int8,
         (_, dtype) => dtype,
     };
     if let (Pow, Some(exponent)) = (op, b.as_float()) {

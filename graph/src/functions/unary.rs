@@ -9,6 +9,15 @@ use crate::{
     registry::define_ops,
 };
 
+/// As in NumPy, bools give int8.
+fn square(x: Term) -> Result<Term> {
+    let x = match x {
+        Term::Tensor(x) if x.dtype() == DType::Bool => x.cast(DType::Int8)?.into(),
+        other => other,
+    };
+    binary(BinaryOp::Mul, &x, &x)
+}
+
 /// Any of the unary primitives. Those that need a float make one of an integer.
 pub fn unary(op: UnaryOp, x: &Term) -> Result<Term> {
     if op == UnaryOp::Neg && x.as_length().is_some() {
@@ -74,7 +83,7 @@ define_ops! {
     /// The square root.
     sqrt(x: Term) => unary(UnaryOp::Sqrt, &x);
     /// `x * x`.
-    square(x: Term) => binary(BinaryOp::Mul, &x, &x);
+    square(x: Term) => square(x);
     /// e to the power `x`.
     exp(x: Term) => unary(UnaryOp::Exp, &x);
     /// `exp(x) - 1`, accurate near 0.

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose, assert_array_equal
@@ -88,7 +88,6 @@ EXACT_BINARY = {
 @given(st.data())
 def test_binary_ops(op, data):
     a, b = data.draw(pairs(EXACT_BINARY[op]))
-    assume(op not in ("floor_divide", "mod") or np.result_type(a, b).kind != "b")
     check_or_refuse(lambda: getattr(ct, op)(of(a), of(b)), lambda: getattr(np, op)(a, b))
 
 
@@ -134,11 +133,11 @@ def test_bfloat16_follows_pytorch(dtype, data):
         torch.testing.assert_close(ours, apply(a, b), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.xfail(strict=True, reason="NumPy turns bools into int8 here, and Croton does not")
-@pytest.mark.parametrize(("op", "operands"), [("floor_divide", 2), ("mod", 2), ("square", 1)])
-def test_arithmetic_on_bools_alone(op, operands):
-    truths = [np.array([True])] * operands
-    check(getattr(ct, op)(*truths), getattr(np, op)(*truths))
+@pytest.mark.parametrize("op", ["floor_divide", "mod", "power"])
+def test_arithmetic_on_bools_alone(op):
+    a, b = np.array([[False], [True]]), np.array([False, True])
+    for other in b, True:
+        check(getattr(ct, op)(a, other), getattr(np, op)(a, other))
 
 
 EXACT_UNARY = "negative invert abs sign floor ceil square isnan isinf isfinite logical_not"
@@ -147,7 +146,6 @@ EXACT_UNARY = "negative invert abs sign floor ceil square isnan isinf isfinite l
 @pytest.mark.parametrize("op", EXACT_UNARY.split())
 @given(values(REAL))
 def test_exact_unary_ops(op, a):
-    assume(op != "square" or a.dtype != bool)
     check_or_refuse(lambda: getattr(ct, op)(of(a)), lambda: getattr(np, op)(a))
 
 
