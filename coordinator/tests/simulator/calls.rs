@@ -42,7 +42,8 @@ fn function(pair: Pair) -> Definition {
     let expects = names.map(|name| (name.into(), Some(ty.clone()))).into();
     let function =
         Function { graph, results: 2, updates: vec![names[0].into()], feeds: Vec::new(), expects };
-    Definition { function: Arc::new(function), linker: None }
+    // Those that name no linker run in the core, unless a worker has a GPU.
+    Definition { function: Arc::new(function), linker: (pair[0] < pair[1]).then(|| "auto".into()) }
 }
 
 #[derive(Default)]
@@ -172,7 +173,8 @@ impl World {
             _ if workers.len() < 2 => {
                 self.joined += 1;
                 self.workers.insert(self.joined, Worker::default());
-                let (name, address, device, ops) = Default::default();
+                let (name, address, ops) = Default::default();
+                let device = if self.random.one_in(4) { "cuda:0" } else { "cpu" }.into();
                 self.handle(Event::Report(
                     self.joined,
                     Report::Hello(Hello { name, address, device, ops }),
@@ -251,4 +253,25 @@ fn calls_are_serializable_durable_and_applied_once() {
         assert_eq!(total.sum::<i64>() as usize, CLIENTS * CALLS, "seed {seed}");
         assert!(has_a_serial_order(world.seen), "seed {seed}");
     }
+}
+
+#[test]
+fn a_small_call_needs_no_worker_where_all_are_cpus() {
+    let errands = |devices: [&str; 2], pair| {
+        let mut world = World::new(0);
+        for (worker, device) in (0..).zip(devices) {
+            let ((name, address, ops), device) = (Default::default(), device.into());
+            world.workers.insert(worker, Worker::default());
+            world
+                .handle(Event::Report(worker, Report::Hello(Hello { name, address, device, ops })));
+        }
+        world.clients[0] = Client { sequence: 0, to_call: vec![pair], must_register: true };
+        world.ask(0);
+        let errands: usize = world.workers.values().map(|worker| worker.errands.len()).sum();
+        assert_eq!(world.writing.is_some(), errands == 0);
+        errands
+    };
+    assert_eq!(errands(["cpu", "cpu"], [1, 0]), 0);
+    assert_eq!(errands(["cpu", "cuda:0"], [1, 0]), 1);
+    assert_eq!(errands(["cpu", "cpu"], [0, 1]), 1);
 }

@@ -68,7 +68,7 @@ impl Cache {
         let read = call.reads.iter().map(|(name, entry)| (name.clone(), Some(entry.version)));
         self.versions.extend(read);
         self.versions.extend(call.function().updates.iter().map(|name| (name.clone(), None)));
-        let Registered { number, definition } = &*call.function;
+        let Registered { number, definition, .. } = &*call.function;
         Errand {
             id,
             starts_over,

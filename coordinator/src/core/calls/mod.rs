@@ -4,6 +4,7 @@
 //! it lands. So calls that share nothing run side by side, and the order of sending is a serial one.
 
 mod errands;
+mod light;
 mod replies;
 
 use std::{
@@ -36,6 +37,7 @@ struct Registered {
     /// Never used again within a term.
     number: u64,
     definition: Definition,
+    is_light: bool,
 }
 
 #[derive(Default)]
@@ -101,7 +103,8 @@ impl Calls {
             self.functions.retain(|_, function| function.number > oldest_kept);
         }
         self.registrations += 1;
-        self.functions.insert(key, Arc::new(Registered { number: self.registrations, definition }));
+        let (number, is_light) = (self.registrations, light::is_light(&definition));
+        self.functions.insert(key, Arc::new(Registered { number, definition, is_light }));
     }
 
     pub(super) fn returned(&mut self, worker: WorkerId, returned: Returned) {
@@ -122,6 +125,20 @@ impl Calls {
         self.replies.add(asker.link, reply);
     }
 
+    fn function(&self, asker: &Asker, number: u64) -> Option<&Arc<Registered>> {
+        self.functions.get(&(asker.client.clone(), number))
+    }
+
+    /// Whether applying it twice would differ from applying it once.
+    fn changes(&self, asker: &Asker, question: &Question) -> bool {
+        match question {
+            Question::Set { .. } | Question::Feed(..) => true,
+            Question::Call(call) => (self.function(asker, call.function))
+                .is_some_and(|own| own.definition.function.writes().next().is_some()),
+            _ => false,
+        }
+    }
+
     /// The names that a question reads or changes.
     fn names(&self, asker: &Asker, question: &Question) -> Vec<String> {
         match question {
@@ -130,7 +147,7 @@ impl Calls {
             Question::Set { name, .. } => vec![name.clone()],
             Question::Feed(feed, _) => vec![feed.name.clone()],
             Question::Call(call) => {
-                let registered = self.functions.get(&(asker.client.clone(), call.function));
+                let registered = self.function(asker, call.function);
                 let function = registered.map(|registered| &registered.definition.function);
                 let names =
                     function.into_iter().flat_map(|own| own.expects.keys().chain(own.writes()));
@@ -153,9 +170,10 @@ impl Calls {
                 self.waiting.push_back((asker, question));
                 continue;
             }
-            let changes = matches!(question, Question::Set { .. } | Question::Feed(..));
-            if let Some(answer) = self.answer(&asker, question, &mut locked).transpose() {
-                self.reply(asker, answer, changes);
+            let changes = self.changes(&asker, &question);
+            if let Some(answer) = self.answer(cx, &asker, question, &mut locked).transpose() {
+                let applied = changes && !matches!(answer, Ok(Answer::Types(_)));
+                self.reply(asker, answer, applied);
             }
         }
         let refused = self.errands.send(cx, busy);
@@ -170,6 +188,7 @@ impl Calls {
     /// Gives nothing for a call that is now under way.
     fn answer(
         &mut self,
+        cx: &Context<'_>,
         asker: &Asker,
         question: Question,
         locked: &mut BTreeSet<String>,
@@ -210,6 +229,9 @@ impl Calls {
                     return Ok(Some(Answer::Types(types)));
                 }
                 function.check_arguments(&arguments)?;
+                if registered.is_light && light::may_stand_in(cx.members) {
+                    return Ok(Some(Answer::Results(light::run(function, &arguments, ledger)?)));
+                }
                 self.errands.add(asker.clone(), registered.clone(), arguments, ledger)?;
                 locked.extend(function.writes().cloned());
                 return Ok(None);

@@ -1,0 +1,67 @@
+//! Calls so small that computing one here takes less time than sending it to a worker.
+//!
+//! The reference evaluator defines the bits of every CPU worker, so nobody can tell the difference.
+
+use croton_graph::{
+    Array, Result, TensorType,
+    call::Function,
+    error,
+    ops::{Input, Op},
+    reference::{Alone, evaluate},
+};
+use croton_proto::calls::Definition;
+
+use crate::{core::members::Members, ledger::Ledger};
+
+const MOST_NODES: usize = 64;
+/// In all of a graph's values together.
+const MOST_ELEMENTS: usize = 2048;
+
+/// An empty axis does not excuse the others, since an op may loop over them all the same.
+fn elements(ty: &TensorType) -> usize {
+    let lengths = ty.shape.iter().map(|length| length.fixed().unwrap_or(usize::MAX).max(1));
+    lengths.fold(1, usize::saturating_mul)
+}
+
+/// Whether the sizes of its operands and results bound the op's work.
+fn is_bounded(op: &Op) -> bool {
+    use Op::*;
+    match op {
+        Source(_) | Elementwise(_) | Movement(_) | Reduction(_) | Matmul(_) | Index(_) => true,
+        Convolution(_) | Pooling(_) | Composite(_) | Custom(_) | Placed(_) => false,
+    }
+}
+
+/// A function that names a linker asks for a worker's kernels.
+pub(super) fn is_light(Definition { function, linker }: &Definition) -> bool {
+    let nodes = function.graph.nodes();
+    let sizes = nodes.iter().flat_map(|node| &node.types).map(elements);
+    linker.is_none()
+        && nodes.len() <= MOST_NODES
+        && nodes.iter().all(|node| is_bounded(&node.op))
+        && sizes.fold(0, usize::saturating_add) <= MOST_ELEMENTS
+}
+
+/// A GPU rounds a few ops in its own way, and with no worker there is no telling what will join.
+pub(super) fn may_stand_in(members: &Members) -> bool {
+    let mut members = members.iter().peekable();
+    members.peek().is_some() && members.all(|member| member.hello.device == "cpu")
+}
+
+/// Applies a call whose arguments and variables are checked, and gives its results.
+pub(super) fn run(
+    function: &Function,
+    arguments: &[Array],
+    ledger: &mut Ledger,
+) -> Result<Vec<Array>> {
+    let inputs = function.graph.inputs().map(|(input, _)| {
+        let value = match input {
+            Input::Parameter(index) => arguments.get(*index),
+            Input::Variable(name) => ledger.get(name)?.value.first(),
+            _ => None,
+        };
+        value.cloned().ok_or_else(|| error!(Value, "{input} has no value in a call"))
+    });
+    let outputs = evaluate(&function.graph, &inputs.collect::<Result<Vec<_>>>()?, &mut Alone)?;
+    ledger.land(function, outputs.into_iter().map(Array::with_canonical_nans).collect())
+}
