@@ -5,14 +5,17 @@ use std::{
     sync::{OnceLock, atomic::Ordering::Relaxed},
 };
 
-pub use crate::library::tensor::place::at_line;
-use crate::{Registry, cli, library::session::local::IS_HOST};
+pub use crate::library::{
+    packing::{Pack, Packed},
+    tensor::place::at_line,
+};
+use crate::{Accumulator, Registry, Shared, cli, library::session::local::IS_HOST};
 
 /// How an interpreter that has loaded this library does what a program would.
 pub struct Interpreter {
     /// A program, and its first arguments, that acts as `croton`.
     pub command: (OsString, Vec<OsString>),
-    /// Asked now and then by a thread that waits for a cluster. If it holds, the wait fails.
+    /// Asked now and then by a thread that computes, or waits for a cluster. If it holds, that fails.
     pub is_interrupted: fn() -> bool,
 }
 
@@ -27,4 +30,14 @@ pub fn host(interpreter: Interpreter) {
 /// Runs the `croton` command, whose name is the first argument, and gives its exit status.
 pub fn command(arguments: Vec<OsString>) -> u8 {
     cli::run_with(&Registry::default().shared(), &arguments)
+}
+
+/// The same for every handle to one variable, and for no other variable or accumulator.
+pub fn variable_id(variable: &Shared) -> u64 {
+    variable.cell.id
+}
+
+/// As [`variable_id`].
+pub fn accumulator_id(accumulator: &Accumulator) -> u64 {
+    accumulator.cell.id
 }

@@ -11,7 +11,8 @@ use ndarray::{ArrayD, ArrayViewD, IxDyn};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bool, DType, Element, Error, Kind, Result, Scalar, TensorType, ensure, show_shape, with_element,
+    Bool, DType, Element, Error, Kind, Result, Scalar, TensorType, ensure, limits::MAX_RANK,
+    show_shape, with_element,
 };
 
 /// A host tensor. Clones share the bytes.
@@ -76,10 +77,14 @@ impl Array {
     /// Takes little-endian, row-major bytes, and copies them only if they are not aligned.
     pub fn from_bytes(dtype: DType, shape: impl Into<Vec<usize>>, bytes: Bytes) -> Result<Self> {
         let shape = shape.into();
-        let ty = TensorType::fixed(dtype, &shape);
-        ty.check_limits()?;
-        let (needed, given) = (ty.bytes()?, bytes.len());
-        ensure!(needed == given, Shape, "a {ty} tensor takes {needed} bytes, but got {given}");
+        let needed = shape.iter().fold(dtype.size(), |bytes, &len| bytes.saturating_mul(len));
+        let given = bytes.len();
+        // Bytes that exist are within the limit, so the usual case need not build a type.
+        if needed != given || given == 0 || shape.len() > MAX_RANK {
+            let ty = TensorType::fixed(dtype, &shape);
+            ty.check_limits()?;
+            ensure!(needed == given, Shape, "a {ty} tensor takes {needed} bytes, but got {given}");
+        }
         if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
             return Ok(Self::new(shape, bytes.iter().map(|&byte| Bool::from(byte != 0)).collect()));
         }

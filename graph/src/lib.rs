@@ -15,6 +15,7 @@ mod error;
 mod expr;
 pub mod functions;
 mod graph;
+pub mod interrupt;
 pub mod job;
 mod language;
 mod length;

@@ -61,6 +61,7 @@ pub fn evaluate_node(
     inputs: &[&Array],
     exchange: &mut dyn Exchange,
 ) -> Result<Vec<Array>> {
+    crate::interrupt::check()?;
     match &node.op {
         Op::Placed(Placed::Send { channel, to }) => {
             exchange.send(*channel, to, inputs[0].bytes())?;

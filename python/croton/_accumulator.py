@@ -1,21 +1,26 @@
 """Accumulators."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
-from . import _croton
+from . import _calls, _croton
 from ._errors import count, expect, optional_count
 from ._tensor import Tensor, handle_of
 from ._values import Array
 
 Fed: TypeAlias = Tensor | Sequence[Tensor]
 
+# One object for each accumulator, so that a pickle holds each once.
+_known: "WeakValueDictionary[int, Accumulator]" = WeakValueDictionary()
+
 
 class Accumulator:
     """A statistic over all the rows that functions and jobs have fed it; see `accumulator`."""
 
-    def __init__(self, handle: _croton.Accumulator, kind: str, name: str | None) -> None:
-        self._accumulator, self._kind, self._name = handle, kind, name
+    def __init__(self, handle: _croton.Accumulator) -> None:
+        self._accumulator, (number, self._kind, self._name) = handle, handle.describe()
+        _known[number] = self
 
     @property
     def name(self) -> str | None:
@@ -35,9 +40,21 @@ class Accumulator:
         """Forgets all rows, and their shape."""
         self._accumulator.reset()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._accumulator.pack(),)
+
     def __repr__(self) -> str:
         name = "" if self._name is None else f", name={self._name!r}"
         return f"Accumulator({self._kind!r}{name})"
+
+
+def _restore(parts: "_croton.Parts") -> Accumulator:
+    return Accumulator(_croton.Accumulator.unpack(parts, _calls.STANDARD))
+
+
+def wrap(handle: _croton.Accumulator) -> Accumulator:
+    """For an accumulator that a function or a job holds."""
+    return _known.get(handle.describe()[0]) or Accumulator(handle)
 
 
 def accumulator(
@@ -63,8 +80,7 @@ def accumulator(
     elif (bins, low, high) != (None, None, None):
         raise TypeError("`bins`, `low` and `high` go together; give all three")
     ddof, classes = optional_count(ddof, "`ddof`"), optional_count(classes, "`classes`")
-    handle = _croton.Accumulator(kind, name, ddof, bool(skip_nan), edges, classes)
-    return Accumulator(handle, kind, name)
+    return Accumulator(_croton.Accumulator(kind, name, ddof, bool(skip_nan), edges, classes))
 
 
 def feed(target: object, fed: Fed) -> tuple[_croton.Accumulator, list[_croton.Tensor]]:

@@ -105,10 +105,11 @@ def native_column(source: Any, name: str, target: Tensor | None = None) -> _crot
         source = Column(source)
     if isinstance(source, Column):
         return source._column
-    if _tables.is_table(source):
-        array = _tables.to_array(source, name, None if target is None else target.ndim)
-        source = array if target is None else _tables.converted(array, target.dtype)
-    return _croton.Column(source)
+    if not _tables.is_table(source):
+        return _croton.Column(source)
+    array, labels = _tables.to_array(source, name, None if target is None else target.ndim)
+    column = _croton.Column(array if target is None else _tables.converted(array, target.dtype))
+    return column.with_labels(labels) if labels else column
 
 
 class Dataset:

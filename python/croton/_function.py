@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from . import _croton
+from . import _croton, _custom, _pickling
 from ._accumulator import Accumulator, Fed, feed
 from ._shared import Shared, optional_flag, variable_of
 from ._tensor import Tensor, handle_of
@@ -17,10 +17,11 @@ class Function:
     serializable, from any number of threads or clients, and each applies exactly once.
     """
 
-    __slots__ = ("_call", "_has_one_output", "_names")
+    __slots__ = ("_call", "_function", "_has_one_output", "_names")
 
     def __init__(self, handle: _croton.Function, names: list[str], has_one_output: bool) -> None:
-        self._call, self._names, self._has_one_output = handle.call, names, has_one_output
+        self._function, self._call = handle, handle.call
+        self._names, self._has_one_output = names, has_one_output
 
     def __call__(self, /, *arguments: Operand, **by_name: Operand) -> Any:
         """Takes a value for each input, in order or by name, and gives NumPy arrays."""
@@ -38,8 +39,16 @@ class Function:
             raise TypeError(f"{self!r} takes one argument for each input, but got {given}")
         return (*arguments, *(by_name[name] for name in left))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (_pickling.pickled(self._function), self._names, self._has_one_output)
+
     def __repr__(self) -> str:
         return f"function({', '.join(self._names)})"
+
+
+def _restore(parts: _pickling.Pickled, names: list[str], has_one_output: bool) -> Function:
+    handle = _croton.Function.unpack(_pickling.native(parts), _custom.registry())
+    return Function(handle, names, has_one_output)
 
 
 def function(

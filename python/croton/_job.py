@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Self, TypeAlias
 
-from . import _croton, _custom
+from . import _croton, _custom, _pickling
 from ._accumulator import Accumulator, Fed, feed
 from ._data import native_column
 from ._errors import count, expect, optional_count
@@ -198,6 +198,12 @@ class Job:
         Arrays are saved in it. Data files are named by their full paths, and must stay as they are.
         """
         self._job.save(path)
+
+    def __getstate__(self) -> _pickling.Pickled:
+        return _pickling.pickled(self._job)
+
+    def __setstate__(self, parts: _pickling.Pickled) -> None:
+        self._job = _croton.Job.unpack(_pickling.native(parts), _custom.registry())
 
     def __repr__(self) -> str:
         return repr(self._job)

@@ -110,16 +110,18 @@ def local(
     *,
     threads: int | None = None,
     device: str = "cpu",
-    linker: str = "auto",
+    linker: str | None = None,
     program: PathLike | None = None,
+    volatile: bool = False,
 ) -> Session:
     """Starts a coordinator and workers as processes on this machine, and restarts any that dies.
 
     They never outlive this process. `threads` is for each worker; by default the cores are shared
-    out. `program` is a `croton` binary to run in place of this package's, as for custom ops.
+    out. `program` is a `croton` binary to run in place of this package's, as for custom ops. With
+    `volatile`, calls wait for no disk, but the coordinator's death ends the session.
     """
     workers, threads = count(workers, "`workers`"), optional_count(threads, "`threads`")
-    handle = _croton.Session.local(workers, threads, str(device), linker, program)
+    handle = _croton.Session.local(workers, threads, str(device), linker, program, bool(volatile))
     return Session._of(handle, is_standing=False)
 
 

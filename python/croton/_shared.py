@@ -47,7 +47,7 @@ class Shared(Tensor):
 
     def _hold(self, variable: _croton.Shared) -> None:
         self._variable, self._handle = variable, variable.tensor()
-        _known[self.seq_id] = self
+        _known[variable.id()] = self
 
     @property
     def broadcastable(self) -> tuple[bool, ...]:
@@ -99,12 +99,11 @@ def optional_flag(flag: object) -> bool | None:
 
 
 def wrap(variable: _croton.Shared) -> Shared:
-    """For a variable that a scope or a network holds."""
-    tensor = variable.tensor()
+    """For a variable that a scope, a network, a function or a job holds."""
     with _known_lock:
-        if (known := _known.get(tensor.seq_id())) is None:
-            known = object.__new__(Shared)
-            known._settings = (tensor.name(), False, None, None)
+        if (known := _known.get(variable.id())) is None:
+            known, name = object.__new__(Shared), variable.tensor().name()
+            known._settings = (None if name.startswith("#") else name, False, None, None)
             known._hold(variable)
     return known
 

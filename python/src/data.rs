@@ -71,6 +71,10 @@ impl Column {
         released(py, || Ok(Self(file.into())))
     }
 
+    fn with_labels(&self, py: Python<'_>, labels: BTreeMap<usize, Vec<String>>) -> PyResult<Self> {
+        released(py, || self.0.with_labels(labels)).map(Self)
+    }
+
     /// Its dtype and its shape.
     fn describe(&self, py: Python<'_>) -> PyResult<(String, Vec<usize>)> {
         released(py, || Ok((self.0.dtype()?.to_string(), self.0.shape()?)))

@@ -4,7 +4,9 @@ use pyo3::prelude::*;
 
 use crate::{
     array::all_to_numpy,
+    custom::Registry,
     interpreter::{building, released},
+    packing,
     state::{Accumulator, Shared},
     tensor::{Operand, borrowed},
     value::Given,
@@ -53,6 +55,15 @@ impl Function {
     #[new]
     fn new(py: Python<'_>, parts: Parts) -> PyResult<Self> {
         building(py, || parts.build()).map(Self)
+    }
+
+    fn pack(&self, py: Python<'_>) -> PyResult<packing::Parts> {
+        packing::pack(py, &self.0)
+    }
+
+    #[staticmethod]
+    fn unpack(py: Python<'_>, parts: packing::GivenParts, registry: &Registry) -> PyResult<Self> {
+        packing::unpack(py, parts, registry).map(Self)
     }
 
     fn call<'py>(

@@ -96,7 +96,7 @@ pub fn called_back<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> croton::R
     result.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "Python is shutting down")))
 }
 
-/// Has the library start its processes with this command, and heed Ctrl-C while it waits for them.
+/// Has the library start its processes with this command, and heed Ctrl-C.
 #[pyfunction]
 pub fn host(program: OsString, arguments: Vec<OsString>) {
     let is_interrupted =

@@ -10,6 +10,7 @@ use crate::{
     custom::{Registry, texts},
     data::Column,
     interpreter::{building, released},
+    packing,
     state::{Accumulator, Shared},
     tensor::{Operand, Tensor, borrowed, checked},
     value::Given,
@@ -178,6 +179,15 @@ impl Job {
         own = data_dir.into_iter().fold(own, croton::JobLoader::data_dir);
         own = settings.iter().fold(own, |own, setting| own.set(setting));
         released(py, || own.load()).map(Self)
+    }
+
+    fn pack(&self, py: Python<'_>) -> PyResult<packing::Parts> {
+        packing::pack(py, &self.0)
+    }
+
+    #[staticmethod]
+    fn unpack(py: Python<'_>, parts: packing::GivenParts, registry: &Registry) -> PyResult<Self> {
+        packing::unpack(py, parts, registry).map(Self)
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

@@ -10,6 +10,7 @@ mod function;
 mod interpreter;
 mod job;
 mod network;
+mod packing;
 mod session;
 mod state;
 mod tensor;

@@ -37,11 +37,13 @@ impl Session {
         workers: usize,
         threads: Option<usize>,
         device: &str,
-        linker: &str,
+        linker: Option<&str>,
         program: Option<PathBuf>,
+        volatile: bool,
     ) -> PyResult<Self> {
         released(py, || {
-            let mut own = LocalBuilder::new(workers).device(device).linker(linker.parse()?);
+            let mut own = LocalBuilder::new(workers).device(device).volatile(volatile);
+            own = linker.map(str::parse).transpose()?.into_iter().fold(own, LocalBuilder::linker);
             own = threads.into_iter().fold(own, LocalBuilder::threads);
             own = program.into_iter().fold(own, LocalBuilder::program);
             own.start().map(Self)

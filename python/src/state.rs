@@ -1,8 +1,12 @@
 //! Shared variables and accumulators.
 
+use croton::binding;
 use pyo3::prelude::*;
 
-use crate::{array::Array, device::Named, interpreter::released, tensor::Tensor, value::Given};
+use crate::{
+    array::Array, custom::Registry, device::Named, interpreter::released, packing, tensor::Tensor,
+    value::Given,
+};
 
 #[pyclass(frozen, module = "croton._croton")]
 pub struct Shared(pub croton::Shared);
@@ -25,6 +29,10 @@ impl Shared {
         own = broadcastable.iter().fold(own, |own, axes| own.broadcastable(axes));
         own = target.into_iter().fold(own, |own, device| own.target(device.0));
         released(py, || own.build(value)).map(Self)
+    }
+
+    fn id(&self) -> u64 {
+        binding::variable_id(&self.0)
     }
 
     fn tensor(&self) -> Tensor {
@@ -68,6 +76,20 @@ impl Accumulator {
 
     fn get(&self, py: Python<'_>) -> PyResult<Array> {
         released(py, || self.0.get_value()).map(Array)
+    }
+
+    fn pack(&self, py: Python<'_>) -> PyResult<packing::Parts> {
+        packing::pack(py, &self.0)
+    }
+
+    #[staticmethod]
+    fn unpack(py: Python<'_>, parts: packing::GivenParts, registry: &Registry) -> PyResult<Self> {
+        packing::unpack(py, parts, registry).map(Self)
+    }
+
+    /// Its id, its kind and its name.
+    fn describe(&self) -> (u64, &str, Option<&str>) {
+        (binding::accumulator_id(&self.0), self.0.kind(), self.0.name())
     }
 
     fn count(&self, py: Python<'_>) -> PyResult<u64> {

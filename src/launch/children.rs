@@ -55,6 +55,7 @@ pub(super) struct Children {
     layout: Layout,
     state: PathBuf,
     program: Option<PathBuf>,
+    pub(super) is_volatile: bool,
     /// Dropping one kills its child.
     leashes: BTreeMap<Role, oneshot::Sender<()>>,
     watchers: JoinSet<()>,
@@ -63,10 +64,15 @@ pub(super) struct Children {
 }
 
 impl Children {
-    pub(super) fn new(layout: Layout, state: PathBuf, program: Option<PathBuf>) -> Self {
+    pub(super) fn new(
+        layout: Layout,
+        state: PathBuf,
+        program: Option<PathBuf>,
+        is_volatile: bool,
+    ) -> Self {
         let (report, news) = mpsc::channel(2 * (layout.workers + 1));
         let (leashes, watchers) = (BTreeMap::new(), JoinSet::new());
-        Self { layout, state, program, leashes, watchers, report, news }
+        Self { layout, state, program, is_volatile, leashes, watchers, report, news }
     }
 
     pub(super) fn cluster_file(&self) -> PathBuf {
@@ -96,6 +102,7 @@ impl Children {
             Role::Coordinator => command
                 .args(["coordinator", "--state"])
                 .arg(std::path::absolute(&self.state)?)
+                .args(self.is_volatile.then_some("--volatile"))
                 .arg(format!("--heartbeat-timeout={}", heartbeat_timeout.as_secs_f64()))
                 .arg(format!("--commit-interval={}", commit_interval.as_secs_f64())),
             Role::Worker(index) => command

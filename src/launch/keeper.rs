@@ -57,10 +57,16 @@ async fn if_any<T>(future: Option<impl Future<Output = T>>) -> T {
 }
 
 impl Keeper {
-    /// The children run `program`, or else this process's own.
-    pub fn start(layout: &Layout, state: PathBuf, program: Option<PathBuf>) -> Result<Self> {
+    /// The children run `program`, or else this process's own. A volatile coordinator keeps
+    /// nothing in `state`, and so cannot be restarted.
+    pub fn start(
+        layout: &Layout,
+        state: PathBuf,
+        program: Option<PathBuf>,
+        is_volatile: bool,
+    ) -> Result<Self> {
         let mut keeper = Self {
-            children: Children::new(layout.clone(), state, program),
+            children: Children::new(layout.clone(), state, program, is_volatile),
             workers: layout.workers,
             link: None,
             dialing: JoinSet::new(),
@@ -116,6 +122,11 @@ impl Keeper {
 
     /// Fails if processes keep dying with no progress in between.
     pub fn restart(&mut self, role: Role, status: ExitStatus) -> Result<()> {
+        ensure!(
+            role != Role::Coordinator || !self.children.is_volatile,
+            Interrupted,
+            "{role} died ({status}), and a volatile one keeps nothing; start a new session"
+        );
         let (kind, peers) = if role == Role::Coordinator { (0, 1) } else { (1, self.workers) };
         // A process that was asked to end has not crashed.
         self.deaths_without_progress[kind] += u32::from(!status.success());

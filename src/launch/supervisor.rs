@@ -33,7 +33,7 @@ pub async fn supervise(
     };
     let mut supervisor = Supervisor {
         signals: [listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?],
-        keeper: Keeper::start(layout, out.state(), None)?,
+        keeper: Keeper::start(layout, out.state(), None, false)?,
         rows: RowFiles::new(submission.job.clone(), out),
         submission,
         out,

@@ -9,7 +9,7 @@ use croton_device::Executor;
 use croton_graph::{Array, TensorType};
 use croton_worker::routine::{Routine, download, upload};
 
-use super::{error::failure, lock};
+use super::{error::failure, interrupt, lock};
 use crate::{Device, Result};
 
 /// The memory behind a tensor. Two are equal when they are the same memory.
@@ -151,7 +151,8 @@ pub(crate) fn run<'a>(
     let rooms = routine.kept_bytes().iter().map(|&bytes| device.room(executor, bytes));
     let mut rooms = rooms.collect::<Result<Vec<_>>>()?;
     let lent = loan.buffers.iter_mut().map(|(_, held)| held);
-    let returned = routine.run(executor, &mut Vec::from_iter(lent.chain(&mut rooms)))?;
+    let mut buffers = Vec::from_iter(lent.chain(&mut rooms));
+    let returned = interrupt::heeding(|| routine.run(executor, &mut buffers))?;
     let kept = (kept.into_iter().zip(rooms))
         .map(|(ty, held)| Buffer::with(device, ty.clone(), held.len(), Content::Held(held)));
     Ok((returned, kept.collect()))

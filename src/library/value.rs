@@ -116,7 +116,7 @@ impl Numbers {
                 return Ok([vec![items.len()], row.unwrap_or_default()].concat());
             }
             Value::None | Value::Text(_) => {
-                return Err(failure!(DType, "expected numbers, but got {value:?}"));
+                return Err(failure!(DType, "expected numbers, but got {}", value.described()));
             }
         };
         self.scalars.push(scalar);
@@ -150,13 +150,28 @@ fn is_same(a: Scalar, b: Scalar) -> bool {
 }
 
 /// How readily a value of another dtype is taken.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Leniency {
     pub strict: bool,
     pub allow_downcast: Option<bool>,
 }
 
 impl Value {
+    /// For a message, in words that fit any language.
+    pub(crate) fn described(&self) -> String {
+        match self {
+            Self::None => "None".into(),
+            Self::Bool(value) => value.to_string(),
+            Self::Int(value) => value.to_string(),
+            Self::Float(value) => format!("{value:?}"),
+            Self::Complex(value) => value.to_string(),
+            Self::Text(text) => format!("the text {text:?}"),
+            Self::List(items) => format!("a list of {}", items.len()),
+            Self::Array(array) => format!("a {} array", array.0.ty()),
+            Self::Tensor(_) => "a tensor".into(),
+        }
+    }
+
     /// In its own dtype, unless another is given.
     pub(crate) fn to_array(&self, dtype: Option<graph::DType>) -> Result<graph::Array> {
         let array = match self {

@@ -278,9 +278,13 @@ fn sixteen_clients_count_exactly_through_kills() {
         let (n, seen) =
             (Shared::builder().name("n").build(0)?, accumulator("sum").name("seen").build()?);
         let x = input("x", DType::Int64, &[]);
-        let next = function(&[&x], &[&n]).update(&n, &n + 1).accumulate(&seen, &[&x]).build()?;
+        let next = function(&[&x], &[&n]).update(&n, &n + 1).accumulate(&seen, &[&x]);
+        // The coordinator computes the first, and a worker the second.
+        let next = [next.clone().build()?, next.linker(croton::Linker::Auto).build()?];
         (0..CALLS)
-            .map(|call| next.call([call])?[0].item().inspect(|_| _ = done.fetch_add(1, Relaxed)))
+            .map(|call| {
+                next[call % 2].call([call])?[0].item().inspect(|_| _ = done.fetch_add(1, Relaxed))
+            })
             .collect()
     };
     let (mut kills, mut old_values) = (0, BTreeSet::new());

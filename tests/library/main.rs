@@ -14,7 +14,7 @@ mod variables;
 
 use std::fmt::Debug;
 
-use croton::{Array, DType, ErrorKind, LocalBuilder, Result, Session, Tensor};
+use croton::{Array, DType, ErrorKind, Linker, LocalBuilder, Result, Session, Tensor};
 
 const CROTON: &str = env!("CARGO_BIN_EXE_croton");
 
@@ -22,14 +22,17 @@ fn local(workers: usize) -> Session {
     LocalBuilder::new(workers).threads(1).program(CROTON).start().unwrap()
 }
 
-/// Does the same work in this process and on two workers, and expects the same bits.
+/// Does the same work in this process and on two workers, and expects the same bits. With a linker
+/// named, the workers also get the calls that the coordinator would compute itself.
 fn in_each_session<T: PartialEq + Debug>(work: impl Fn() -> Result<T>) -> T {
-    let [here, there] = [Session::default(), local(2)].map(|session| {
-        croton::seed(0);
-        let _scope = croton::Scope::new().enter();
-        session.within(&work).unwrap()
-    });
-    assert_eq!(here, there);
+    let linked = LocalBuilder::new(2).threads(1).program(CROTON).linker(Linker::Auto);
+    let [here, there, on_workers] =
+        [Session::default(), local(2), linked.start().unwrap()].map(|session| {
+            croton::seed(0);
+            let _scope = croton::Scope::new().enter();
+            session.within(&work).unwrap()
+        });
+    assert_eq!([&here, &here], [&there, &on_workers]);
     here
 }
 

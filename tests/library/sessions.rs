@@ -10,7 +10,7 @@ use std::{
 };
 
 use croton::{
-    DType, ErrorKind, LocalBuilder, Result, Session, accumulator, function, input, shared,
+    DType, ErrorKind, Linker, LocalBuilder, Result, Session, accumulator, function, input, shared,
 };
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -57,11 +57,15 @@ fn each_call_applies_once_through_kills() -> Result<()> {
     const CALLS: usize = 100;
     let cluster = Watched::start(2);
     let (n, seen, x) = (shared(0)?, accumulator("sum").build()?, input("x", DType::Int64, &[]));
-    let next = function(&[&x], &[&n]).update(&n, &n + 1).accumulate(&seen, &[&x]).build()?;
+    let next = function(&[&x], &[&n]).update(&n, &n + 1).accumulate(&seen, &[&x]);
+    // The coordinator computes the first, and a worker the second.
+    let next = [next.clone().build()?, next.linker(Linker::Auto).build()?];
     let (done, mut kills) = (AtomicUsize::new(0), 0);
     let old_values: BTreeSet<_> = thread::scope(|scope| {
-        let call = |_| {
-            let old = cluster.session.within(|| next.call([3])).unwrap()[0].item::<i64>().unwrap();
+        let call = |nth: usize| {
+            let old = cluster.session.within(|| next[nth % 2].call([3])).unwrap()[0]
+                .item::<i64>()
+                .unwrap();
             done.fetch_add(1, Relaxed);
             old
         };

@@ -124,7 +124,8 @@ def scope(package):
 
 @pytest.fixture(scope="module")
 def cluster(package):
-    session = package.local(workers=2, threads=1)
+    # With a linker, even the smallest calls go to the workers.
+    session = package.local(workers=2, threads=1, linker="auto")
     yield session
     session.close()
 

@@ -173,6 +173,7 @@ impl Device for Cpu {
         buffers: &mut [&mut Memory],
     ) -> Result<()> {
         for kernel in run {
+            croton_graph::interrupt::check()?;
             let (Operands { reads, writes }, (read, written)) =
                 (&mut self.operands, kernel.addresses.split_at(kernel.reads));
             for (pointers, addresses) in [(reads, read), (writes, written)] {

@@ -64,7 +64,11 @@ fn literal(value: &Value) -> Result<String> {
         Value::Float(value) => format!("{value:?}"),
         Value::Text(text) => format!("\"{text}\""),
         other => {
-            return Err(failure!(Value, "a default must be a number or a text, not {other:?}"));
+            return Err(failure!(
+                Value,
+                "a default must be a number or a text, not {}",
+                other.described()
+            ));
         }
     })
 }

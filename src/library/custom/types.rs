@@ -98,7 +98,8 @@ impl Attributes<'_> {
 
     fn read<T>(&self, name: &str, what: &str, read: impl FnOnce(&Value) -> Option<T>) -> Result<T> {
         let value = self.get(name)?;
-        read(&value).ok_or_else(|| failure!(Value, "`{name}` must be {what}, but is {value:?}"))
+        read(&value)
+            .ok_or_else(|| failure!(Value, "`{name}` must be {what}, but is {}", value.described()))
     }
 
     /// An attribute that must be a number.

@@ -5,11 +5,11 @@ use std::{
     sync::Arc,
 };
 
-use croton_graph::{Array, Kind as Family, ensure};
+use croton_graph::{Array, Kind as Family, TensorType, ensure};
 
 use super::{Function, Linker, Recipe};
 use crate::{
-    Accumulator, Buffer, Device, Result, Shared, Tensor, Value,
+    Accumulator, Buffer, DType, Device, Result, Shared, Tensor, Value,
     library::{
         error::failure,
         random,
@@ -62,10 +62,13 @@ pub(crate) fn in_place_of(old: &Tensor, value: Value) -> Arc<Node> {
         Value::Float(_) => Family::Float,
         _ => Family::Complex,
     };
-    match old.node().ty() {
-        Ok(ty) if family < Family::Complex && family <= ty.dtype.kind() => {
-            op!(full_like(old, value))
+    let fits = |ty: &TensorType| family < Family::Complex && family <= ty.dtype.kind();
+    match old.node().ty().ok().filter(fits).map(|ty| (ty.fixed_shape(), ty.dtype)) {
+        // An input that is replaced has no value to take a shape from.
+        Some((Ok(shape), dtype)) if !old.node().has_variables => {
+            op!(full(shape, value, dtype = DType::of(dtype)))
         }
+        Some(_) => op!(full_like(old, value)),
         _ => Tensor::from_value_with(value, None, old.device()),
     }
     .node()

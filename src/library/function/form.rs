@@ -183,7 +183,7 @@ impl Form {
     ) -> Result<Option<Vec<Array>>> {
         let definition = (!self.is_registered.swap(true, Relaxed)).then(|| Definition {
             function: self.function.clone(),
-            linker: recipe.linker.map(|linker| linker.to_string()),
+            linker: recipe.linker.or(cluster.linker).map(|linker| linker.to_string()),
         });
         let call = Call { function: self.number, definition, arguments: arguments.to_vec() };
         match cluster.ask(Question::Call(call))? {

@@ -3,6 +3,7 @@
 pub(crate) mod builder;
 mod form;
 mod linker;
+mod packed;
 
 use std::{
     collections::VecDeque,

@@ -2,11 +2,14 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use croton_graph::job::{self, Resolver, SOURCE_ROW};
+use croton_graph::{
+    Element, ensure,
+    job::{self, Resolver, SOURCE_ROW},
+};
 
 use crate::{
     Array, DType, DataFile, Result, Value,
-    library::{data::files, value::Leniency},
+    library::{data::files, error::failure, value::Leniency},
 };
 
 /// An array whose first axis is a dataset's rows: values that travel with the job, or a file that
@@ -39,6 +42,48 @@ impl Column {
 
     pub(crate) fn stored(column: Result<job::Column>) -> Self {
         Self(Source::Stored { column, source_rows: None })
+    }
+
+    /// Has the codes at each `place` in a row of a table stand for its texts, as in a file's text
+    /// column. The texts must be sorted, and all differ.
+    ///
+    /// ```
+    /// let kinds = croton::Column::from([1, 0, 1]).with_labels([(0, ["cat", "dog"])])?;
+    /// assert_eq!(kinds.labels()?.unwrap(), ["cat", "dog"]);
+    /// # Ok::<(), croton::Error>(())
+    /// ```
+    pub fn with_labels<Texts: IntoIterator<Item: Into<String>>>(
+        &self,
+        labels: impl IntoIterator<Item = (usize, Texts)>,
+    ) -> Result<Self> {
+        let array = self.read()?.0;
+        let (shape, mut words) = (array.shape(), BTreeMap::new());
+        let is_table = (1..=2).contains(&shape.len());
+        ensure!(is_table, Shape, "labels need a vector or a matrix, not {}", array.ty());
+        let width = shape.get(1).copied().unwrap_or(1);
+        for (place, texts) in labels {
+            let texts: job::Words = texts.into_iter().map(Into::into).collect();
+            ensure!(place < width, Index, "a row of {width} has no place {place} for labels");
+            ensure!(
+                texts.is_sorted_by(|a, b| a < b),
+                Value,
+                "labels must be sorted, and all differ"
+            );
+            let mut codes = array.scalars().skip(place).step_by(width).map(f64::from_scalar);
+            let is_code =
+                |code: f64| code.fract() == 0.0 && (0.0..texts.len() as f64).contains(&code);
+            if let Some(stray) = codes.find(|&code| !is_code(code)) {
+                return Err(failure!(Index, "{stray} is no code of {} labels", texts.len()));
+            }
+            words.insert(place, texts);
+        }
+        let labels = (!words.is_empty()).then_some(job::Labels { width, words });
+        let column = Ok(job::Column { labels, ..array.into() });
+        let source_rows = match &self.0 {
+            Source::Stored { source_rows, .. } => source_rows.clone(),
+            Source::Values(_) => None,
+        };
+        Ok(Self(Source::Stored { column, source_rows }))
     }
 
     /// The type of its elements.

@@ -5,6 +5,7 @@ pub(crate) mod column;
 mod lower;
 mod optimizer;
 mod outcome;
+mod packed;
 mod phase;
 mod running;
 

@@ -48,7 +48,11 @@ impl Network {
             _ => None,
         };
         port.ok_or_else(|| {
-            failure!(Value, "`{keyword}` of {op} must be a variable or its name, but is {value:?}")
+            failure!(
+                Value,
+                "`{keyword}` of {op} must be a variable or its name, but is {}",
+                value.described()
+            )
         })
     }
 

@@ -59,8 +59,7 @@ pub(super) fn fc(
         None => "sigmoid",
         Some(Value::Text(name)) if activations.contains(&name.as_str()) => name,
         Some(other) => {
-            let name =
-                if let Value::Text(name) = other { name.clone() } else { format!("{other:?}") };
+            let name = if let Value::Text(name) = other { name.clone() } else { other.described() };
             return Err(failure!(
                 Value,
                 "fc has no activation `{name}`{}",

@@ -17,7 +17,7 @@ use super::{
     runtime::{runtime, wait},
 };
 use crate::{
-    Result,
+    Linker, Result,
     launch::Layout,
     library::{
         error::failure,
@@ -32,6 +32,8 @@ pub(crate) struct Cluster {
     pub contact: Contact,
     /// The processes, if this one started them. Otherwise other clients share the cluster.
     pub layout: Option<Layout>,
+    /// For the functions that name none.
+    pub linker: Option<Linker>,
     client: String,
     /// Each caller waits for its answer, so it holds no more than there are threads.
     errands: mpsc::UnboundedSender<Errand>,
@@ -42,12 +44,26 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(contact: Contact, layout: Option<Layout>) -> Result<Arc<Self>> {
+    pub fn new(
+        contact: Contact,
+        layout: Option<Layout>,
+        linker: Option<Linker>,
+    ) -> Result<Arc<Self>> {
         let (client, (errands, queue)) = (Token::unique_name()?, mpsc::unbounded_channel());
         runtime()?.spawn(client::serve(contact.clone(), client.clone(), queue));
         let (id, is_open, members, released) =
             (next_id(), true.into(), Mutex::default(), Mutex::default());
-        Ok(Arc::new(Self { id, contact, layout, client, errands, is_open, members, released }))
+        Ok(Arc::new(Self {
+            id,
+            contact,
+            layout,
+            linker,
+            client,
+            errands,
+            is_open,
+            members,
+            released,
+        }))
     }
 
     /// The name under which other clients find it too, if they may.

@@ -58,14 +58,16 @@ pub struct LocalBuilder {
     workers: usize,
     device: String,
     threads: Option<usize>,
-    linker: Linker,
+    linker: Option<Linker>,
     program: Option<PathBuf>,
+    is_volatile: bool,
 }
 
 impl LocalBuilder {
     /// With this many worker processes.
     pub fn new(workers: usize) -> Self {
-        Self { workers, device: "cpu".into(), threads: None, linker: Linker::Auto, program: None }
+        let (threads, linker, program, is_volatile) = Default::default();
+        Self { workers, device: "cpu".into(), threads, linker, program, is_volatile }
     }
 
     /// What the workers compute on, as `--device` names it. By default `cpu`.
@@ -78,9 +80,15 @@ impl LocalBuilder {
         Self { threads: Some(threads), ..self }
     }
 
-    /// Which implementation of each op the workers run.
+    /// Which implementation of each op the workers run. With one, they get even the smallest calls.
     pub fn linker(self, linker: Linker) -> Self {
-        Self { linker, ..self }
+        Self { linker: Some(linker), ..self }
+    }
+
+    /// Whether the coordinator keeps its state in memory only. Calls then wait for no disk, but its
+    /// death ends the session, and loses the variables in it. A worker's still costs nothing.
+    pub fn volatile(self, is_volatile: bool) -> Self {
+        Self { is_volatile, ..self }
     }
 
     /// The `croton` binary that the processes run.
@@ -90,7 +98,7 @@ impl LocalBuilder {
 
     /// Starts the processes, and waits until all workers have joined.
     pub fn start(self) -> Result<Session> {
-        let Self { workers, device, threads, linker, program } = self;
+        let Self { workers, device, threads, linker: named, program, is_volatile } = self;
         let threads = threads.unwrap_or((cores() / workers.max(1)).max(1));
         for (what, count) in [("workers", workers), ("threads", threads)] {
             ensure!(
@@ -100,8 +108,10 @@ impl LocalBuilder {
             );
         }
         let Settings { heartbeat_timeout, commit_interval } = Settings::default();
-        let (devices, linker) =
-            (device.parse::<DeviceChoice>()?.for_workers(workers), linker.inner());
+        let (devices, linker) = (
+            device.parse::<DeviceChoice>()?.for_workers(workers),
+            named.unwrap_or_default().inner(),
+        );
         croton_device::describe_device(devices[0])?;
         let layout =
             Layout { workers, devices, threads, linker, heartbeat_timeout, commit_interval };
@@ -117,7 +127,7 @@ impl LocalBuilder {
         let (leash, released) = oneshot::channel::<()>();
         let (own, own_layout) = (contact.clone(), layout.clone());
         runtime()?.spawn(async move {
-            let mut keeper = Keeper::start(&own_layout, folder.path().into(), program);
+            let mut keeper = Keeper::start(&own_layout, folder.path().into(), program, is_volatile);
             let end = match &mut keeper {
                 Ok(keeper) => tokio::select! {
                     Err(error) = keep(keeper, workers, &own, &ready) => error,
@@ -135,7 +145,7 @@ impl LocalBuilder {
         let processes = Processes { leash: Some(leash), has_ended };
         wait(&is_ready)?;
         contact.has_answered.store(true, Relaxed);
-        Ok(Session::over(Cluster::new(contact, Some(layout))?, Some(processes)))
+        Ok(Session::over(Cluster::new(contact, Some(layout), named)?, Some(processes)))
     }
 }
 

@@ -42,7 +42,7 @@ pub fn connect(cluster_file: impl AsRef<Path>) -> Result<Session> {
     let path = cluster_file.as_ref();
     let path = std::path::absolute(path)
         .map_err(|cause| failure!(Data, "cannot find {}: {cause}", path.display()))?;
-    let cluster = Cluster::new(Contact::new(Route::File(path)), None)?;
+    let cluster = Cluster::new(Contact::new(Route::File(path)), None, None)?;
     cluster.ask(Question::Get(Vec::new()))?;
     Ok(Session::over(cluster, None))
 }

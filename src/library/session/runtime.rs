@@ -1,18 +1,16 @@
 //! The library's own tokio runtime. Callers wait on channels to it, so they may be inside theirs.
 
-use std::{
-    sync::{
-        LazyLock,
-        mpsc::{self, RecvTimeoutError},
-    },
-    time::Duration,
+use std::sync::{
+    LazyLock,
+    mpsc::{self, RecvTimeoutError},
 };
 
 use tokio::runtime::{Builder, Handle, Runtime};
 
-use crate::{Result, binding::INTERPRETER, library::error::failure};
-
-const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
+use crate::{
+    Result,
+    library::{error::failure, interrupt},
+};
 
 pub(crate) fn runtime() -> Result<&'static Handle> {
     static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
@@ -25,12 +23,12 @@ pub(crate) fn runtime() -> Result<&'static Handle> {
 /// Waits for a task's answer.
 pub(crate) fn wait<T>(answer: &mpsc::Receiver<Result<T>>) -> Result<T> {
     loop {
-        match answer.recv_timeout(INTERRUPT_CHECK) {
+        match answer.recv_timeout(interrupt::INTERVAL) {
             Ok(answer) => return answer,
             Err(RecvTimeoutError::Disconnected) => {
                 return Err(failure!(Interrupted, "the session is closed"));
             }
-            Err(_) if INTERPRETER.get().is_some_and(|own| (own.is_interrupted)()) => {
+            Err(_) if interrupt::is_interrupted() => {
                 return Err(failure!(Interrupted, "the wait for the cluster was interrupted"));
             }
             Err(RecvTimeoutError::Timeout) => {}

@@ -95,6 +95,16 @@ impl AccumulatorBuilder {
 }
 
 impl Accumulator {
+    pub(crate) fn of(cell: Arc<Cell>) -> Option<Self> {
+        let Holder::Accumulator(gauge) = cell.holder.clone() else { return None };
+        Some(Self { cell, gauge })
+    }
+
+    /// Its kind, such as `mean`.
+    pub fn kind(&self) -> &str {
+        &self.gauge.kind
+    }
+
     /// Its name, if it has one.
     pub fn name(&self) -> Option<&str> {
         self.cell.name.as_deref()

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use croton_graph::{
     self as graph, Kind as Family, ensure,
-    functions::Term,
     limits::{MAX_LIST_ITEMS, MAX_RANK},
+    ops::Attribute,
     registry::{Argument, Definition},
 };
 
 use super::{
     history::bounded,
+    intrinsic::Intrinsic,
     node::{Node, Op, Place, Rule, Slot},
 };
 use crate::{Buffer, Device, Registry, Result, Tensor, Value, library::error::failure};
@@ -86,14 +87,14 @@ impl Operands {
     }
 
     fn slot(&mut self, value: &Value, depth: usize) -> Result<Slot> {
-        let fixed = |term: Term| Ok(Slot::Fixed(term.into()));
+        let fixed = |constant| Ok(Slot::Fixed(constant));
         let node = match value {
-            Value::None => return Ok(Slot::Fixed(Argument::None)),
-            Value::Text(text) => return Ok(Slot::Fixed(Argument::Text(text.as_str().into()))),
-            Value::Bool(value) => return fixed(Term::Bool(*value)),
-            Value::Float(value) => return fixed(Term::Float(*value)),
+            Value::None => return fixed(Attribute::None),
+            Value::Text(text) => return fixed(Attribute::Text(text.clone())),
+            Value::Bool(value) => return fixed(Attribute::Bool(*value)),
+            Value::Float(value) => return fixed(Attribute::Float(value.to_bits())),
             &Value::Int(value) if i64::try_from(value).is_ok() => {
-                return fixed(Term::Int(value as i64));
+                return fixed(Attribute::Int(value as i64));
             }
             Value::List(items) if items.len() <= MAX_LIST_ITEMS => {
                 ensure!(depth < MAX_RANK, Limit, "lists may be nested {MAX_RANK} deep, no deeper");
@@ -184,19 +185,11 @@ pub(super) fn results(op: Op, operands: Vec<Arc<Node>>) -> Result<Vec<Tensor>> {
     let Argument::List(all) = node.stand_in()? else {
         return Ok(vec![Tensor::of(Ok(bounded(node)?))]);
     };
-    let picked = (0..all.len()).map(|nth| {
-        built("result", place, vec![node.clone()], move |all| Ok(all[0].outputs()[nth].clone()))
-    });
+    let picked = (0..all.len()).map(|nth| built(Intrinsic::Result(nth), place, vec![node.clone()]));
     Ok(picked.collect())
 }
 
-/// An op with one result that is not in the registry.
-pub(super) fn built(
-    name: &str,
-    place: Place,
-    operands: Vec<Arc<Node>>,
-    build: impl Fn(&[Argument]) -> Result<Argument> + Send + Sync + 'static,
-) -> Tensor {
-    let op = Op::new(name, place, Rule::Built(Box::new(build)));
-    Tensor::of(Node::apply(op, operands).and_then(bounded))
+/// Applies an op that has one result.
+pub(super) fn built(op: Intrinsic, place: Place, operands: Vec<Arc<Node>>) -> Tensor {
+    Tensor::of(Node::apply(Op::intrinsic(op, place), operands).and_then(bounded))
 }

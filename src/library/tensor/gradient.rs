@@ -2,15 +2,13 @@
 
 use std::borrow::Borrow;
 
-use croton_graph::{
-    Expr, Operand, autodiff, ensure,
-    registry::{Argument, FromArgument, List},
-};
+use croton_graph::ensure;
 
 use super::{
     call::results,
     history::hides,
-    node::{Op, Place, Rule},
+    intrinsic::Intrinsic,
+    node::{Op, Place},
 };
 use crate::{Result, Tensor};
 
@@ -52,12 +50,5 @@ pub(super) fn gradients(
          grew too long, or a value was written, copied or moved; make the tensor a shared variable, \
          and compute the loss from it with ops alone"
     );
-    let build = |operands: &[Argument]| {
-        let all = operands.iter().map(Expr::from_argument).collect::<Result<Vec<_>, _>>()?;
-        let found = autodiff::gradients(&all[0], &all[1..])?.into_iter().zip(&all[1..]);
-        let found = found.map(|(found, target)| found.map_or_else(|| 0.0.beside(target), Ok));
-        let found = found.map(|gradient| gradient.map(Argument::from));
-        Ok(Argument::List(List::new(found.collect::<Result<_, _>>()?)?))
-    };
-    results(Op::new("grad", place, Rule::Built(Box::new(build))), operands)
+    results(Op::intrinsic(Intrinsic::Gradients, place), operands)
 }

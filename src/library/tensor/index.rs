@@ -5,15 +5,11 @@ use std::{
     sync::Arc,
 };
 
-use croton_graph::{
-    self as graph, Expr, Len, ensure,
-    functions::{self, Slice, Subscript},
-    registry::FromArgument,
-    show_shape,
-};
+use croton_graph::{self as graph, Expr, Len, ensure, show_shape};
 
 use super::{
     call::built,
+    intrinsic::{Intrinsic, Item},
     node::{Node, Place},
     read::evaluate,
 };
@@ -98,10 +94,7 @@ fn positions(mask: &Arc<Node>, covered: &[Len]) -> Result<Vec<Arc<Node>>> {
     (0..mask.shape().len()).map(along).collect()
 }
 
-/// With `None` for each that picks by the next of the operands.
-type Subscripts = Vec<Option<Subscript>>;
-
-fn subscripts(x: &Arc<Node>, items: &[Index]) -> Result<(Subscripts, Vec<Arc<Node>>)> {
+fn subscripts(x: &Arc<Node>, items: &[Index]) -> Result<(Vec<Item>, Vec<Arc<Node>>)> {
     let width = |item: &Index| match (item, mask_of(item)) {
         (Index::NewAxis | Index::Ellipsis, _) => 0,
         (_, mask) => mask.and_then(|mask| mask.ty().ok()).map_or(1, |ty| ty.rank()),
@@ -112,24 +105,21 @@ fn subscripts(x: &Arc<Node>, items: &[Index]) -> Result<(Subscripts, Vec<Arc<Nod
     for item in items {
         let axes = axis..axis + if let Index::Ellipsis = item { skipped } else { width(item) };
         axis = axes.end;
-        subscripts.push(Some(match item {
-            Index::At(position) => Subscript::At(Len::new(*position)),
-            &Index::Slice { start, stop, step } => {
-                let (start, stop, step) = (start.map(Len::new), stop.map(Len::new), Some(step));
-                Subscript::Slice(Slice { start, stop, step })
-            }
-            Index::NewAxis => Subscript::NewAxis,
-            Index::Ellipsis => Subscript::Ellipsis,
+        subscripts.push(match item {
+            &Index::At(position) => Item::At(position),
+            &Index::Slice { start, stop, step } => Item::Slice { start, stop, step },
+            Index::NewAxis => Item::NewAxis,
+            Index::Ellipsis => Item::Ellipsis,
             Index::Pick(tensor) => {
                 let picks = match mask_of(item) {
                     Some(mask) => positions(&mask, shape.get(axes).unwrap_or_default())?,
                     None => vec![tensor.node()],
                 };
-                subscripts.extend(picks.iter().map(|_| None));
+                subscripts.extend(picks.iter().map(|_| Item::Pick));
                 operands.extend(picks);
                 continue;
             }
-        }));
+        });
     }
     Ok((subscripts, operands))
 }
@@ -142,13 +132,7 @@ fn indexed(x: &Tensor, items: &[Index], place: Place) -> Tensor {
         }
         Err(error) => return Tensor::of(Err(error)),
     };
-    built("indexing", place, operands, move |operands| {
-        let mut operands =
-            operands.iter().map(Expr::from_argument).collect::<Result<Vec<_>, _>>()?;
-        let mut picks = operands.split_off(1).into_iter().map(Subscript::Pick);
-        let all = subscripts.iter().filter_map(|own| own.clone().or_else(|| picks.next()));
-        Ok(functions::index(&operands[0], &Vec::from_iter(all))?.into())
-    })
+    built(Intrinsic::Indexing(subscripts), place, operands)
 }
 
 impl Tensor {

@@ -2,13 +2,7 @@
 
 use std::ops::RangeFull;
 
-use croton_graph::{
-    Expr,
-    functions::resolve_axis,
-    registry::{Argument, FromArgument},
-};
-
-use super::{call::built, node::Place};
+use super::{call::built, intrinsic::Intrinsic, node::Place};
 use crate::{Call, DType, Tensor, Value, op};
 
 /// The axes of a reduction: `..` for all, one integer, or several.
@@ -118,7 +112,7 @@ impl Tensor {
     /// A new tensor with the same value.
     #[track_caller]
     pub fn copy(&self) -> Self {
-        built("copy", Place::caller(), vec![self.node()], |x| Ok(x[0].clone()))
+        built(Intrinsic::Copy, Place::caller(), vec![self.node()])
     }
 
     /// With its axes in the given order, and in another dtype if one is given.
@@ -141,9 +135,6 @@ impl Tensor {
     /// batch. It can be part of a shape.
     #[track_caller]
     pub fn length(&self, axis: i64) -> Self {
-        built("length", Place::caller(), vec![self.node()], move |x| {
-            let x = Expr::from_argument(&x[0])?;
-            Ok(Argument::from(x.shape()[resolve_axis(axis, x.rank())?].clone()))
-        })
+        built(Intrinsic::Length { axis }, Place::caller(), vec![self.node()])
     }
 }

@@ -14,19 +14,19 @@ use std::{
 use croton_graph::{
     Expr, TensorType,
     functions::Term,
-    ops::Input,
+    ops::{Attribute, Input},
     registry::{Argument, Definition, FromArgument, List},
 };
+use serde::{Deserialize, Serialize};
 
 pub(crate) use super::place::Place;
-use super::{history::Load, trace::Tracer};
+use super::{history::Load, intrinsic::Intrinsic, trace::Tracer};
 use crate::{
     Buffer, Device, Error, Result,
-    library::{lock, state::Cell},
+    library::{interrupt, lock, state::Cell},
 };
 
 pub(crate) type Source = LazyLock<Result<Buffer>, Box<dyn FnOnce() -> Result<Buffer> + Send>>;
-pub(crate) type Build = Box<dyn Fn(&[Argument]) -> Result<Argument> + Send + Sync>;
 
 /// Rises whenever any variable's type changes, which is when the types in nodes may be stale.
 static RESIZES: AtomicU64 = AtomicU64::new(0);
@@ -58,12 +58,13 @@ pub(crate) struct Op {
 
 pub(crate) enum Rule {
     Call { definition: Box<Definition>, positional: Vec<Slot>, keywords: Vec<(String, Slot)> },
-    Built(Build),
+    Intrinsic(Intrinsic),
 }
 
 /// An argument, with holes for the node's operands.
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Slot {
-    Fixed(Argument),
+    Fixed(Attribute),
     Operand(usize),
     List(Vec<Slot>),
 }
@@ -73,7 +74,7 @@ pub(crate) type Arguments = (Vec<Argument>, Vec<(String, Argument)>);
 impl Slot {
     fn fill(&self, operands: &[Argument]) -> Result<Argument> {
         Ok(match self {
-            Self::Fixed(argument) => argument.clone(),
+            Self::Fixed(constant) => constant.to_argument()?,
             Self::Operand(index) => operands[*index].clone(),
             Self::List(items) => {
                 let items = items.iter().map(|item| item.fill(operands));
@@ -160,7 +161,7 @@ impl Node {
     ) -> Result<Arc<Self>> {
         let stand_in = placeholder(ty)?.into();
         Ok(Self::leaf(
-            Kind::Value(LazyLock::new(Box::new(make)), sources),
+            Kind::Value(LazyLock::new(Box::new(|| interrupt::ignoring(make))), sources),
             Some(device),
             Ok(stand_in),
         ))
@@ -184,12 +185,25 @@ impl Node {
     }
 
     /// Checks the op against its operands' types, and finds or makes the variables that it declares.
-    pub fn apply(mut op: Op, operands: Vec<Arc<Self>>) -> Result<Arc<Self>> {
+    pub fn apply(op: Op, operands: Vec<Arc<Self>>) -> Result<Arc<Self>> {
+        Self::typed_by(op, operands, Tracer::introduce)
+    }
+
+    /// For an op that has its random key and its variables.
+    pub fn apply_again(op: Op, operands: Vec<Arc<Self>>) -> Result<Arc<Self>> {
+        Self::typed_by(op, operands, |op, types, _| Tracer::result_of(op, types))
+    }
+
+    fn typed_by(
+        mut op: Op,
+        operands: Vec<Arc<Self>>,
+        result: fn(&mut Op, &[Argument], Option<&Device>) -> Result<Argument>,
+    ) -> Result<Arc<Self>> {
         let resizes = RESIZES.load(Relaxed);
         let types = operands.iter().map(Self::stand_in).collect::<Result<Vec<_>>>()?;
         let devices = operands.iter().filter_map(|operand| operand.device.as_ref());
         let device = Device::common(devices).map_err(|error| op.blame(error))?;
-        let stand_in = outline(&Tracer::introduce(&mut op, &types, device.as_ref())?);
+        let stand_in = outline(&result(&mut op, &types, device.as_ref())?);
         let of_variables = op.variables.iter().filter_map(|(_, cell)| cell.device.as_ref());
         let device =
             Device::common(of_variables.chain(&device)).map_err(|error| op.blame(error))?;
@@ -272,6 +286,10 @@ impl Node {
 impl Op {
     pub fn new(name: &str, place: Place, rule: Rule) -> Self {
         Self { name: name.into(), place, rule, key: None, variables: Vec::new() }
+    }
+
+    pub fn intrinsic(own: Intrinsic, place: Place) -> Self {
+        Self::new(own.name(), place, Rule::Intrinsic(own))
     }
 
     pub fn blame(&self, error: Error) -> Error {

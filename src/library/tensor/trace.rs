@@ -72,6 +72,11 @@ impl Tracer {
     /// The type that a node has over operands of these types.
     pub fn type_of(node: &Node, operands: &[Argument]) -> Result<Argument> {
         let op = node.op().ok_or_else(|| failure!(Value, "only an op has operands"))?;
+        Self::result_of(op, operands)
+    }
+
+    /// The same, for an op that has its random key and its variables.
+    pub fn result_of(op: &Op, operands: &[Argument]) -> Result<Argument> {
         Self::new(Purpose::Typing, Names::default()).apply(op, operands)
     }
 
@@ -96,7 +101,7 @@ impl Tracer {
             };
             op.variables.push((declared.name.clone(), cell));
         }
-        Self::new(Purpose::Typing, Names::default()).apply(op, operands)
+        Self::result_of(op, operands)
     }
 
     /// Has `node` stand for `value`, and forgets what was traced without that.
@@ -249,8 +254,8 @@ impl Tracer {
                         &mut Context { model: &mut self.model, load: &load, target: None };
                     Ok(definition.call(context, positional, keywords, place)?)
                 }
-                Rule::Built(build) => {
-                    let result = build(operands)?;
+                Rule::Intrinsic(own) => {
+                    let result = own.apply(operands)?;
                     registry::finish_all(&result, &op.name, &place)?;
                     Ok(result)
                 }

@@ -132,6 +132,33 @@ def test_files_and_tables_give_the_arrays_digest(tmp_path):
     } == {digest(X, Y)}
 
 
+def test_text_in_a_table_is_read_as_in_a_file(tmp_path):
+    frame = pd.DataFrame({"a": [0.5, 1, 2, 3], "kind": ["é", "b", None, "b"], "c": [*"zyxz"]})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    table = pa.Table.from_pandas(frame)
+
+    def run(rows, kinds):
+        first = ct.Phase({x: rows, y: kinds}, write={"x.npy": x, "y.csv": {"kind": y, "n": y + 0}})
+        other = ct.Phase({y: np.array(["a", "é"])}, write={"other.npy": y + 0})
+        return ct.Session().run(ct.Job([first, other]))
+
+    file = tmp_path / "t.csv"
+    expected = run(ct.Column(file, dtype="float32"), ct.Column(file, columns="kind"))
+    assert_array_equal(expected.written("x.npy")[:, 1:].T, [[2, 1, 0, 1], [2, 1, 0, 2]])
+    assert_array_equal(expected.written("other.npy"), [1, 3])
+    for rows, kinds in [
+        (frame, frame["kind"]),
+        (frame.astype({"c": "category"}), frame["kind"].astype("string")),
+        (table, table["kind"]),
+        (table, table["kind"].dictionary_encode()),
+    ]:
+        outcome = run(rows, kinds)
+        assert outcome.digest == expected.digest
+        outcome.save(tmp_path / "out")
+        assert (tmp_path / "out/y.csv").read_text() == 'kind,n\né,3\nb,2\n"",0\nb,2\n'
+    assert ct.Dataset({"c": frame["c"]})["c"].labels == ["x", "y", "z"]
+
+
 def test_a_job_file_with_changed_keys(tmp_path):
     np.save(tmp_path / "x.npy", X)
     (tmp_path / "job.toml").write_text('[data.all]\nx = "gone.npy"\n[[phase]]\ndata = "all"\n')
@@ -150,7 +177,8 @@ def job_over(data, **keys):
         (lambda: job_over({x: "missing.npy"}), ct.DataError, "missing.npy"),
         (lambda: job_over({x: X.astype("float64")}), TypeError, "cast it first"),
         (lambda: job_over({x: X[:, :2]}), ValueError, "`x`"),
-        (lambda: job_over({y: pd.Series(["a"], name="city")}), TypeError, "city"),
+        (lambda: job_over({y: pd.Series(["a", 1], name="city")}), TypeError, "city.*1 in row 1"),
+        (lambda: job_over({y: pd.to_datetime(["2020"]).rename("day")}), TypeError, "day"),
         (lambda: job_over({y: pa.array([1, None])}), TypeError, "int64"),
         (lambda: job_over({x: X}, batch=-1), ValueError, "`batch`"),
         (lambda: job_over({x: X}, batch=0), ValueError, "batch"),

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from conftest import eventually
 
 import croton as ct
 
@@ -37,13 +38,6 @@ def command_line(pid):
     return ""
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_variables_come_home_and_processes_end():
     w = ct.shared(1)
     with ct.local(workers=2) as session:
@@ -59,9 +53,10 @@ def test_variables_come_home_and_processes_end():
         session.run(ct.Job([ct.Phase({x: [1]}, accumulate={"n": x.sum()})]))
 
 
-def test_calls_apply_once_through_kills():
+@pytest.mark.parametrize("linker", [None, "auto"], ids=["in the coordinator", "on a worker"])
+def test_calls_apply_once_through_kills(linker):
     n = ct.shared(0)
-    count = ct.function([], n, updates={n: n + 1})
+    count = ct.function([], n, updates={n: n + 1}, linker=linker)
     with ct.local(workers=1):
         for expected, role in enumerate(["worker", "coordinator", "worker"]):
             assert count() == expected
@@ -69,11 +64,25 @@ def test_calls_apply_once_through_kills():
     assert n.item() == 3
 
 
+def test_a_volatile_session_outlives_a_worker_but_not_its_coordinator():
+    n = ct.shared(0)
+    count = ct.function([], n, updates={n: n + 1}, linker="auto")
+    session = ct.local(workers=1, volatile=True)
+    with session.within():
+        assert count() == 0
+    os.kill(children(os.getpid(), "worker")[0], signal.SIGKILL)
+    assert count() == 1
+    os.kill(children(os.getpid(), "coordinator")[0], signal.SIGKILL)
+    for use in count, session.close:
+        with pytest.raises(ct.ClusterError, match="volatile"):
+            use()
+
+
 def test_clients_of_a_standing_cluster_share_named_variables(python):
     file = python.folder / "state/cluster.json"
     servers = [python.start("-m", "croton", "coordinator", "--state", "state")]
     try:
-        wait_until(file.exists)
+        eventually(file.exists)
         servers.append(python.start("-m", "croton", "worker", "--cluster", file))
         for expected in 1, 2:
             with ct.connect(file):
@@ -97,7 +106,7 @@ def test_workers_never_outlive_the_interpreter(python, end):
         started = children(script.pid)
         _, errors = script.communicate("\n", timeout=60)
     assert len(started) == 3, errors
-    wait_until(lambda: not any(map(command_line, started)))
+    eventually(lambda: not any(map(command_line, started)))
 
 
 @pytest.mark.parametrize("session", ["ct.Session()", "ct.local(workers=2)"])
@@ -113,6 +122,44 @@ with {session} as session:
     assert script.stderr.readline().startswith("epoch 0")
     script.send_signal(signal.SIGINT)
     assert python.finish(script) == "0 1\n"
+
+
+@pytest.mark.parametrize(
+    ("size", "work"),
+    [
+        (1024, "ct.function([], updates={n: n + 1, w: y})()"),
+        (256, "ct.function([], updates={n: n + 1, w: y}, linker='reference')()"),
+        (1024, "y.numpy()"),
+    ],
+    ids=["a call", "by reference", "a read"],
+)
+def test_ctrl_c_stops_a_computation_in_this_process(python, size, work):
+    """The first op sends the signal. The last one shows whether the others all ran."""
+    code = f"""
+import os, signal, threading, numpy as np, croton as ct
+ran = []
+
+@ct.custom_op
+def first(x):
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    return x
+
+@ct.custom_op
+def last(x):
+    ran.append("all")
+    return x
+
+n, w = ct.shared(0), ct.shared(np.eye({size}, dtype="float32"))
+y = first(w)
+for _ in range(1500):
+    y = y @ w
+y = last(y + 1)
+try:
+    {work}
+except KeyboardInterrupt:
+    print(ran, n.item(), w.sum().item())
+"""
+    assert python.finish(python.script(code)) == f"[] 0 {size}.0\n"
 
 
 def test_ctrl_c_ends_the_wait_for_a_frozen_coordinator(python):

@@ -203,3 +203,15 @@ def test_accumulators_with_settings():
     assert (bins.get_value().tolist(), table.get_value().tolist()) == ([1, 2], [[0, 1], [2, 0]])
     with pytest.raises(ValueError, match="median"):
         ct.accumulator("median")
+
+
+def test_text_is_no_value():
+    with pytest.raises(TypeError, match='expected numbers, but got the text "a"'):
+        ct.shared("a")
+
+
+def test_a_plain_number_is_given_for_an_input(session):
+    x = ct.input("x", "float32", [2])
+    assert_array_equal(
+        ct.function([], x * 3, givens={x: 0.5})(), np.float32([1.5, 1.5]), strict=True
+    )

@@ -1,0 +1,17 @@
+"""Pickles of what uses variables and accumulators. Pickle itself keeps track of who shares one."""
+
+from typing import TypeAlias
+
+from . import _accumulator, _croton, _shared
+
+Pickled: TypeAlias = tuple[bytes, list[_shared.Shared], list[_accumulator.Accumulator]]
+
+
+def pickled(handle: _croton.Function | _croton.Job) -> Pickled:
+    own, variables, accumulators = handle.pack()
+    return own, list(map(_shared.wrap, variables)), list(map(_accumulator.wrap, accumulators))
+
+
+def native(parts: Pickled) -> "_croton.Parts":
+    own, variables, accumulators = parts
+    return own, [each._variable for each in variables], [each._accumulator for each in accumulators]

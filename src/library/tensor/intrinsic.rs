@@ -1,0 +1,86 @@
+//! The ops that only a program can write, and so are not in the registry.
+
+use croton_graph::{
+    Expr, Len, Operand, autodiff,
+    functions::{self, Slice, Subscript, resolve_axis},
+    registry::{Argument, FromArgument, List},
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Intrinsic {
+    Copy,
+    /// Of its first operand, with respect to each of the others.
+    Gradients,
+    Indexing(Vec<Item>),
+    Length {
+        axis: i64,
+    },
+    /// One of the results of an op that has several.
+    Result(usize),
+}
+
+/// One item between square brackets.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Item {
+    At(i64),
+    Slice {
+        start: Option<i64>,
+        stop: Option<i64>,
+        step: i64,
+    },
+    /// By the next of the operands.
+    Pick,
+    NewAxis,
+    Ellipsis,
+}
+
+impl Intrinsic {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Copy => "copy",
+            Self::Gradients => "grad",
+            Self::Indexing(_) => "indexing",
+            Self::Length { .. } => "length",
+            Self::Result(_) => "result",
+        }
+    }
+
+    pub fn apply(&self, operands: &[Argument]) -> Result<Argument> {
+        let exprs = || operands.iter().map(Expr::from_argument).collect::<Result<Vec<_>, _>>();
+        Ok(match self {
+            Self::Copy => operands[0].clone(),
+            Self::Gradients => gradients(&exprs()?)?,
+            Self::Indexing(items) => index(exprs()?, items)?,
+            Self::Length { axis } => {
+                let x = Expr::from_argument(&operands[0])?;
+                x.shape()[resolve_axis(*axis, x.rank())?].clone().into()
+            }
+            Self::Result(nth) => operands[0].outputs()[*nth].clone(),
+        })
+    }
+}
+
+fn gradients(all: &[Expr]) -> Result<Argument> {
+    let found = autodiff::gradients(&all[0], &all[1..])?.into_iter().zip(&all[1..]);
+    let found = found.map(|(found, target)| found.map_or_else(|| 0.0.beside(target), Ok));
+    let found = found.map(|gradient| gradient.map(Argument::from));
+    Ok(Argument::List(List::new(found.collect::<Result<_, _>>()?)?))
+}
+
+fn index(mut operands: Vec<Expr>, items: &[Item]) -> Result<Argument> {
+    let mut picks = operands.split_off(1).into_iter().map(Subscript::Pick);
+    let subscripts = items.iter().filter_map(|item| match *item {
+        Item::At(position) => Some(Subscript::At(Len::new(position))),
+        Item::Slice { start, stop, step } => {
+            let (start, stop, step) = (start.map(Len::new), stop.map(Len::new), Some(step));
+            Some(Subscript::Slice(Slice { start, stop, step }))
+        }
+        Item::Pick => picks.next(),
+        Item::NewAxis => Some(Subscript::NewAxis),
+        Item::Ellipsis => Some(Subscript::Ellipsis),
+    });
+    Ok(functions::index(&operands[0], &Vec::from_iter(subscripts))?.into())
+}
