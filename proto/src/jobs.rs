@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 use croton_graph::{Array, Error, TensorType, call::Holder, job::Job};
 use serde::{Deserialize, Serialize};
 
-use crate::{Pass, calls::Entry};
+use crate::{Pass, calls::Entry, survey::Survey};
 
 /// Each gets one answer, and may be given again if that is lost. A job is named by any start of its
 /// id that no other's has.
@@ -18,6 +18,7 @@ pub enum Order {
         name: String,
         job: Arc<Job>,
         uploads: BTreeMap<PathBuf, String>,
+        stages: Option<usize>,
     },
     /// Gives `Following`, and then the job's notices up to its results.
     Follow(String),
@@ -35,6 +36,12 @@ pub enum Order {
         variable: String,
     },
     Status,
+    /// Gives `Survey`, with this job's detail. One that `waits` comes within about a second, and at
+    /// once when a job ends.
+    Survey {
+        job: Option<String>,
+        waits: bool,
+    },
     /// Has the workers of this name finish their work and leave.
     Drain(String),
     /// Gives a `Value` of the rows' bytes, to a worker that cannot read the running job's files.
@@ -68,6 +75,7 @@ pub enum Account {
     },
     Value(Array),
     Status(Status),
+    Survey(Arc<Survey>),
 }
 
 /// Something that the coordinator said of a job.
@@ -116,6 +124,9 @@ pub struct Listing {
     pub step: u64,
     /// Batches that are finished, and in all.
     pub batches: (u64, u64),
+    /// Without it, the fewest that fit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stages: Option<usize>,
 }
 
 impl Listing {
@@ -135,6 +146,8 @@ pub struct Status {
 pub struct WorkerStatus {
     pub name: String,
     pub device: String,
+    /// The model and the library versions, if that is a GPU.
+    pub gpu: Option<String>,
     pub is_busy: bool,
     pub is_draining: bool,
 }

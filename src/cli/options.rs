@@ -13,11 +13,11 @@ use std::{
 use clap::Args;
 use croton_coordinator::core::Settings;
 use croton_data::Reader;
-use croton_device::{DeviceId, Linker, count_devices, describe_device};
+use croton_device::{DeviceId, DeviceKind, Linker, count_devices, describe_device};
 use croton_graph::{
     Error, Result, ensure, error,
     job::{self, Compiled, JobFile},
-    limits::MAX_JOB_BYTES,
+    limits::{MAX_JOB_BYTES, MAX_STAGES},
     registry::Registry,
 };
 use croton_proto::Submission;
@@ -28,7 +28,7 @@ use crate::{footprint::Footprint, launch::Layout, results, saved_job};
 /// Of workers on one machine, and of threads in one worker.
 const MOST: usize = 1024;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct JobOptions {
     /// The job file, or a job that a program saved
     pub job: PathBuf,
@@ -38,9 +38,21 @@ pub struct JobOptions {
     /// Change a key of the job, as in `epochs=3` or `phase.0.batch=64`
     #[arg(long = "set", value_name = "KEY=VALUE")]
     pub overrides: Vec<String>,
+    /// Cut the model into this many parts, each on its own workers [default: the fewest that fit]
+    #[arg(long, value_name = "N", value_parser = stages)]
+    pub stages: Option<usize>,
 }
 
 impl JobOptions {
+    pub fn name(&self) -> String {
+        self.job.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    pub fn data_folder(&self) -> &Path {
+        let beside = self.job.parent().filter(|folder| !folder.as_os_str().is_empty());
+        self.data_dir.as_deref().or(beside).unwrap_or(Path::new("."))
+    }
+
     pub fn compile(&self, registry: &Registry) -> Result<(Compiled, Inputs)> {
         let name = self.job.display().to_string();
         let mut bytes = Vec::new();
@@ -63,12 +75,7 @@ impl JobOptions {
             Value,
             "{name} starts with ```, as a block copied from Markdown does; delete that line and the last"
         );
-        let beside = self
-            .job
-            .parent()
-            .filter(|folder| !folder.as_os_str().is_empty())
-            .unwrap_or(Path::new("."));
-        let inputs = Inputs::new(&self.job, self.data_dir.as_deref().unwrap_or(beside));
+        let inputs = Inputs::new(&self.job, self.data_folder());
         let compiled = job::compile(
             &JobFile { name: &name, text: &text, overrides: &self.overrides },
             registry,
@@ -93,33 +100,70 @@ impl JobOptions {
     }
 }
 
+/// On a GPU a job's bits are not the CPU's, so it is another job.
+pub fn job_id(Compiled { identity, .. }: &Compiled, device: DeviceKind) -> String {
+    match device {
+        DeviceKind::Cpu => identity.clone(),
+        _ => blake3::hash(format!("{identity} on {}", device.name()).as_bytes()).to_string(),
+    }
+}
+
 /// Refuses all that can be known to fail before any process starts.
 pub fn prepare(compiled: &Compiled, layout: &Layout) -> Result<Submission> {
     croton_device::validate_environment()?;
-    let (mut id, mut job) = (compiled.identity.clone(), compiled.job.clone());
     let device = layout.devices[0];
+    let (id, mut job) = (job_id(compiled, device.kind), compiled.job.clone());
     let mut gpu_bytes = None;
-    if !device.is_cpu() {
+    if let Some(gpu) = layout.fleet.as_ref().and_then(|fleet| fleet.gpu()) {
+        job.move_to_gpu(gpu.into());
+    } else if !device.is_cpu() {
         let gpu = describe_device(device)?;
         gpu_bytes = Some(gpu.memory_bytes / layout.workers.div_ceil(layout.devices.len()) as u64);
         job.move_to_gpu(gpu.detail);
-        // Its bits are not the CPU's, so it is another job.
-        id =
-            blake3::hash(format!("{id} on {}", device.kind.name()).as_bytes()).to_hex().to_string();
     }
-    Footprint::of(&job, layout)?.check_fits(gpu_bytes)?;
+    let job = Arc::new(job);
+    let footprint = Footprint::of(&job, layout, layout.memory.or(gpu_bytes))?;
+    let is_here = layout.fleet.is_none();
+    if is_here {
+        footprint.check_fits()?;
+    }
+    // Workers that share a device each report all of it, so the coordinator could not tell.
+    let to_fit = Some(footprint.arrangement.grid.stages)
+        .filter(|&own| own > 1 && layout.memory.is_none() && is_here);
     // Decoding here finds a damaged file early, and spares each worker the work.
     let used = compiled.job.phases.iter().map(|phase| &compiled.job.datasets[phase.dataset]);
     used.flat_map(|dataset| dataset.columns.values())
         .try_for_each(|column| Reader::open(column).map(drop))?;
-    Ok(Submission { id, job: Arc::new(job), workers: layout.workers })
+    Ok(Submission { id, job, workers: layout.workers, stages: layout.stages.or(to_fit) })
 }
 
-fn count(text: &str) -> Result<usize, String> {
+pub fn count(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
         .filter(|count| (1..=MOST).contains(count))
         .ok_or(format!("it must be a whole number from 1 to {MOST}"))
+}
+
+fn stages(text: &str) -> Result<usize, String> {
+    let stages = text.parse().ok().filter(|stages| (1..=MAX_STAGES).contains(stages));
+    stages.ok_or(format!("it must be a whole number from 1 to {MAX_STAGES}"))
+}
+
+/// Bytes, from a number with a unit such as MB or GiB.
+pub fn size(text: &str) -> Result<u64, String> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = text[number.len()..].to_ascii_lowercase();
+    let prefix = unit.strip_suffix('b').unwrap_or(&unit);
+    let (prefix, base) = prefix.strip_suffix('i').map_or((prefix, 1000f64), |rest| (rest, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|own| *own == prefix);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(count, power)| count * base.powi(power as i32));
+    let bytes = bytes.filter(|bytes| (1.0..1e18).contains(bytes)).map(|bytes| bytes as u64);
+    bytes.ok_or("it must be a size, such as 600MB or 8GiB".into())
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {
@@ -135,8 +179,8 @@ pub fn cores() -> usize {
 
 #[derive(Clone, Copy)]
 pub struct DeviceChoice {
-    first: DeviceId,
-    is_numbered: bool,
+    pub first: DeviceId,
+    pub is_numbered: bool,
 }
 
 impl FromStr for DeviceChoice {
@@ -160,17 +204,20 @@ impl DeviceChoice {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct DeviceOptions {
     /// Threads in each worker [default: the cores, shared out]
     #[arg(long, value_name = "N", value_parser = count)]
-    threads: Option<usize>,
+    pub threads: Option<usize>,
     /// cpu, cuda or opencl. Workers take a GPU each in turn, unless one is named, as in cuda:1
     #[arg(long, default_value = "cpu")]
-    device: DeviceChoice,
+    pub device: DeviceChoice,
     /// auto, fast, reference (op by op), or check (both, compared)
     #[arg(long, default_value = "auto")]
     linker: Linker,
+    /// The memory that a job may take of each worker, as in 8GB [default: what its device has]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory: Option<u64>,
 }
 
 impl DeviceOptions {
@@ -185,19 +232,37 @@ impl DeviceOptions {
 
 #[derive(Args)]
 pub struct LayoutOptions {
-    /// Worker processes
-    #[arg(long, value_name = "N", default_value = "1", value_parser = count)]
-    workers: usize,
+    /// Worker processes [default: one for each stage]
+    #[arg(long, value_name = "N", value_parser = count)]
+    workers: Option<usize>,
     #[command(flatten)]
     device: DeviceOptions,
 }
 
 impl LayoutOptions {
-    pub fn with(&self, Settings { heartbeat_timeout, commit_interval }: Settings) -> Layout {
-        let workers = self.workers;
+    pub fn new(workers: usize, device: &DeviceOptions) -> Self {
+        Self { workers: Some(workers), device: device.clone() }
+    }
+
+    pub fn with(
+        &self,
+        Settings { heartbeat_timeout, commit_interval }: Settings,
+        stages: Option<usize>,
+    ) -> Layout {
+        let (workers, memory) = (self.workers.or(stages).unwrap_or(1), self.device.memory);
         let croton_device::Config { threads, linker, .. } = self.device.config(workers);
         let devices = self.device.device.for_workers(workers);
-        Layout { workers, devices, threads, linker, heartbeat_timeout, commit_interval }
+        Layout {
+            workers,
+            stages,
+            memory,
+            devices,
+            threads,
+            linker,
+            heartbeat_timeout,
+            commit_interval,
+            fleet: None,
+        }
     }
 }
 

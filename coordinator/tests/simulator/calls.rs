@@ -173,11 +173,11 @@ impl World {
             _ if workers.len() < 2 => {
                 self.joined += 1;
                 self.workers.insert(self.joined, Worker::default());
-                let (name, address, ops) = Default::default();
+                let (name, address, gpu, memory, ops) = Default::default();
                 let device = if self.random.one_in(4) { "cuda:0" } else { "cpu" }.into();
                 self.handle(Event::Report(
                     self.joined,
-                    Report::Hello(Hello { name, address, device, ops }),
+                    Report::Hello(Hello { name, address, device, gpu, memory, ops }),
                 ));
             }
             0 => {
@@ -260,10 +260,12 @@ fn a_small_call_needs_no_worker_where_all_are_cpus() {
     let errands = |devices: [&str; 2], pair| {
         let mut world = World::new(0);
         for (worker, device) in (0..).zip(devices) {
-            let ((name, address, ops), device) = (Default::default(), device.into());
+            let ((name, address, gpu, memory, ops), device) = (Default::default(), device.into());
             world.workers.insert(worker, Worker::default());
-            world
-                .handle(Event::Report(worker, Report::Hello(Hello { name, address, device, ops })));
+            world.handle(Event::Report(
+                worker,
+                Report::Hello(Hello { name, address, device, gpu, memory, ops }),
+            ));
         }
         world.clients[0] = Client { sequence: 0, to_call: vec![pair], must_register: true };
         world.ask(0);
