@@ -86,6 +86,7 @@ pub(super) struct Children {
     pub(super) layout: Layout,
     state: PathBuf,
     program: Option<PathBuf>,
+    pub(super) is_volatile: bool,
     /// The latest coordinator's, for workers on other machines.
     cluster: watch::Sender<Option<ClusterFile>>,
     /// Dropping one kills its child. Sending on it lets one on another machine exit by itself.
@@ -96,11 +97,16 @@ pub(super) struct Children {
 }
 
 impl Children {
-    pub(super) fn new(layout: Layout, state: PathBuf, program: Option<PathBuf>) -> Self {
+    pub(super) fn new(
+        layout: Layout,
+        state: PathBuf,
+        program: Option<PathBuf>,
+        is_volatile: bool,
+    ) -> Self {
         let (report, news) = mpsc::channel(2 * (layout.workers + 1));
         let (leashes, watchers) = (BTreeMap::new(), JoinSet::new());
         let cluster = watch::Sender::new(None);
-        Self { layout, state, program, cluster, leashes, watchers, report, news }
+        Self { layout, state, program, is_volatile, cluster, leashes, watchers, report, news }
     }
 
     /// Tells workers on other machines of a coordinator that has just started.
@@ -137,6 +143,7 @@ impl Children {
             (Role::Coordinator, _) => command
                 .args(["coordinator", "--state"])
                 .arg(std::path::absolute(&self.state)?)
+                .args(self.is_volatile.then_some("--volatile"))
                 .arg(format!("--heartbeat-timeout={}", heartbeat_timeout.as_secs_f64()))
                 .arg(format!("--commit-interval={}", commit_interval.as_secs_f64()))
                 .args(fleet.iter().flat_map(|fleet| fleet.listening()))

@@ -177,6 +177,7 @@ impl Device for Cpu {
     ) -> Result<()> {
         for kernel in run {
             let _timed = tracing::trace_span!(target: "profile", "kernel", what = kernel.title);
+            croton_graph::interrupt::check()?;
             let (Operands { reads, writes }, (read, written)) =
                 (&mut self.operands, kernel.addresses.split_at(kernel.reads));
             for (pointers, addresses) in [(reads, read), (writes, written)] {
