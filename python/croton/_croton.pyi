@@ -232,7 +232,7 @@ class Session:
     @staticmethod
     def local(
         workers: int,
-        threads: int | None,
+        sizes: tuple[int | None, int | None, int | None],
         device: str,
         linker: str | None,
         program: _Path | None,

@@ -109,6 +109,8 @@ def local(
     workers: int = 1,
     *,
     threads: int | None = None,
+    stages: int | None = None,
+    memory: int | None = None,
     device: str = "cpu",
     linker: str | None = None,
     program: PathLike | None = None,
@@ -119,9 +121,17 @@ def local(
     They never outlive this process. `threads` is for each worker; by default the cores are shared
     out. `program` is a `croton` binary to run in place of this package's, as for custom ops. With
     `volatile`, calls wait for no disk, but the coordinator's death ends the session.
+
+    A job's model is cut into `stages` parts, each on its own workers. By default they are the
+    fewest that keep each worker within `memory` bytes, or within what its device has.
     """
-    workers, threads = count(workers, "`workers`"), optional_count(threads, "`threads`")
-    handle = _croton.Session.local(workers, threads, str(device), linker, program, bool(volatile))
+    workers = count(workers, "`workers`")
+    sizes = (
+        optional_count(threads, "`threads`"),
+        optional_count(stages, "`stages`"),
+        optional_count(memory, "`memory`"),
+    )
+    handle = _croton.Session.local(workers, sizes, str(device), linker, program, bool(volatile))
     return Session._of(handle, is_standing=False)
 
 

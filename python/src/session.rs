@@ -35,16 +35,19 @@ impl Session {
     fn local(
         py: Python<'_>,
         workers: usize,
-        threads: Option<usize>,
+        sizes: (Option<usize>, Option<usize>, Option<u64>),
         device: &str,
         linker: Option<&str>,
         program: Option<PathBuf>,
         volatile: bool,
     ) -> PyResult<Self> {
+        let (threads, stages, memory) = sizes;
         released(py, || {
             let mut own = LocalBuilder::new(workers).device(device).volatile(volatile);
             own = linker.map(str::parse).transpose()?.into_iter().fold(own, LocalBuilder::linker);
             own = threads.into_iter().fold(own, LocalBuilder::threads);
+            own = stages.into_iter().fold(own, LocalBuilder::stages);
+            own = memory.into_iter().fold(own, LocalBuilder::memory);
             own = program.into_iter().fold(own, LocalBuilder::program);
             own.start().map(Self)
         })

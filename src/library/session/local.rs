@@ -58,6 +58,8 @@ pub struct LocalBuilder {
     workers: usize,
     device: String,
     threads: Option<usize>,
+    stages: Option<usize>,
+    memory: Option<u64>,
     linker: Option<Linker>,
     program: Option<PathBuf>,
     is_volatile: bool,
@@ -66,8 +68,17 @@ pub struct LocalBuilder {
 impl LocalBuilder {
     /// With this many worker processes.
     pub fn new(workers: usize) -> Self {
-        let (threads, linker, program, is_volatile) = Default::default();
-        Self { workers, device: "cpu".into(), threads, linker, program, is_volatile }
+        let (threads, stages, memory, linker, program, is_volatile) = Default::default();
+        Self {
+            workers,
+            device: "cpu".into(),
+            threads,
+            stages,
+            memory,
+            linker,
+            program,
+            is_volatile,
+        }
     }
 
     /// What the workers compute on, as `--device` names it. By default `cpu`.
@@ -78,6 +89,17 @@ impl LocalBuilder {
     /// Threads in each worker. By default the cores are shared out.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
+    }
+
+    /// Cuts each job's model into this many parts, each on its own workers. By default, into the
+    /// fewest that fit.
+    pub fn stages(self, stages: usize) -> Self {
+        Self { stages: Some(stages), ..self }
+    }
+
+    /// The bytes that a job may take of each worker. By default, what its device has.
+    pub fn memory(self, bytes: u64) -> Self {
+        Self { memory: Some(bytes), ..self }
     }
 
     /// Which implementation of each op the workers run. With one, they get even the smallest calls.
@@ -98,7 +120,8 @@ impl LocalBuilder {
 
     /// Starts the processes, and waits until all workers have joined.
     pub fn start(self) -> Result<Session> {
-        let Self { workers, device, threads, linker: named, program, is_volatile } = self;
+        let Self { workers, device, threads, stages, memory, linker: named, program, is_volatile } =
+            self;
         let threads = threads.unwrap_or((cores() / workers.max(1)).max(1));
         for (what, count) in [("workers", workers), ("threads", threads)] {
             ensure!(
@@ -107,6 +130,10 @@ impl LocalBuilder {
                 "`{what}` must be from 1 to 1024, not {count}"
             );
         }
+        let most = workers.min(croton_graph::limits::MAX_STAGES);
+        let is_sound = stages.is_none_or(|stages| (1..=most).contains(&stages));
+        ensure!(is_sound, Value, "`stages` must be from 1 to {most}, since each needs a worker");
+        ensure!(memory != Some(0), Value, "`memory` must be a number of bytes above 0");
         let Settings { heartbeat_timeout, commit_interval } = Settings::default();
         let (devices, linker) = (
             device.parse::<DeviceChoice>()?.for_workers(workers),
@@ -115,8 +142,8 @@ impl LocalBuilder {
         croton_device::describe_device(devices[0])?;
         let layout = Layout {
             workers,
-            stages: None,
-            memory: None,
+            stages,
+            memory,
             devices,
             threads,
             linker,

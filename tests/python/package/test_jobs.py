@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -218,3 +221,36 @@ def test_a_submitted_job_owns_its_variables_until_it_is_cancelled(session):
         running.wait()
     assert (running.done, n.item()) == (True, 0)
     n.set_value(5)
+
+
+def test_a_model_built_in_a_loop_is_cut_between_its_layers(tmp_path):
+    def train():
+        rng = np.random.default_rng(0)
+        x = h = ct.input("x", "float32", [None, 100])
+        for layer in range(4):
+            h = ct.tanh(h @ ct.shared(rng.normal(size=(100, 100)).astype("f4"), name=f"w{layer}"))
+        data = {x: rng.normal(size=(256, 100)).astype("f4")}
+        return ct.Job([ct.Phase(data=data, batch=128, minimize=h.mean(), optimizer=ct.adam())])
+
+    with ct.local(workers=2, stages=2) as session:
+        cut = session.run(train())
+    assert cut.digest == ct.Session().run(train()).digest
+    train().save(tmp_path / "job.croton")
+    check = [
+        sys.executable,
+        "-m",
+        "croton",
+        "check",
+        tmp_path / "job.croton",
+        "--stages=2",
+        "--json",
+    ]
+    environment = {**os.environ, "PYTHONPATH": str(Path(ct.__file__).parent.parent)}
+    report = json.loads(subprocess.check_output(check, env=environment))
+    (phase,) = report["phases"].values()
+    assert [stage["variables"] for stage in phase["stages"]] == [["w0", "w1"], ["w2", "w3"]]
+
+    with ct.local(memory=10**6) as session, pytest.raises(ct.LimitError, match="at most 1.00 MB"):
+        session.run(train())
+    with pytest.raises(ValueError, match="each needs a worker"):
+        ct.local(workers=2, stages=3)
