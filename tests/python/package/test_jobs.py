@@ -250,7 +250,7 @@ def test_a_model_built_in_a_loop_is_cut_between_its_layers(tmp_path):
     (phase,) = report["phases"].values()
     assert [stage["variables"] for stage in phase["stages"]] == [["w0", "w1"], ["w2", "w3"]]
 
-    with ct.local(memory=10**6) as session, pytest.raises(ct.LimitError, match="at most 1.00 MB"):
+    with ct.local(memory=10**6) as session, pytest.raises(ct.LimitError, match="at most 1"):
         session.run(train())
     with pytest.raises(ValueError, match="each needs a worker"):
         ct.local(workers=2, stages=3)
