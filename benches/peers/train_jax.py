@@ -92,7 +92,7 @@ def main(course: Course) -> None:
     jax.block_until_ready(state)
     seconds = time.perf_counter() - start
 
-    mean = sum(float(loss) * count for loss, count in losses) / len(images)
+    mean = sum(float(loss) * count for loss, count in losses) / sum(count for _, count in losses)
     fashion.report(f"JAX {jax.__version__}, jit", int(state.steps), seconds, mean)
 
 
