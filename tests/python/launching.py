@@ -107,6 +107,12 @@ class Log:
         self.wait_for("epoch ", self.text.count("epoch ") + 2)
 
 
+def assert_cut_in_two(result):
+    """Workers that share a model without stages hold about as much as each other."""
+    small, large = sorted(own["variable_bytes"] for own in result["workers"])
+    assert 4 * small < large
+
+
 def forget_the_port(cluster_file):
     """So the next coordinator takes another, as it does when its last one is in use."""
     own = json.loads(cluster_file.read_text())

@@ -25,6 +25,7 @@ from launching import (
     SHORT,
     SLOWLY,
     Log,
+    assert_cut_in_two,
     assert_no_process_shows,
     digest_of_run,
     job_arguments,
@@ -155,7 +156,7 @@ def space(cluster, tmp_path):
 def test_the_printed_manifests_are_accepted_and_their_pods_finish_the_job(space):
     (space.folder / JOB_FILE).write_text(JOB)
     write_data(space.kubelet.claims / "datasets" / DATA_DIR)
-    options = ["--workers=2", "--data-claim=datasets", *job_arguments(SHORT)]
+    options = ["--stages=2", "--memory=1GB", "--data-claim=datasets", *job_arguments(SHORT)]
     manifests = space.finish(space.launch("--dry-run", *options))
     tried = space.try_on_the_server(manifests)
     assert tried.returncode == 0, tried.stderr
@@ -172,6 +173,7 @@ def test_the_printed_manifests_are_accepted_and_their_pods_finish_the_job(space)
     pods = set(space.kubelet.pods)
     result = json.loads(space.finish(space.launch("--wait", "--json", *options)))
     assert result["digest"] == digest_of_run(SHORT)
+    assert_cut_in_two(result)
     assert {own["metadata"]["uid"] for own in space.kubelet.get("pods")["items"]} == pods
 
 

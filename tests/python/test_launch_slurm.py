@@ -17,6 +17,7 @@ from launching import (
     OUT,
     SHORT,
     Log,
+    assert_cut_in_two,
     assert_no_process_shows,
     digest_of_run,
     forget_the_port,
@@ -178,6 +179,7 @@ def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
 
 def test_the_printed_script_runs_as_it_is(slurm, folder):
     options = ["--workers-per-node=2", "--threads=2", f"--sbatch=--comment={AWKWARD}", "--dry-run"]
+    options += ["--stages=2", "--memory=1GB"]
     printed = slurm.attempt_launch(folder, *options, *job_arguments(SHORT))
     assert printed.returncode == 0, printed.stderr
     assert not (folder / OUT).exists()
@@ -187,7 +189,7 @@ def test_the_printed_script_runs_as_it_is(slurm, folder):
     assert slurm.wait_until(job, "COMPLETED", "FAILED") == "COMPLETED"
     assert slurm.ask(job, "%C %k") == f"4 {AWKWARD}"
     assert result(folder)["digest"] == digest_of_run(SHORT)
-    assert len(result(folder)["workers"]) == 2
+    assert_cut_in_two(result(folder))
 
 
 def test_a_waiting_job_is_not_launched_twice_nor_run_on_other_data(slurm, folder):
@@ -213,6 +215,8 @@ def test_a_waiting_job_is_not_launched_twice_nor_run_on_other_data(slurm, folder
         ("--sbatch=--comment=a\nreboot", "cannot hold a line break"),
         ("--sbatch=script.sh", "one long option"),
         ("--gpus-per-node=h100:2", "add --device cuda"),
+        ("--stages=2", "need a worker each"),
+        ("--memory=1kB", "memory"),
         ("--set=epoch=3", "epochs"),
     ],
 )

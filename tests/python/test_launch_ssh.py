@@ -15,6 +15,7 @@ from launching import (
     SHORT,
     SLOWLY,
     Log,
+    assert_cut_in_two,
     assert_no_process_shows,
     digest_of_run,
     forget_the_port,
@@ -191,8 +192,10 @@ def test_the_hosts_gpus_are_used_where_the_launcher_has_none(site):
 
 def test_hosts_that_forbid_tunnels_can_connect_directly(site):
     hosts = "--hosts=bob@alpha,bob@beta"
-    launcher = site.launch(hosts, f"--advertise={site.laptop.address}", epochs=SHORT)
-    assert site.finish(launcher)["digest"] == digest_of_run(SHORT)
+    options = [f"--advertise={site.laptop.address}", "--stages=2", "--memory=1GB"]
+    result = site.finish(site.launch(hosts, *options, epochs=SHORT))
+    assert result["digest"] == digest_of_run(SHORT)
+    assert_cut_in_two(result)
     error = site.finish(site.launch(hosts, "--fresh", epochs=SHORT), 1)["error"]
     assert "forbids port forwarding" in error
     site.wait_until_quiet()

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, thread::sleep, time::Duration};
 
-use croton_graph::{Result, error};
+use croton_graph::{Result, error, job::Job};
 use croton_proto::{
     ClusterFile,
     jobs::{Account, Listing, Order, Standing, Status},
@@ -134,8 +134,13 @@ impl Rollout<'_> {
             let gpu = || Ok(status(contact)?.workers.into_iter().find_map(|worker| worker.gpu));
             tie_to_gpu(self.wait_for("a worker, to learn its GPU", gpu)?, &mut id, &mut job);
         }
+        self.enqueue(contact, &id, job)
+    }
+
+    /// Resumes a job that the coordinator has, with the stages that are asked for now.
+    fn enqueue(&self, contact: &Contact, id: &str, job: Job) -> Result<Listing, Failure> {
         let options = &self.manifests.args.common.job;
-        enqueue(contact, &id, &options.name(), &Arc::new(job), options.stages)
+        enqueue(contact, id, &options.name(), &Arc::new(job), options.stages)
     }
 
     fn hints(&self, job: Option<&Listing>) -> Hints {
@@ -163,7 +168,10 @@ pub(super) fn run(manifests: &Manifests<'_>, local: Option<Local>, as_json: bool
     let contact = rollout.reach(cluster).map_err(Failure::Failed)?;
     // The job must be under way before workers come, or they would leave at once.
     let job = match (listing(&contact)?, local) {
-        (Some(job), _) => order(&contact, Order::Resume(job.id.clone())).map(|_| Some(job))?,
+        (Some(Listing { id, .. }), Some(Local { job, .. })) => {
+            Some(rollout.enqueue(&contact, &id, job)?)
+        }
+        (Some(job), None) => order(&contact, Order::Resume(job.id.clone())).map(|_| Some(job))?,
         (None, Some(local)) => Some(rollout.submit(&contact, local)?),
         (None, None) => None,
     };
