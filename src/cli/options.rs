@@ -253,16 +253,11 @@ impl LayoutOptions {
         let croton_device::Config { threads, linker, .. } = self.device.config(workers);
         let devices = self.device.device.for_workers(workers);
         Layout {
-            workers,
             stages,
             memory,
-            devices,
-            threads,
-            linker,
             heartbeat_timeout,
             commit_interval,
-            fleet: None,
-            profile: None,
+            ..Layout::new(workers, devices, threads, linker)
         }
     }
 }

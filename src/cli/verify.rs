@@ -71,7 +71,7 @@ impl Observer for Killer {
 
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let (compiled, _) = args.job.compile(registry).map_err(Failure::Refused)?;
-    let Settings { heartbeat_timeout, mut commit_interval } = Settings::default();
+    let mut commit_interval = Settings::default().commit_interval;
     let cores = options::cores();
     let mut runs = Vec::new();
     // A model that is given stages may need them all.
@@ -82,16 +82,9 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
         let (workers, stages) = (pipelines * stages, stages.min(MAX_STAGES));
         let threads = if workers == 1 { cores.max(2) } else { cores / workers };
         let layout = Layout {
-            workers,
             stages: Some(stages),
-            memory: None,
-            devices: args.device.for_workers(workers),
-            threads: threads.max(1),
-            linker: Linker::Auto,
-            heartbeat_timeout,
             commit_interval,
-            fleet: None,
-            profile: None,
+            ..Layout::new(workers, args.device.for_workers(workers), threads.max(1), Linker::Auto)
         };
         let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
         let folder = tempfile::Builder::new().prefix("croton-verify-").tempdir();

@@ -10,6 +10,7 @@ mod supervisor;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 pub use children::{Role, is_child};
+use croton_coordinator::core::Settings;
 use croton_device::{DeviceId, Linker};
 pub use fleet::{Carrier, Fleet, Tunnel};
 pub use keeper::{Happening, Keeper};
@@ -34,4 +35,24 @@ pub struct Layout {
     pub fleet: Option<Arc<dyn Fleet>>,
     /// The folder in which each process records how it spends its time.
     pub profile: Option<PathBuf>,
+}
+
+impl Layout {
+    /// On this machine, with all else as it is by default.
+    pub fn new(workers: usize, devices: Vec<DeviceId>, threads: usize, linker: Linker) -> Self {
+        let Settings { heartbeat_timeout, commit_interval } = Settings::default();
+        let (stages, memory, fleet, profile) = Default::default();
+        Self {
+            workers,
+            stages,
+            memory,
+            devices,
+            threads,
+            linker,
+            heartbeat_timeout,
+            commit_interval,
+            fleet,
+            profile,
+        }
+    }
 }

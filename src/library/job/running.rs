@@ -60,20 +60,7 @@ pub struct RunningJob(Arc<Watch>);
 impl RunningJob {
     pub(crate) fn start(job: &Job, cluster: Option<Arc<Cluster>>) -> Result<Self> {
         let config = job.bindings.device.config().clone();
-        let Settings { heartbeat_timeout, commit_interval } = Settings::default();
-        let (devices, threads, linker) = (vec![config.device], config.threads, config.linker);
-        let at_home = Layout {
-            workers: 1,
-            stages: None,
-            memory: None,
-            devices,
-            threads,
-            linker,
-            heartbeat_timeout,
-            commit_interval,
-            fleet: None,
-            profile: None,
-        };
+        let at_home = Layout::new(1, vec![config.device], config.threads, config.linker);
         let Compiled { job: own, identity: id, .. } = &*job.compiled;
         let submission = match cluster.as_ref().map(|cluster| cluster.layout.as_ref()) {
             // A standing cluster's machines are not this one.

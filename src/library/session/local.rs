@@ -11,7 +11,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use croton_coordinator::core::Settings;
 use croton_graph::ensure;
 use croton_proto::{ClusterFile, Request, route::Route};
 use tokio::sync::oneshot;
@@ -134,24 +133,12 @@ impl LocalBuilder {
         let is_sound = stages.is_none_or(|stages| (1..=most).contains(&stages));
         ensure!(is_sound, Value, "`stages` must be from 1 to {most}, since each needs a worker");
         ensure!(memory != Some(0), Value, "`memory` must be a number of bytes above 0");
-        let Settings { heartbeat_timeout, commit_interval } = Settings::default();
         let (devices, linker) = (
             device.parse::<DeviceChoice>()?.for_workers(workers),
             named.unwrap_or_default().inner(),
         );
         croton_device::describe_device(devices[0])?;
-        let layout = Layout {
-            workers,
-            stages,
-            memory,
-            devices,
-            threads,
-            linker,
-            heartbeat_timeout,
-            commit_interval,
-            fleet: None,
-            profile: None,
-        };
+        let layout = Layout { stages, memory, ..Layout::new(workers, devices, threads, linker) };
         let outside = || env::var_os("CROTON_BIN").map_or("croton".into(), PathBuf::from);
         let program = program.or_else(|| (!IS_HOST.load(Relaxed)).then(outside));
         program.iter().try_for_each(|program| check_release(program))?;
