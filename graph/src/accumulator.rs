@@ -3,10 +3,13 @@
 //! A phase's graph reduces each batch to a [`Summary`]. Summaries merge in the fixed tree over the
 //! batch index, so the result does not depend on who ran which batches, or when.
 
+mod double;
+
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use self::double::{Double, Real};
 use crate::{
     Array, DType, Result, ensure, error,
     ops::{BinaryOp, Elementwise, Op},
@@ -15,18 +18,22 @@ use crate::{
 
 /// What an accumulator gives. Each variant lists the parts of its summary, which have one shape
 /// unless it says otherwise.
+///
+/// Where float64 has no digits to spare over the values, a summary ends in *rests*: what is still
+/// to be added to a float64 part. It then merges in twice the precision, and is rounded once.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Statistic {
     /// A total, in 64 bits. Counts are totals too.
     Sum,
-    /// A total in 64 bits, and an int64 count.
+    /// A total in 64 bits, an int64 count, and perhaps the total's rest.
     Mean,
     /// The smallest value, and an int64 count. With a count of 0, a float gives NaN.
     Min,
     /// The largest value, and an int64 count.
     Max,
-    /// An int64 count, a float64 mean, and the float64 sum of squared deviations from that mean.
+    /// An int64 count, a float64 mean, the float64 sum of squared deviations from that mean, and
+    /// perhaps the rests of those two.
     Var { ddof: u32 },
     /// As for `Var`.
     Std { ddof: u32 },
@@ -53,14 +60,22 @@ impl Statistic {
         Ok(match (self, left, right) {
             (Self::Sum, [a], [b]) => vec![add(a, b)?],
             (Self::Mean, [a, m], [b, n]) => vec![add(a, b)?, add(m, n)?],
+            (Self::Mean, [a, m, ..], [b, n, ..]) if a.ty() == b.ty() => {
+                let sums = totals(left)?.zip(totals(right)?).map(|(a, b)| a + b).collect();
+                let [lead, rest] = leads_and_rests(a.shape(), sums);
+                vec![lead, add(m, n)?, rest]
+            }
             (Self::Min, [a, m], [b, n]) => vec![combine(BinaryOp::Min, a, b)?, add(m, n)?],
             (Self::Max, [a, m], [b, n]) => vec![combine(BinaryOp::Max, a, b)?, add(m, n)?],
-            (Self::Var { .. } | Self::Std { .. }, _, _) => {
-                let (a, b) = (Moments::of(self, left)?, Moments::of(self, right)?);
-                let counts = add(&left[0], &right[0])?;
-                let (means, squares): (Vec<_>, Vec<_>) = a.zip(b).map(|(a, b)| a.merge(b)).unzip();
-                let shape = counts.shape().to_vec();
-                vec![counts, Array::new(shape.clone(), means), Array::new(shape, squares)]
+            (Self::Var { .. } | Self::Std { .. }, [m, _, _], [n, _, _]) => {
+                let (counts, (means, squares)) = (add(m, n)?, self.merge_moments(left, right)?);
+                vec![counts, Array::new::<f64>(m.shape(), means), Array::new(m.shape(), squares)]
+            }
+            (Self::Var { .. } | Self::Std { .. }, [m, ..], [n, ..]) => {
+                let (counts, (means, squares)) = (add(m, n)?, self.merge_moments(left, right)?);
+                let [[mean, mean_rest], [squares, squares_rest]] =
+                    [means, squares].map(|part| leads_and_rests(m.shape(), part));
+                vec![counts, mean, squares, mean_rest, squares_rest]
             }
             (Self::Cov { .. }, [m, mean, products], [n, other_mean, _]) => {
                 let (a, b) = (Comoments::of(self, left)?, Comoments::of(self, right)?);
@@ -76,6 +91,18 @@ impl Statistic {
         })
     }
 
+    fn merge_moments<T: Real>(self, left: &[Array], right: &[Array]) -> Result<(Vec<T>, Vec<T>)> {
+        let (a, b) = (Moments::<T>::of(self, left)?, Moments::of(self, right)?);
+        Ok(a.zip(b).map(|(a, b)| a.merge(b)).unzip())
+    }
+
+    fn spreads<T: Real>(self, summary: &[Array], ddof: u32) -> Result<Array> {
+        let variances = Moments::<T>::of(self, summary)?.map(|of| of.variance(ddof));
+        let root = matches!(self, Self::Std { .. });
+        let spreads = variances.map(|own| if root { own.sqrt() } else { own }.lead());
+        Ok(Array::new(summary[0].shape(), spreads.collect()))
+    }
+
     /// The value that users see.
     pub fn finish(self, summary: &[Array]) -> Result<Array> {
         let float = |array: &Array| array.cast(DType::Float64);
@@ -85,19 +112,22 @@ impl Statistic {
                 let dtype = total.dtype().promote(DType::Float64);
                 combine(BinaryOp::Div, &total.cast(dtype), &count.cast(dtype))?
             }
+            (Self::Mean, [total, count, _]) if total.shape() == count.shape() => {
+                let means = totals(summary)?.zip(count.to_vec::<f64>());
+                let means = means.map(|(total, count)| (total / count.into()).lead());
+                Array::new(total.shape(), means.collect())
+            }
             (Self::Min | Self::Max, [extreme, count]) if extreme.dtype().is_float() => {
                 // count / count is 1, or NaN where nothing was seen.
                 let seen = combine(BinaryOp::Div, &float(count), &float(count))?;
                 combine(BinaryOp::Mul, extreme, &seen.cast(extreme.dtype()))?
             }
             (Self::Min | Self::Max, [extreme, _]) => extreme.clone(),
+            (Self::Var { ddof } | Self::Std { ddof }, [_, _, _]) => {
+                self.spreads::<f64>(summary, ddof)?
+            }
             (Self::Var { ddof } | Self::Std { ddof }, _) => {
-                let variances = Moments::of(self, summary)?.map(|of| of.variance(ddof));
-                let root = matches!(self, Self::Std { .. });
-                Array::new(
-                    summary[0].shape(),
-                    variances.map(|v| if root { v.sqrt() } else { v }).collect(),
-                )
+                self.spreads::<Double>(summary, ddof)?
             }
             (Self::Cov { ddof }, _) => {
                 let Comoments { count, products, .. } = Comoments::of(self, summary)?;
@@ -110,36 +140,65 @@ impl Statistic {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Moments {
-    count: f64,
-    mean: f64,
-    squares: f64,
+/// The elements of a float64 part, each with its rest if there is one.
+fn reals<'a, T: Real>(
+    statistic: Statistic,
+    lead: &'a Array,
+    rest: Option<&'a Array>,
+) -> Result<impl Iterator<Item = T>> {
+    if lead.dtype() != DType::Float64 || rest.is_some_and(|rest| rest.ty() != lead.ty()) {
+        return Err(malformed(statistic));
+    }
+    let rests: &[f64] = rest.map_or(&[], Array::elements);
+    let leads = lead.elements::<f64>().iter().enumerate();
+    Ok(leads.map(|(at, &lead)| T::new(lead, rests.get(at).copied().unwrap_or(0.0))))
 }
 
-impl Moments {
+/// Of the summary of a mean, which is not empty.
+fn totals(summary: &[Array]) -> Result<impl Iterator<Item = Double>> {
+    reals(Statistic::Mean, &summary[0], summary.get(2))
+}
+
+fn leads_and_rests(shape: &[usize], numbers: Vec<Double>) -> [Array; 2] {
+    let (leads, rests) = numbers.into_iter().map(|own| (own.lead(), own.rest)).unzip();
+    [leads, rests].map(|part: Vec<f64>| Array::new(shape, part))
+}
+
+#[derive(Clone, Copy)]
+struct Moments<T> {
+    count: f64,
+    mean: T,
+    squares: T,
+}
+
+impl<T: Real> Moments<T> {
     fn of(statistic: Statistic, summary: &[Array]) -> Result<impl Iterator<Item = Self>> {
-        let [count, mean, squares] = summary else { return Err(malformed(statistic)) };
-        let floats = count.ty().with_dtype(DType::Float64);
-        if count.dtype() != DType::Int64 || mean.ty() != floats || squares.ty() != floats {
+        let [count, mean, squares, rests @ ..] = summary else { return Err(malformed(statistic)) };
+        if count.dtype() != DType::Int64 || [mean.shape(), squares.shape()] != [count.shape(); 2] {
             return Err(malformed(statistic));
         }
-        let parts = count.elements::<i64>().iter().zip(mean.elements()).zip(squares.elements());
-        Ok(parts.map(|((&count, &mean), &squares)| Self { count: count as f64, mean, squares }))
+        let parts = (count.elements::<i64>().iter())
+            .zip(reals(statistic, mean, rests.first())?)
+            .zip(reals(statistic, squares, rests.get(1))?);
+        Ok(parts.map(|((&count, mean), squares)| Self { count: count as f64, mean, squares }))
     }
 
     /// The mean and squared deviations of both (Chan, Golub and LeVeque, 1979).
-    fn merge(self, other: Self) -> (f64, f64) {
+    fn merge(self, other: Self) -> (T, T) {
         if self.count == 0.0 || other.count == 0.0 {
             let only = if self.count == 0.0 { other } else { self };
             return (only.mean, only.squares);
         }
-        let (gap, share) = (other.mean - self.mean, other.count / (self.count + other.count));
-        (self.mean + gap * share, self.squares + other.squares + gap * gap * self.count * share)
+        let gap = other.mean - self.mean;
+        let share = T::from(other.count) / T::from(self.count + other.count);
+        let between = gap * gap * self.count.into() * share;
+        (self.mean + gap * share, self.squares + other.squares + between)
     }
 
-    fn variance(self, ddof: u32) -> f64 {
-        self.squares / (self.count - f64::from(ddof)).max(0.0)
+    fn variance(self, ddof: u32) -> T {
+        // A rest may take a little too much from a sum that is all but zero.
+        let squares = if self.squares.lead() < 0.0 { T::from(0.0) } else { self.squares };
+        squares / T::from((self.count - f64::from(ddof)).max(0.0))
     }
 }
 

@@ -113,10 +113,9 @@ impl Feed {
             _ if summary.is_empty() => return Ok(held.to_vec()),
             None => summary.to_vec(),
             Some((_, old)) => {
-                let (statistic, of) = (self.statistic, |parts: &[Array]| {
-                    parts.iter().map(Array::ty).collect::<Vec<_>>()
-                });
-                if of(old) != of(summary) {
+                let statistic = self.statistic;
+                // One of them may end in rests.
+                if old.iter().zip(summary).any(|(old, new)| old.ty() != new.ty()) {
                     let (old, new) = (statistic.finish(old)?, statistic.finish(summary)?);
                     let kind = if old.shape() == new.shape() {
                         "rows of another kind of number than before".into()

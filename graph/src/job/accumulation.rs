@@ -28,6 +28,8 @@ pub struct Accumulation {
 
 /// This many one-byte integers, or their squares, have a sum that fits in 32 bits.
 const NARROW_SUM_ELEMENTS: usize = 1 << 16;
+/// Adding a number's multiple of this, and taking it away again, leaves 24 of its 53 bits.
+const COARSENING: f64 = (1 << 29) as f64;
 
 impl Accumulation {
     /// Gives what NumPy would over the whole pass. A value with no row axis keeps its shape, and
@@ -81,6 +83,19 @@ struct Batch<'a> {
     is_narrow: bool,
 }
 
+/// A float64 sum in two terms. The lead is `pivot` for each element, unless that is not finite.
+struct Total {
+    pivot: Expr,
+    lead: Expr,
+    rest: Expr,
+}
+
+impl Total {
+    fn rounded(&self) -> Result<Expr> {
+        self.lead.add(&self.rest)
+    }
+}
+
 fn in_64_bits(dtype: DType) -> DType {
     if dtype.kind() >= Kind::Float { dtype.promote(DType::Float64) } else { sum_dtype(dtype) }
 }
@@ -116,6 +131,10 @@ impl<'a> Batch<'a> {
         let dtype = self.x.dtype();
         Ok(match statistic {
             Statistic::Sum => vec![self.wide_sum(self.x)?],
+            Statistic::Mean if self.has_rows && dtype == DType::Float64 => {
+                let Total { lead, rest, .. } = self.refined_sum(self.x)?;
+                vec![lead, self.count()?, rest]
+            }
             Statistic::Mean => vec![self.weighed(self.total()?)?, self.count()?],
             Statistic::Min => vec![self.extreme(ReduceOp::Min, f64::INFINITY)?, self.count()?],
             Statistic::Max => vec![self.extreme(ReduceOp::Max, f64::NEG_INFINITY)?, self.count()?],
@@ -123,6 +142,11 @@ impl<'a> Batch<'a> {
                 if self.has_rows && dtype.kind() < Kind::Float && dtype.size() <= 2 =>
             {
                 self.integer_moments()?
+            }
+            Statistic::Var { .. } | Statistic::Std { .. }
+                if self.has_rows && (dtype.kind() < Kind::Float || dtype == DType::Float64) =>
+            {
+                self.refined_moments(&self.x.cast(DType::Float64)?)?
             }
             Statistic::Var { .. } | Statistic::Std { .. } => {
                 ensure!(dtype.kind() != Kind::Complex, DType, "{dtype} has no variance here");
@@ -196,21 +220,46 @@ impl<'a> Batch<'a> {
     fn total(&self) -> Result<Expr> {
         let dtype = self.x.dtype();
         match dtype {
-            DType::Float64 if self.has_rows => self.refined_sum(),
+            DType::Float64 if self.has_rows => self.refined_sum(self.x)?.rounded(),
             DType::Int64 | DType::UInt64 => self.sum(&self.x.cast(DType::Float64)?),
             _ => self.wide_sum(self.x),
         }
     }
 
     /// float64 has no wider type to add in, so values far from zero are added as their distances
-    /// from a pivot. It has float32's digits, which keeps its multiple exact.
-    fn refined_sum(&self) -> Result<Expr> {
-        let (rough, count) = (self.sum(self.x)?, self.count()?.cast(DType::Float64)?);
-        let pivot = rough.div(&count)?.cast(DType::Float32)?.cast(DType::Float64)?;
-        let distances = self.x.sub(pivot.unreduce(&self.axes, self.x.shape())?)?;
-        let refined = pivot.mul(&count)?.add(self.sum(&distances)?)?;
-        // A pivot that is not finite makes NaN of it.
-        refined.compare(CompareOp::Eq, &refined)?.select(&refined, &rough)
+    /// from a pivot. It has few bits, which keeps its multiple exact.
+    fn refined_sum(&self, x: &Expr) -> Result<Total> {
+        let (rough, count) = (self.sum(x)?, self.count()?.cast(DType::Float64)?);
+        let mean = rough.div(&count)?;
+        let offset = mean.mul(COARSENING)?;
+        let pivot = mean.add(&offset)?.sub(&offset)?;
+        let distances = self.sum(&x.sub(pivot.unreduce(&self.axes, x.shape())?)?)?;
+        let is_finite = pivot.compare(CompareOp::Eq, &pivot)?;
+        let lead = is_finite.select(pivot.mul(&count)?, &rough)?;
+        Ok(Total { pivot, lead, rest: is_finite.select(distances, 0.0)? })
+    }
+
+    /// Splits each deviation at a grid so coarse that the squares of the coarse parts, and their
+    /// sum, are exact. What the fine parts add is too small for its rounding to show.
+    fn refined_moments(&self, x: &Expr) -> Result<Vec<Expr>> {
+        let (total, count) = (self.refined_sum(x)?, self.count()?.cast(DType::Float64)?);
+        let spread = |reduced: &Expr| reduced.unreduce(&self.axes, x.shape());
+        let mean = total.rounded()?.div(&count)?;
+        let deviation = x.sub(spread(&mean)?)?;
+        let norm = self.sum(&deviation.mul(&deviation)?)?.unary(UnaryOp::Sqrt)?;
+        let offset =
+            norm.compare(CompareOp::Lt, f64::INFINITY)?.select(norm.mul(COARSENING)?, 0.0)?;
+
+        let (centre, offsets) = (mean.add(&offset)?.sub(&offset)?, spread(&offset)?);
+        let on_the_grid = x.add(&offsets)?.sub(&offsets)?;
+        let (coarse, fine) = (on_the_grid.sub(spread(&centre)?)?, x.sub(&on_the_grid)?);
+        let squares = self.sum(&coarse.mul(&coarse)?)?;
+        let small = self.sum(&fine.mul(coarse.add(&coarse)?.add(&fine)?)?)?;
+
+        let excess = total.pivot.sub(&centre)?.mul(&count)?.add(&total.rest)?;
+        let shift = excess.div(&count)?;
+        let rest = small.sub(excess.mul(&shift)?)?;
+        Ok(vec![self.count()?, centre, squares, shift, rest])
     }
 
     fn weighed(&self, total: Expr) -> Result<Expr> {

@@ -59,12 +59,40 @@ fn small_integers_have_exact_moments_on_both_sides_of_32_bits() {
     }
 }
 
-/// NIST's NumAcc4, whose certified mean is 10000000.2.
+/// The mean, and the deviation with `ddof=1`.
+fn mean_and_std(x: &[f64], batch: usize) -> [f64; 2] {
+    let phase = format!("batch = {batch}\naccumulate = {{ m = 'mean(x)', s = 'std(x, ddof=1)' }}");
+    let got = crate::harness::over(x, "", &phase);
+    ["d.m", "d.s"].map(|name| got.numbers(name)[0])
+}
+
+/// The expected values are the nearest float64s to those of exact rational arithmetic.
 #[test]
-fn a_float64_mean_far_from_zero_is_right_to_the_last_digit() {
-    let x = [vec![10000000.2], [10000000.1, 10000000.3].repeat(500)].concat();
-    let got = crate::harness::over(&x, "", "accumulate.mean = 'mean(x)'").numbers("d.mean");
-    assert_close("mean", &got, &[10000000.2], 2e-16);
+fn float64_means_and_deviations_are_correctly_rounded_at_any_batch() {
+    let num_acc_4 = [vec![10000000.2], [10000000.1, 10000000.3].repeat(500)].concat();
+    let scattered = |offset: f64, scale: f64| {
+        Vec::from_iter((0..700).map(|at| offset + f64::from(at * at % 1009) / 1009.0 * scale))
+    };
+    for (x, expected) in [
+        (num_acc_4, [10000000.2, 0.10000000055879354]),
+        (scattered(1.7e9, 100.0), [1700000050.6875265, 29.677731480300537]),
+        (scattered(-1e15, 3.0), [-999999999999998.5, 0.8931930826214658]),
+        (scattered(299.8, 0.3), [299.95206257964037, 0.08903319444445522]),
+        (scattered(1e100, 1e92), [1.0000000050687526e100, 2.9677731491821386e91]),
+        (scattered(5e-100, 1e-101), [5.050687526546793e-100, 2.967773148148499e-102]),
+        (vec![0.1; 700], [0.1, 0.0]),
+    ] {
+        for batch in [1, 7, 256, 2000] {
+            assert_eq!(mean_and_std(&x, batch), expected, "batch {batch}");
+        }
+    }
+}
+
+#[test]
+fn float64_moments_overflow_as_numpys_do() {
+    check(&Array::vector(vec![1e200, -1e200, 0.0]), "var(x)", DType::Float64, &[f64::INFINITY]);
+    check(&Array::vector(vec![1e300; 2]), "var(x)", DType::Float64, &[0.0]);
+    check(&Array::vector(vec![1.0, f64::INFINITY]), "std(x)", DType::Float64, &[f64::NAN]);
     check(&Array::vector(vec![1e300, 3e300]), "mean(x)", DType::Float64, &[2e300]);
     check(&Array::vector(vec![1.0, f64::INFINITY]), "mean(x)", DType::Float64, &[f64::INFINITY]);
 }
