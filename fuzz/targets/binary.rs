@@ -3,7 +3,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    // The `parquet` crate's panics are caught, but under libFuzzer any panic aborts.
+    // Parquet has a target of its own.
     if !bytes.starts_with(b"PAR1") {
         croton_fuzz::read(bytes, Default::default());
     }

@@ -88,6 +88,18 @@ def test_parquet_gives_arrows_values(croton, rng, codec, options):
         assert_array_equal(got[name], values, name, strict=True)
 
 
+def test_damage_at_which_the_parquet_crate_panics_is_one_plain_error(croton):
+    path = croton.folder / "t.parquet"
+    options = {"compression": "none", "use_dictionary": False, "data_page_version": "2.0"}
+    pq.write_table(pa.table({"x": [1.0, None, 3.0]}), path, **options)
+    damaged = bytearray(path.read_bytes())
+    # The first page now claims to be shorter than its own levels.
+    damaged[9] = 0
+    path.write_bytes(damaged)
+    [line] = croton.command("inspect", "t.parquet").stderr.splitlines()
+    assert "damaged (it cannot be decoded)" in line
+
+
 def test_parquet_that_is_no_matrix_is_refused_with_a_remedy(croton):
     table = pa.table(
         {"ragged": [[1, 2], [3]], "deep": [[[1]], [[2]]], "when": [datetime(2020, 1, 1)] * 2}

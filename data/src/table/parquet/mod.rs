@@ -4,8 +4,10 @@ mod batch;
 mod schema;
 
 use std::{
+    cell::Cell,
     fs::File,
-    panic::{AssertUnwindSafe, catch_unwind},
+    panic::{self, AssertUnwindSafe},
+    sync::Once,
 };
 
 use batch::Batch;
@@ -107,11 +109,23 @@ impl Table for ParquetTable {
     }
 }
 
-/// The `parquet` crate meets some damage with a panic.
+/// The `parquet` crate meets some damage with a panic. That is told as an error alone, and all other
+/// panics still reach the process's hook.
 fn guarded<T>(work: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work))
-        .map_err(|_| damaged("it cannot be decoded"))?
-        .map_err(damaged)
+    thread_local!(static IS_GUARDED: Cell<bool> = const { Cell::new(false) });
+    static QUIETEN: Once = Once::new();
+    QUIETEN.call_once(|| {
+        let hook = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            if !IS_GUARDED.get() {
+                hook(panic);
+            }
+        }));
+    });
+    IS_GUARDED.set(true);
+    let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+    IS_GUARDED.set(false);
+    outcome.map_err(|_| damaged("it cannot be decoded"))?.map_err(damaged)
 }
 
 fn damaged(cause: impl std::fmt::Display) -> Error {
