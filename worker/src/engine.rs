@@ -242,6 +242,10 @@ impl Engine {
         for index in span.batches.clone() {
             self.desk.check(span.fence)?;
             let positions = job.positions(phase, index..index + 1);
+            // The short last batch of a phase that runs once takes the full ones' memory, and no more.
+            if index + 1 == phase.batches && job.passes_of(phase) == 1 && ahead == 0 {
+                loaded.steps.retain(|key, _| key.0 != span.phase || key.1 == positions.len());
+            }
             let compiled = match loaded.steps.entry((span.phase, positions.len())) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
