@@ -11,7 +11,7 @@ use croton_proto::{ClusterFile, Named, Notice, Pass, Progress};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::say;
-use crate::launch::{Observer, Role};
+use crate::launch::{Bystander, Observer, Role};
 
 /// A number, a short vector, or else the tensor's type.
 pub fn show_value(value: &Array) -> String {
@@ -53,7 +53,11 @@ pub struct ProgressDisplay {
 }
 
 impl ProgressDisplay {
-    pub fn new(job: Arc<Job>) -> Self {
+    pub fn start(job: Arc<Job>) -> Bystander {
+        Bystander::new(Self::new(job))
+    }
+
+    fn new(job: Arc<Job>) -> Self {
         let style = ProgressStyle::with_template("{msg} {wide_bar} {percent}%, {eta} left");
         let bar = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
         Self {

@@ -79,7 +79,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     layout.profile = parts.as_ref().map(|folder| folder.path().into());
     let out = args.folder.claim(&args.job, &inputs, &submission).map_err(Failure::Refused)?;
 
-    let mut display = ProgressDisplay::new(submission.job.clone());
+    let mut display = ProgressDisplay::start(submission.job.clone());
     let results = run_to_the_end(submission, &layout, &out, &mut display);
     drop(display);
     // A run that failed or was interrupted has a profile too, and results outlast a failed one.

@@ -27,7 +27,7 @@ use super::{
     source::{SourceOptions, print_aligned},
 };
 use crate::{
-    launch::{Observer, OutFolder, Role},
+    launch::{Bystander, Observer, OutFolder, Role},
     results::json,
 };
 
@@ -49,7 +49,7 @@ pub struct Args {
 }
 
 /// Shows the bar, and nothing of the job's one pass.
-struct Quiet(ProgressDisplay);
+struct Quiet(Bystander);
 
 impl Observer for Quiet {
     fn observe(&mut self, notice: &Notice) -> Vec<Role> {
@@ -76,7 +76,7 @@ pub fn run(args: &Args, as_json: bool) -> Ended {
         Failure::Refused(error!(Data, "cannot make a folder to run in: {cause}; set TMPDIR"))
     })?;
     let out = OutFolder::claim(folder.path(), &submission, false).map_err(Failure::Refused)?;
-    let display = Quiet(ProgressDisplay::new(submission.job.clone()));
+    let display = Quiet(ProgressDisplay::start(submission.job.clone()));
     let results = run_to_the_end(submission, &layout, &out, &mut { display }).map_err(
         |failure| match failure {
             Failure::Interrupted(_) => Failure::Interrupted("interrupted".into()),

@@ -1,5 +1,6 @@
 //! Running a job in processes of its own, with the coordinator on this machine.
 
+mod bystander;
 mod children;
 mod fleet;
 mod keeper;
@@ -9,6 +10,7 @@ mod supervisor;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+pub use bystander::Bystander;
 pub use children::{Role, is_child};
 use croton_coordinator::core::Settings;
 use croton_device::{DeviceId, Linker};

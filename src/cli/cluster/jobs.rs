@@ -148,7 +148,7 @@ fn wait(
     may_cancel: bool,
     as_json: bool,
 ) -> Ended {
-    let mut display = ProgressDisplay::new(job);
+    let mut display = ProgressDisplay::start(job);
     let results = block_on(async {
         let interrupt = asked_to_end().map_err(Failure::Refused)?;
         let observe = |notice: &_| drop(display.observe(notice));

@@ -26,7 +26,7 @@ use crate::{
         run::{run_to_the_end, show_results},
         say,
     },
-    launch::{Carrier, Fleet, Layout, Observer, OutFolder, Role},
+    launch::{Bystander, Carrier, Fleet, Layout, Observer, OutFolder, Role},
     saved_job,
 };
 
@@ -138,7 +138,7 @@ fn listen_for_the_warning() -> io::Result<Arc<AtomicBool>> {
 /// Stops the run at the warning, but not before it has got somewhere: a job that needs all its time
 /// to start must not be requeued forever.
 struct Timekeeper {
-    display: ProgressDisplay,
+    display: Bystander,
     is_warned: Arc<AtomicBool>,
     first_commit: Option<u64>,
     has_advanced: bool,
@@ -200,12 +200,15 @@ pub fn run(args: &Args, id: &str, registry: &Registry) -> Ended {
         .map_err(|cause| Failure::Refused(error!(Limit, "cannot listen for signals: {cause}")))?;
     let number = variable("SLURM_JOB_ID").map_err(Failure::Refused)?;
     let (submission, layout, out) = prepare(args, id, registry).map_err(Failure::Refused)?;
-    let display = ProgressDisplay::new(submission.job.clone());
+    let display = ProgressDisplay::start(submission.job.clone());
     let mut timekeeper = Timekeeper { display, is_warned, first_commit: None, has_advanced: false };
-    match run_to_the_end(submission, &layout, &out, &mut timekeeper) {
+    let results = run_to_the_end(submission, &layout, &out, &mut timekeeper);
+    let is_out_of_time = timekeeper.has_seen_enough();
+    drop(timekeeper);
+    match results {
         Ok(results) => show_results(results, &out, false),
         // By itself, Slurm requeues after preemption and a node's failure, but not at the limit.
-        Err(Failure::Interrupted(_)) if timekeeper.has_seen_enough() => {
+        Err(Failure::Interrupted(_)) if is_out_of_time => {
             say("the time limit is near; requeueing the job, which goes on from its last commit");
             let requeued = ask(Command::new("scontrol").args(["requeue", &number]));
             requeued.map(drop).map_err(|error| {

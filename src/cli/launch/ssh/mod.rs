@@ -244,7 +244,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
         ("fetch", format!("the results appear on this machine, in {shown}")),
     ])
     .say();
-    let mut display = ProgressDisplay::new(submission.job.clone());
+    let mut display = ProgressDisplay::start(submission.job.clone());
     let results = run_to_the_end(submission, &layout, &out, &mut display);
     drop(display);
     show_results(results?, &out, as_json)
