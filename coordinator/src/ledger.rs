@@ -11,6 +11,7 @@ use croton_proto::{
     calls::{Entry, PRIVATE_MARK, Reply},
     jobs::SharedStatus,
 };
+use serde::{Deserialize, Serialize};
 
 /// Clients whose last reply is kept. The one that has been silent longest makes room.
 const RECEIPTS: usize = 65_536;
@@ -23,16 +24,25 @@ pub struct Receipt {
     pub reply: Reply,
 }
 
+/// The job that alone may change a variable, and the client that will hand its results back. It is
+/// part of the state folder's format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    pub job: String,
+    pub client: String,
+}
+
 /// New records, and `None` for removed ones. They become durable together.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Changes {
     pub entries: BTreeMap<String, Option<Entry>>,
     pub receipts: BTreeMap<String, Option<Receipt>>,
+    pub owners: BTreeMap<String, Option<Owner>>,
 }
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty() && self.receipts.is_empty()
+        self.entries.is_empty() && self.receipts.is_empty() && self.owners.is_empty()
     }
 }
 
@@ -41,6 +51,7 @@ impl Changes {
 pub struct Ledger {
     entries: BTreeMap<String, Entry>,
     receipts: BTreeMap<String, Receipt>,
+    owners: BTreeMap<String, Owner>,
     turns: u64,
     /// Since they were last taken.
     changes: Changes,
@@ -52,7 +63,7 @@ fn about(name: &str) -> impl Fn(Error) -> Error {
 
 impl Ledger {
     /// Applies changes that are already durable.
-    pub fn restore(&mut self, Changes { entries, receipts }: Changes) {
+    pub fn restore(&mut self, Changes { entries, receipts, owners }: Changes) {
         fn apply<T>(all: &mut BTreeMap<String, T>, changes: BTreeMap<String, Option<T>>) {
             for (name, change) in changes {
                 match change {
@@ -63,6 +74,7 @@ impl Ledger {
         }
         apply(&mut self.entries, entries);
         apply(&mut self.receipts, receipts);
+        apply(&mut self.owners, owners);
         self.turns = self.receipts.values().map(|receipt| receipt.turn).max().unwrap_or(0);
     }
 
@@ -128,6 +140,7 @@ impl Ledger {
     }
 
     pub(crate) fn set(&mut self, name: &str, value: Vec<Array>, over: Option<u64>) -> Result<u64> {
+        self.check_free(name)?;
         let old = self.get(name)?;
         let (now, over) = (old.version, over.unwrap_or(old.version));
         ensure!(over == now, Conflict, "`{name}` is at version {now}, not {over}; read it again");
@@ -139,6 +152,62 @@ impl Ledger {
             _ => return Err(error!(Value, "`{name}` cannot hold {} tensors", value.len())),
         }
         self.advance(name, value.into_iter().map(Array::with_canonical_nans).collect())
+    }
+
+    pub(crate) fn check_free(&self, name: &str) -> Result<()> {
+        let Some(Owner { job, .. }) = self.owners.get(name) else { return Ok(()) };
+        Err(error!(
+            Conflict,
+            "the running job {job:.12} has `{name}`; wait for it, or cancel it. If it is over and its \
+             program has died, remove it"
+        ))
+    }
+
+    fn is_owned_by(&self, name: &str, job: &str) -> bool {
+        self.owners.get(name).is_some_and(|owner| owner.job == job)
+    }
+
+    /// A program that is run again takes its job's variables over.
+    pub(crate) fn own(&mut self, owner: Owner, names: Vec<String>) -> Result<()> {
+        let mut others = names.iter().filter(|name| !self.is_owned_by(name, &owner.job));
+        others.try_for_each(|name| self.check_free(name))?;
+        for name in names {
+            self.changes.owners.insert(name.clone(), Some(owner.clone()));
+            self.owners.insert(name, owner.clone());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn owners(&self) -> impl Iterator<Item = &Owner> {
+        self.owners.values()
+    }
+
+    pub(crate) fn free(&mut self, is_over: impl Fn(&Owner) -> bool) {
+        let freed = self.owners.extract_if(.., |_, owner| is_over(owner));
+        self.changes.owners.extend(freed.map(|(name, _)| (name, None)));
+    }
+
+    pub(crate) fn hand_back(&mut self, owner: &Owner, values: Vec<(String, Array)>) -> Result<()> {
+        let mut next = Vec::new();
+        for (name, new) in values {
+            let (old, new) = (self.get(&name)?, new.with_canonical_nans());
+            if self.is_owned_by(&name, &owner.job) {
+                old.holder.check_next(old.ty().as_ref(), &new.ty()).map_err(about(&name))?;
+                next.push((name, new));
+                continue;
+            }
+            // Another client of the same job may have been first.
+            ensure!(
+                old.value == [new],
+                Conflict,
+                "the job no longer has `{name}`, so it sets no variable; run it again to set them"
+            );
+        }
+        for (name, new) in next {
+            self.advance(&name, vec![new])?;
+        }
+        self.free(|own| own == owner);
+        Ok(())
     }
 
     fn fed(&self, feed: &Feed, summary: &[Array]) -> Result<Vec<Array>> {

@@ -10,8 +10,8 @@ use croton_proto::{Payload, Slice, Slices};
 /// Clones share the bytes. Two are equal when their types and bits are.
 #[derive(Clone, Debug)]
 pub struct Stored {
-    dtype: DType,
-    shape: Vec<usize>,
+    pub(crate) dtype: DType,
+    pub(crate) shape: Vec<usize>,
     pieces: Vec<Piece>,
 }
 
@@ -77,14 +77,6 @@ impl Stored {
             Some(joined) => Self { pieces: vec![joined], ..self },
             None => self,
         }
-    }
-
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
     }
 
     pub fn ty(&self) -> TensorType {

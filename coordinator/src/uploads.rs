@@ -1,18 +1,23 @@
 //! Files that clients have sent, each kept once, under the hash of its content.
 
 use std::{
-    collections::BTreeMap,
-    fs::{self, File},
+    collections::{BTreeMap, BTreeSet},
+    fs,
     io::{self, Write},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use croton_data::{Files, Roots};
+use croton_data::{Files, Roots, sync_folder};
 use croton_graph::{Error, Result, ensure, error, job::Job};
 use tempfile::{NamedTempFile, TempDir};
 
+use crate::store::Store;
+
 /// In which nothing outlasts the coordinator that made it.
 const SCRATCH: &str = "scratch";
+/// How long an upload that no job has used is taken to wait for one.
+const PATIENCE: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Debug)]
 pub struct Uploads(PathBuf);
@@ -78,6 +83,41 @@ impl Uploads {
         }
         Ok(found.into_iter().filter(|(_, here)| here.is_none()).map(|(path, _)| path).collect())
     }
+
+    /// The uploads that have waited too long, and those that a job reads.
+    pub(crate) fn stale_or_read_by(&self, job: Option<&Job>) -> Result<BTreeSet<PathBuf>> {
+        let read =
+            BTreeSet::from_iter(job.into_iter().flat_map(files_of).filter_map(Path::file_name));
+        let mut found = BTreeSet::new();
+        for entry in fs::read_dir(self.folder()?).map_err(unusable)? {
+            let entry = entry.map_err(unusable)?;
+            let age = entry.metadata().and_then(|own| own.modified()).map_err(unusable)?.elapsed();
+            let name = entry.file_name();
+            if name != SCRATCH && (read.contains(&*name) || age.is_ok_and(|age| age > PATIENCE)) {
+                found.insert(entry.path());
+            }
+        }
+        Ok(found)
+    }
+}
+
+pub(crate) fn files_of(job: &Job) -> impl Iterator<Item = &Path> {
+    job.datasets.iter().flat_map(|dataset| dataset.columns.values()).flat_map(|own| own.paths())
+}
+
+/// Deletes those of the uploads that no listed job reads. It takes the store so that no job is listed
+/// meanwhile.
+pub(crate) fn delete_unread(mut uploads: BTreeSet<PathBuf>, store: &mut dyn Store) -> Result<()> {
+    for listing in store.listings()? {
+        if uploads.is_empty() {
+            break;
+        }
+        let job = store.job(&listing.id)?;
+        // By name, since the state folder may since have been reached by another path.
+        let read = BTreeSet::from_iter(files_of(&job).map(Path::file_name));
+        uploads.retain(|upload| !read.contains(&upload.file_name()));
+    }
+    uploads.into_iter().try_for_each(fs::remove_file).map_err(unusable)
 }
 
 fn unusable(cause: io::Error) -> Error {
@@ -106,8 +146,7 @@ impl Arriving {
             }
             _ => {}
         }
-        let synced =
-            folder.ancestors().take(2).try_for_each(|folder| File::open(folder)?.sync_all());
+        let synced = folder.ancestors().take(2).try_for_each(sync_folder);
         synced.map(|()| id).map_err(unusable)
     }
 }

@@ -83,7 +83,7 @@ impl Draft {
         self.file.sync_all()?;
         fs::rename(&self.path, &self.target)?;
         self.is_published = true;
-        File::open(folder_of(&self.target))?.sync_all()
+        sync_folder(folder_of(&self.target))
     }
 }
 
@@ -108,9 +108,15 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn create_folder_durably(folder: &Path) -> io::Result<()> {
+/// Makes the names in a folder survive a power cut.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.sync_all()
+}
+
+/// Creates a folder and its missing parents so that they survive a power cut.
+pub fn create_folder_durably(folder: &Path) -> io::Result<()> {
     let is_new = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
     let new: Vec<&Path> = folder.ancestors().take_while(is_new).collect();
     fs::create_dir_all(folder)?;
-    new.into_iter().try_for_each(|folder| File::open(folder_of(folder))?.sync_all())
+    new.into_iter().try_for_each(|folder| sync_folder(folder_of(folder)))
 }

@@ -37,7 +37,17 @@ pub enum Question {
     Feed(Feed, Vec<Array>),
     Call(Call),
     Remove(Vec<String>),
-    /// Forgets the client and its functions.
+    /// Keeps all others from changing these variables, until the job hands them back.
+    Own {
+        job: String,
+        names: Vec<String>,
+    },
+    /// Sets variables that the job owns, all or none, and frees all that it owns for this client.
+    HandBack {
+        job: String,
+        values: Vec<(String, Array)>,
+    },
+    /// Forgets the client and its functions, and frees what its jobs own.
     Leave,
 }
 

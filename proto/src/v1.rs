@@ -1,8 +1,13 @@
 //! The public service, `croton.v1`, and the standard ones beside it.
 
+use std::{
+    fs::File,
+    io::{self, Read},
+};
+
 use bytes::Bytes;
 use croton_graph::{Error, ErrorKind, Result, error};
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt, stream};
 use tonic::{Code, Status, service::Routes};
 use tonic_types::{ErrorDetails, StatusExt};
 
@@ -61,12 +66,24 @@ pub(crate) fn routes(service: impl Cluster, token: &Token) -> Result<Routes> {
         .add_service(InterceptedService::new(older, guard)))
 }
 
+/// At least one, even of an empty file. Each is read when it is asked for.
+pub fn pieces_of(file: File) -> impl Stream<Item = io::Result<Bytes>> + Send {
+    stream::try_unfold(Some(file), |file| async {
+        let Some(file) = file else { return Ok(None) };
+        let read = move || {
+            let mut piece = Vec::new();
+            let size = (&file).take(PIECE_BYTES as u64).read_to_end(&mut piece)?;
+            Ok(Some((piece.into(), (size == PIECE_BYTES).then_some(file))))
+        };
+        tokio::task::spawn_blocking(read).await?
+    })
+}
+
 /// Uploads a file's pieces, and gives its id.
 pub async fn upload(
     cluster: &ClusterFile,
     pieces: impl Stream<Item = Bytes> + Send + 'static,
 ) -> Result<String> {
-    use futures_util::StreamExt;
     let request = grpc::request(pieces.map(|data| UploadRequest { data }), &cluster.credentials)?;
     let channel = grpc::channel(&cluster.address, &cluster.credentials)?;
     match cluster_client::ClusterClient::new(channel).upload(request).await {

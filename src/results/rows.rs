@@ -10,7 +10,7 @@ use std::{
     sync::Arc,
 };
 
-use croton_data::{Order, OutputColumn, OutputTable};
+use croton_data::{Order, OutputColumn, OutputTable, create_folder_durably, sync_folder};
 use croton_graph::{
     Array, DType, Error, Result, ensure, error,
     job::{Job, WriteFormat, Written},
@@ -187,7 +187,7 @@ impl RowFile {
 fn move_durably(path: &Path, target: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()?;
     let folder = target.parent().unwrap_or(Path::new("."));
-    fs::create_dir_all(folder)?;
+    create_folder_durably(folder)?;
     match fs::rename(path, target) {
         // A link in the results' folder leads to another file system.
         Err(cause) if cause.kind() == io::ErrorKind::CrossesDevices => {
@@ -199,5 +199,5 @@ fn move_durably(path: &Path, target: &Path) -> io::Result<()> {
         }
         moved => moved?,
     }
-    File::open(folder)?.sync_all()
+    sync_folder(folder)
 }

@@ -1,13 +1,10 @@
-//! The service's jobs: their files, their progress and their results.
+//! Adding jobs through the service, with their files.
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File},
-    future::pending,
-    io::Read,
+    fs,
     path::{Component, Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use croton_data::Files;
@@ -16,25 +13,14 @@ use croton_graph::{
     job::{self, Compiled, JobFile},
 };
 use croton_proto::{
-    Pass, Submission,
-    jobs::{Account, Listing, Order, Remark, Standing},
-    v1::{self, job::State, submit_request, watch_response::Event},
+    jobs::{Account, Listing, Order, Standing},
+    v1::{self, job::State, submit_request},
 };
-use futures_util::{Stream, TryStreamExt, stream};
-use prost::Message;
 use tempfile::TempDir;
-use tokio::runtime::Handle;
 use tonic::Streaming;
 
-use super::{Service, blocking, next, tensors::pieces, unexpected};
-use crate::{
-    launch::OutFolder,
-    library::session::follow::Followed,
-    results::{check_storable, file_names},
-    saved_job,
-};
-
-const WATCH_INTERVAL: Duration = Duration::from_millis(200);
+use super::{Service, blocking, next, unexpected};
+use crate::{results::check_storable, saved_job};
 
 pub(super) fn describe(listing: &Listing) -> v1::Job {
     let (state, error) = match &listing.standing {
@@ -47,24 +33,6 @@ pub(super) fn describe(listing: &Listing) -> v1::Job {
     let (id, name, steps, progress) =
         (listing.id.clone(), listing.name.clone(), listing.step, listing.fraction());
     v1::Job { id, name, state: state.into(), steps, progress, error: error.into() }
-}
-
-fn describe_pass(Pass { phase, epoch, step, rows, seconds, accumulators }: Pass) -> v1::Pass {
-    let mut bytes = 0;
-    let all = accumulators.into_iter().map(|own| (own.name, pieces(&own.value).swap_remove(0)));
-    let fitting = all.take_while(|(name, tensor)| {
-        bytes += name.len() + tensor.encoded_len();
-        bytes <= v1::PIECE_BYTES
-    });
-    v1::Pass { phase, epoch, step, rows, seconds, accumulators: fitting.collect() }
-}
-
-/// What a watcher has been told.
-#[derive(Default)]
-struct Told {
-    job: Option<Listing>,
-    passes: u64,
-    messages: usize,
 }
 
 impl Service {
@@ -177,123 +145,5 @@ impl Service {
             )),
             _ => Err(unexpected()),
         }
-    }
-
-    /// Gives nothing once the watcher has been told of the job's end.
-    async fn news(&self, id: &str, told: &mut Told) -> Result<Option<Vec<Event>>> {
-        match &told.job {
-            Some(job) if !job.standing.is_active() => return Ok(None),
-            Some(_) => tokio::time::sleep(WATCH_INTERVAL).await,
-            None => {}
-        }
-        let job = told.job.as_ref().map_or(id, |job| &job.id).into();
-        let Account::Log { listing, passes, messages } =
-            self.order(Order::Logs { job, passes: told.passes }).await?
-        else {
-            return Err(unexpected());
-        };
-        let known = std::mem::replace(&mut told.messages, messages.len());
-        told.passes += passes.len() as u64;
-        let messages = messages
-            .into_iter()
-            .skip(known)
-            .map(|Remark { step, text }| (step, Event::Message(text)));
-        let mut events: Vec<_> = passes
-            .into_iter()
-            .map(|pass| (pass.step, Event::Pass(describe_pass(pass))))
-            .chain(messages)
-            .collect();
-        events.sort_by_key(|(step, _)| *step);
-        let changed = (told.job.replace(listing.clone()) != Some(listing.clone()))
-            .then(|| Event::Job(describe(&listing)));
-        Ok(Some(events.into_iter().map(|(_, event)| event).chain(changed).collect()))
-    }
-
-    /// It asks only as fast as the client reads, so a slow one holds nothing up.
-    pub(super) fn watch_job(self, id: String) -> impl Stream<Item = Result<v1::WatchResponse>> {
-        let rounds =
-            stream::try_unfold((self, id, Told::default()), |(service, id, mut told)| async {
-                let responses = |events: Vec<Event>| {
-                    stream::iter(
-                        events
-                            .into_iter()
-                            .map(|own| -> Result<_> { Ok(v1::WatchResponse { event: Some(own) }) }),
-                    )
-                };
-                Ok::<_, croton_graph::Error>(
-                    service
-                        .news(&id, &mut told)
-                        .await?
-                        .map(|events| (responses(events), (service, id, told))),
-                )
-            });
-        rounds.try_flatten()
-    }
-
-    pub(super) async fn fetch_results(
-        &self,
-        v1::FetchRequest { id: start, mut files }: v1::FetchRequest,
-    ) -> Result<impl Stream<Item = Result<v1::FetchResponse>> + use<>> {
-        let Account::Following(Listing { id, standing, .. }, job) =
-            self.order(Order::Follow(start)).await?
-        else {
-            return Err(unexpected());
-        };
-        ensure!(
-            standing == Standing::Done,
-            Data,
-            "the job is {}, and has no results",
-            standing.name()
-        );
-        let mut all: Vec<_> = file_names(&job).map(String::from).collect();
-        all.dedup();
-        if let Some(other) = files.iter().find(|file| !all.contains(file)) {
-            return Err(error!(NotFound, "the job has no file {other:?}; it has {all:?}"));
-        }
-        if files.is_empty() {
-            files = all;
-        }
-        let (service, runtime) = (self.clone(), Handle::current());
-        let folder = blocking(move || {
-            let folder = service.uploads.scratch()?;
-            let out =
-                OutFolder::claim(folder.path(), &Submission::new(id.clone(), job.clone()), false)?;
-            runtime.block_on(service.contact.follow(
-                &Followed::Listed(id, job),
-                &out,
-                |_| (),
-                pending(),
-            ))?;
-            Ok(folder)
-        });
-        files.reverse();
-        Ok(stream::try_unfold(Download { folder: folder.await?, files, open: None }, |own| {
-            blocking(|| own.next())
-        }))
-    }
-}
-
-/// The files that are still to be sent, last first.
-struct Download {
-    folder: TempDir,
-    files: Vec<String>,
-    open: Option<File>,
-}
-
-impl Download {
-    fn next(mut self) -> Result<Option<(v1::FetchResponse, Self)>> {
-        let Some(name) = self.files.last().cloned() else { return Ok(None) };
-        let unreadable = |cause| error!(Data, "cannot read {name}: {cause}");
-        let file = self
-            .open
-            .take()
-            .map_or_else(|| File::open(self.folder.path().join(&name)), Ok)
-            .map_err(unreadable)?;
-        let mut data = Vec::new();
-        match (&file).take(v1::PIECE_BYTES as u64).read_to_end(&mut data).map_err(unreadable)? {
-            v1::PIECE_BYTES => self.open = Some(file),
-            _ => _ = self.files.pop(),
-        }
-        Ok(Some((v1::FetchResponse { file: name, data: data.into() }, self)))
     }
 }

@@ -1,9 +1,11 @@
 //! The public gRPC service. It runs in the coordinator's process, as one more client of it.
 
+mod fetch;
 mod functions;
 mod jobs;
 mod shared;
 mod tensors;
+mod watch;
 
 use std::sync::Arc;
 

@@ -6,7 +6,7 @@ use std::{
     process::{Child, Command, Stdio},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use croton::{DType, ErrorKind, Job, Phase, Result, Session, Shared, accumulator, function, input};
@@ -212,7 +212,7 @@ fn jobs_take_turns_and_can_be_cancelled_and_resumed() {
 }
 
 #[test]
-fn files_outside_the_roots_are_uploaded_once_for_each_content() {
+fn files_outside_the_roots_are_uploaded_once_and_kept_while_a_job_reads_them() {
     let cluster = Cluster::start(1);
     let folder = cluster.folder.path();
     let uploads = || {
@@ -228,6 +228,18 @@ fn files_outside_the_roots_are_uploaded_once_for_each_content() {
     for file in ["mine.csv", "copy.csv", "data/link.csv"] {
         let there = cluster.json(&format!("submit job.toml --wait --set data.d.x.file={file}"));
         assert_eq!((&there["digest"], uploads()), (&alone["digest"], 1));
+    }
+
+    // Of two uploads that no job has used, one has waited for two days.
+    let unused = |name| fs::File::create(folder.join("state/uploads").join(name)).unwrap();
+    unused("new");
+    unused("old").set_modified(SystemTime::now() - Duration::from_secs(48 * 3600)).unwrap();
+    cluster.json("submit job.toml --wait --set data.d.x.file=mine.csv --set seed=1");
+    let mut jobs = cluster.json("status")["jobs"].as_array().unwrap().clone();
+    while let [_, .., last] = &jobs[..] {
+        cluster.json(&format!("remove {}", last["id"].as_str().unwrap()));
+        jobs.pop();
+        assert_eq!(uploads(), if jobs.len() > 1 { 2 } else { 1 });
     }
 }
 
@@ -287,6 +299,48 @@ fn clients_share_variables_by_name() -> Result<()> {
     let digest = second.run(&job)?.digest().to_owned();
     assert_eq!(cluster.json("get w")["value"], json!([7.0, 8.0, 9.0]));
     assert_eq!(Session::default().run(&job)?.digest(), digest);
+    Ok(())
+}
+
+#[test]
+fn no_other_client_writes_what_a_running_job_owns() -> Result<()> {
+    let mut cluster = Cluster::start(0);
+    let (first, second) = (cluster.connect()?, cluster.connect()?);
+    let named = || Shared::builder().name("w").build(1.0);
+    let (mine, yours, x) = (named()?, named()?, input("x", DType::Float64, &[None]));
+    let adding = |w: &Shared, term: f64| {
+        Job::builder([Phase::new("p").data(&x, [term]).batch(1).update(w, w + x.sum(..))]).build()
+    };
+    assert_eq!(
+        (first.within(|| values(&mine)), second.within(|| values(&yours))),
+        (vec![1.0], vec![1.0])
+    );
+
+    // With no worker, the job cannot end.
+    let running = first.submit(&adding(&mine, 2.0)?)?;
+    cluster.restart();
+    let refused = |result| assert_fails(result, ErrorKind::Conflict, &["running job", "`w`"]);
+    refused(yours.set_value(5.0));
+    refused(function(&[], &[]).update(&yours, &yours * 2).build()?.run().map(drop));
+    refused(second.submit(&adding(&yours, 4.0)?).map(drop));
+    cluster.refuses("set w 5", "running job");
+    assert_eq!(values(&yours), [1.0]);
+    let worker = cluster.worker(0);
+    running.wait()?;
+    assert_eq!(values(&yours), [3.0]);
+    yours.set_value(5.0)?;
+
+    // Cancelling a job frees them, and so does closing its session.
+    drop(worker);
+    let _cancelled = first.submit(&adding(&mine, 6.0)?)?;
+    cluster.json(&format!("cancel {}", cluster.json("status")["jobs"][1]["id"].as_str().unwrap()));
+    let left = second.submit(&adding(&yours, 7.0)?)?;
+    cluster.refuses("set w 8", "running job");
+    second.close()?;
+    cluster.json("set w 8");
+    let _worker = cluster.worker(1);
+    left.wait()?;
+    assert_eq!((values(&yours), cluster.json("get w")["value"].clone()), (vec![12.0], json!(8.0)));
     Ok(())
 }
 

@@ -10,18 +10,39 @@ use croton_proto::{Hello, Pulse, Report, WorkerId, jobs::WorkerStatus};
 
 use super::Time;
 
+/// Nothing tells a long step from one that never ends, so a step gets the longest of these.
+const STEP_PATIENCE: Duration = Duration::from_secs(120);
+const HEARTBEAT_TIMEOUTS_PER_STEP: u32 = 20;
+const LONGEST_STEPS_PER_STEP: u32 = 3;
+
 pub(super) struct Member {
     pub(super) hello: Hello,
     pub(super) pulse: Pulse,
     heard_at: Time,
     /// When it last computed, received a tensor, reported, or was given work.
     pub(super) active_at: Time,
+    /// When its device last got something done, or was seen to wait.
+    advanced_at: Time,
+    /// Whether that is too long ago. It gets no work until it advances again.
+    is_stuck: bool,
+}
+
+impl Member {
+    /// Gives how long its device has been at what is now done.
+    fn advance(&mut self, now: Time) -> Duration {
+        self.is_stuck = false;
+        let since = std::mem::replace(&mut self.advanced_at, now);
+        if self.pulse.waiting { Duration::ZERO } else { now - since }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Members {
     all: BTreeMap<WorkerId, Member>,
     draining: BTreeSet<WorkerId>,
+    longest_step: Duration,
+    /// How often workers were found stuck since the last commit.
+    times_stuck: u32,
 }
 
 impl Members {
@@ -33,6 +54,8 @@ impl Members {
             pulse: Pulse::default(),
             heard_at: now,
             active_at: now,
+            advanced_at: now,
+            is_stuck: false,
         });
         is_new
     }
@@ -71,6 +94,9 @@ impl Members {
             if !pulse.waiting || pulse.activity != member.pulse.activity {
                 member.active_at = now;
             }
+            if pulse.waiting || pulse.activity != member.pulse.activity {
+                self.longest_step = self.longest_step.max(member.advance(now));
+            }
             (member.pulse, member.heard_at) = (pulse, now);
         }
     }
@@ -79,10 +105,49 @@ impl Members {
     pub(super) fn hear(&mut self, now: Time, worker: WorkerId, report: &Report) -> bool {
         let Some(member) = self.all.get_mut(&worker) else { return false };
         (member.heard_at, member.active_at) = (now, now);
-        if matches!(report, Report::Drain) {
-            self.draining.insert(worker);
+        match report {
+            Report::Drain => _ = self.draining.insert(worker),
+            _ => self.note_report(now, worker),
         }
         true
+    }
+
+    /// Notes a report from the worker's device.
+    pub(super) fn note_report(&mut self, now: Time, worker: WorkerId) {
+        if let Some(member) = self.all.get_mut(&worker) {
+            member.active_at = now;
+            self.longest_step = self.longest_step.max(member.advance(now));
+        }
+    }
+
+    pub(super) fn note_commit(&mut self) {
+        self.times_stuck = 0;
+    }
+
+    /// How long a device may compute with nothing to show. It doubles each time that this passes, so
+    /// a step of any length is let finish in the end.
+    pub(super) fn step_patience(&self, heartbeat_timeout: Duration) -> Duration {
+        let usual = STEP_PATIENCE
+            .max(heartbeat_timeout * HEARTBEAT_TIMEOUTS_PER_STEP)
+            .max(self.longest_step * LONGEST_STEPS_PER_STEP);
+        usual.saturating_mul(2u32.saturating_pow(self.times_stuck))
+    }
+
+    /// Gives those that have just run out of `patience`, each with its name.
+    pub(super) fn set_aside_the_stuck(
+        &mut self,
+        now: Time,
+        patience: Duration,
+    ) -> Vec<(WorkerId, String)> {
+        let mut stuck = Vec::new();
+        for (&worker, member) in &mut self.all {
+            if now - member.advanced_at > patience && !std::mem::replace(&mut member.is_stuck, true)
+            {
+                stuck.push((worker, member.hello.name.clone()));
+            }
+        }
+        self.times_stuck += u32::from(!stuck.is_empty());
+        stuck
     }
 
     pub(super) fn note_new_work(&mut self, now: Time, worker: WorkerId) {
@@ -94,6 +159,7 @@ impl Members {
         for member in self.all.values_mut() {
             member.heard_at = now.min(member.heard_at + absence);
             member.active_at = now.min(member.active_at + absence);
+            member.advanced_at = now.min(member.advanced_at + absence);
         }
     }
 
@@ -106,9 +172,10 @@ impl Members {
         silent.map(|(&worker, member)| (worker, member.hello.name.clone())).collect()
     }
 
-    /// Those that may be given work, oldest first: not draining, and not halfway to being silent.
+    /// Those that may be given work, oldest first: not draining, stuck or halfway to being silent.
     pub(super) fn available(&self, now: Time, timeout: Duration) -> Vec<WorkerId> {
-        let lively = self.all.iter().filter(|(_, member)| now <= member.heard_at + timeout / 2);
+        let lively =
+            self.all.iter().filter(|(_, own)| !own.is_stuck && now <= own.heard_at + timeout / 2);
         lively.map(|(&worker, _)| worker).filter(|worker| !self.draining.contains(worker)).collect()
     }
 }

@@ -62,7 +62,7 @@ impl Settings {
 pub enum Event {
     /// Its `Hello` makes a worker a member. An id is never used again within a term.
     Report(WorkerId, Report),
-    /// A report of slices, which may be on disk by now.
+    /// What the driver makes of [`Report::Slices`]: they may be on disk by now.
     Parts {
         worker: WorkerId,
         fence: Fence,
@@ -81,6 +81,8 @@ pub enum Event {
     /// The answer to the last [`Effect::Commit`].
     Committed(Result<(), CommitError>),
     Ask(ClientId, Ask),
+    /// Frees the ledger's variables that this job owns.
+    Disown(String),
     /// The answer to the last [`Effect::Record`].
     Recorded(Result<(), CommitError>),
     Deadline,
@@ -103,7 +105,7 @@ pub enum Effect {
     Quit(Error),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Ending {
     /// Finished, and committed.
     Done {
@@ -213,7 +215,7 @@ impl Core {
             }
             Event::Parts { worker, fence, span, parts } => {
                 if let Some(run) = run.as_mut().filter(|_| fence == *cx.fence) {
-                    cx.members.note_new_work(now, worker);
+                    cx.members.note_report(now, worker);
                     run.receive_parts(worker, span, parts);
                 }
             }
@@ -223,17 +225,15 @@ impl Core {
             }
             Event::Stop => run.iter_mut().for_each(Run::stop),
             Event::Committed(result) => {
+                cx.members.note_commit();
                 run.iter_mut().for_each(|run| run.committed(cx, result.clone()))
             }
             Event::Ask(link, ask) => calls.ask(link, ask),
+            Event::Disown(job) => calls.disown(&job),
             Event::Recorded(answer) => calls.recorded(cx, answer),
             Event::Deadline if now >= *next_check => {
                 *next_check = now + cx.settings.pulse_interval();
-                for (worker, name) in cx.members.silent(now, cx.settings.heartbeat_timeout) {
-                    remove(cx, run, calls, worker, "stopped answering");
-                    cx.notify(Notice::Silent(name));
-                }
-                run.iter_mut().for_each(|run| run.watch(cx));
+                check_workers(cx, run, calls);
             }
             Event::Deadline => {}
         }
@@ -249,6 +249,26 @@ impl Core {
             }
         }
         effects
+    }
+}
+
+/// Goes on without those that are silent, stuck in a step, or waiting for what never comes.
+fn check_workers(cx: &mut Context<'_>, run: &mut Option<Run>, calls: &mut Calls) {
+    for (worker, name) in cx.members.silent(cx.now, cx.settings.heartbeat_timeout) {
+        remove(cx, run, calls, worker, "stopped answering");
+        cx.notify(Notice::Silent(name));
+    }
+    // Such a worker keeps its link, since it would only join again, still stuck.
+    let patience = cx.members.step_patience(cx.settings.heartbeat_timeout);
+    for (worker, name) in cx.members.set_aside_the_stuck(cx.now, patience) {
+        let cause = format!("{name} finished no step in {} s", patience.as_secs());
+        calls.lose(worker, &cause);
+        run.iter_mut().for_each(|run| run.lose(cx, worker, &cause));
+        cx.notify(Notice::Silent(name));
+    }
+    // Their links may carry pulses and nothing else. Those that are well join again on new ones.
+    for worker in run.as_mut().map(|run| run.watch(cx)).unwrap_or_default() {
+        remove(cx, run, calls, worker, "made no progress");
     }
 }
 

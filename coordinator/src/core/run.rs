@@ -14,6 +14,7 @@ use super::{
     placement::{Placement, Work},
     progress,
     recovery::Recovery,
+    spans::Flight,
     staffing::Staffing,
 };
 use crate::{state::State, store::CommitError, stored::Part};
@@ -76,7 +77,7 @@ impl Run {
         self.stopping = true;
     }
 
-    /// Goes on without a worker that is no longer a member.
+    /// Goes on without a worker that is stuck, or no longer a member.
     pub(super) fn lose(&mut self, cx: &mut Context<'_>, worker: WorkerId, cause: &str) {
         self.placement.forget(worker);
         if self.placement.flights().iter().any(|flight| flight.awaited_rank(worker).is_some()) {
@@ -123,7 +124,6 @@ impl Run {
                     self.pace.record_batches(flight.at.phase, flight.batches.len(), ended.seconds);
                 }
             }
-            Report::Slices(sent) => flight.add_parts(Part::all_of(sent.slices, None)),
             Report::Result(mut result) => {
                 flight.add_parts(Part::all_of(std::mem::take(&mut result.slices), None));
                 flight.results.insert(rank, result);
@@ -135,7 +135,7 @@ impl Run {
                 self.recover(cx, &failed.error.message);
             }
             Report::Failed(failed) => self.fail(cx, failed.error),
-            Report::Hello(_) | Report::Returned(_) | Report::Drain => {}
+            Report::Hello(_) | Report::Slices(_) | Report::Returned(_) | Report::Drain => {}
         }
     }
 
@@ -179,13 +179,16 @@ impl Run {
         }
     }
 
-    /// Reports progress, and recovers if every worker is waiting for something that never comes.
-    pub(super) fn watch(&mut self, cx: &mut Context<'_>) {
+    /// Reports progress. If every worker is waiting for something that never comes, it recovers, and
+    /// gives those whose results are missing.
+    pub(super) fn watch(&mut self, cx: &mut Context<'_>) -> BTreeSet<WorkerId> {
         cx.notify(Notice::Progress(self.progress(cx)));
-        if let Some(patience) = progress::stall(cx, &self.state, &self.placement) {
-            let seconds = patience.as_secs_f64();
-            self.recover(cx, &format!("no worker made progress for {seconds:.0} s"));
-        }
+        let Some(patience) = progress::stall(cx, &self.state, &self.placement) else {
+            return BTreeSet::new();
+        };
+        let awaited = self.placement.flights().iter().flat_map(Flight::awaited).collect();
+        self.recover(cx, &format!("no worker made progress for {:.0} s", patience.as_secs_f64()));
+        awaited
     }
 
     fn progress(&self, cx: &Context<'_>) -> Progress {
@@ -247,15 +250,14 @@ impl Run {
     }
 }
 
-/// The span that a report is about.
+/// The span that a report is about. Slices come as [`Event::Parts`](super::Event::Parts) instead.
 fn span_of(report: &Report) -> Option<(Fence, u64)> {
     match report {
         Report::Need(need) => Some((need.fence, need.span)),
         Report::Ended(ended) => Some((ended.fence, ended.span)),
-        Report::Slices(sent) => Some((sent.fence, sent.span)),
         Report::Result(result) => Some((result.fence, result.span)),
         Report::Failed(failed) => Some((failed.fence, failed.span)),
-        Report::Hello(_) | Report::Returned(_) | Report::Drain => None,
+        Report::Hello(_) | Report::Slices(_) | Report::Returned(_) | Report::Drain => None,
     }
 }
 

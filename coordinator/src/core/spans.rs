@@ -64,6 +64,10 @@ impl Flight {
         self.rank(worker).filter(|rank| !self.results.contains_key(rank))
     }
 
+    pub(super) fn awaited(&self) -> impl Iterator<Item = WorkerId> {
+        self.gang.iter().copied().filter(|&worker| self.awaited_rank(worker).is_some())
+    }
+
     pub(super) fn is_complete(&self) -> bool {
         self.results.len() == self.gang.len()
     }

@@ -1,5 +1,6 @@
 //! The actor that connects the core to links, the clock and the store. It never waits on a send.
 
+mod listings;
 mod orders;
 mod results;
 mod rows;

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use croton_graph::{Result, ensure, error, job::Job, limits::MAX_STAGES, registry::suggestion};
+use croton_graph::{Result, ensure, error, limits::MAX_STAGES, registry::suggestion};
 use croton_proto::{
-    Notice, Progress, Report,
-    jobs::{Account, Listing, Order, Standing, Status},
+    Notice, Report,
+    jobs::{Account, Order, Standing, Status},
 };
 
-use super::{Driver, turns::last_state};
+use super::{Driver, listings::Newcomer, turns::last_state};
 use crate::{
     core::{ClientId, Ending, Event},
     store::Store,
@@ -19,7 +19,7 @@ impl Driver {
         _ = self.clients.get(&client).map(|link| link.post(Notice::Account(account)));
     }
 
-    fn answer_from_store(
+    pub(super) fn answer_from_store(
         &mut self,
         client: ClientId,
         work: impl FnOnce(&mut dyn Store) -> Result<Account> + Send + 'static,
@@ -35,32 +35,10 @@ impl Driver {
 
     fn try_to_obey(&mut self, client: ClientId, order: Order) -> Result<()> {
         match order {
-            Order::Enqueue { id, name, mut job, uploads, stages } => {
+            Order::Enqueue { id, name, job, uploads, stages } => {
                 let is_sound = stages.is_none_or(|stages| (1..=MAX_STAGES).contains(&stages));
                 ensure!(is_sound, Value, "`stages` must be from 1 to {MAX_STAGES}");
-                if let Some(listing) =
-                    self.jobs.get_mut(&id).and_then(|known| known.listing.as_mut())
-                {
-                    listing.stages = stages;
-                    let listing = listing.clone();
-                    self.restand(client, listing, Standing::Queued);
-                    return Ok(());
-                }
-                let (roots, folder) = (self.setup.roots.clone(), self.setup.uploads.clone());
-                let folder =
-                    folder.ok_or_else(|| error!(Unsupported, "this coordinator keeps no queue"))?;
-                let settle = move || {
-                    job.validate()?;
-                    Ok((folder.settle(Arc::make_mut(&mut job), &uploads, &roots)?, job))
-                };
-                self.after_blocking(settle, move |driver, settled| match settled {
-                    Ok((missing, job)) if missing.is_empty() => {
-                        driver.enqueue(client, id, name, job, stages)
-                    }
-                    other => {
-                        driver.answer(client, other.map(|(missing, _)| Account::Missing(missing)))
-                    }
-                });
+                self.enqueue(client, Newcomer { id, name, job, uploads, stages })?;
             }
             Order::Rows(wanted) => {
                 let source =
@@ -72,22 +50,13 @@ impl Driver {
                 );
             }
             Order::Follow(job) => self.follow(client, self.find(&job)?.id),
-            Order::Cancel(job) => self.restand(client, self.find(&job)?, Standing::Cancelled),
-            Order::Resume(job) => self.restand(client, self.find(&job)?, Standing::Queued),
-            Order::Remove(job) => {
-                let Listing { id, standing, .. } = self.find(&job)?;
-                let is_at_rest = !standing.is_active() && self.queue.current() != Some(&id);
-                ensure!(
-                    is_at_rest,
-                    Conflict,
-                    "job {job} is still under way; cancel it, and let it stop"
-                );
-                self.jobs.remove(&id);
-                self.journal.forget(&id);
-                self.answer_from_store(client, move |store| {
-                    store.remove(&id).map(|()| Account::Done)
-                });
+            Order::Cancel(job) => {
+                let listing = self.find(&job)?;
+                self.handle(Event::Disown(listing.id.clone()));
+                self.restand(client, listing, Standing::Cancelled);
             }
+            Order::Resume(job) => self.restand(client, self.find(&job)?, Standing::Queued),
+            Order::Remove(job) => self.remove(client, &job)?,
             Order::Logs { job, passes } => {
                 let listing = self.find(&job)?;
                 let messages = self.jobs[&listing.id].remarks.clone();
@@ -149,62 +118,6 @@ impl Driver {
         Ok(())
     }
 
-    fn enqueue(
-        &mut self,
-        client: ClientId,
-        id: String,
-        name: String,
-        job: Arc<Job>,
-        stages: Option<usize>,
-    ) {
-        if let Some(listing) = self.jobs.get(&id).and_then(|known| known.listing.clone()) {
-            return self.restand(client, listing, Standing::Queued);
-        }
-        self.listed += 1;
-        let batches = (0, Progress::default().batches_of(&job).1);
-        let listing = Listing {
-            id,
-            name,
-            number: self.listed,
-            standing: Standing::Queued,
-            step: 0,
-            batches,
-            stages,
-        };
-        let save = move |store: &mut dyn Store| store.list(&listing, Some(&job)).map(|()| listing);
-        self.after(save, move |driver, saved| {
-            saved.iter().for_each(|listing| driver.take_up(listing.clone()));
-            driver.answer(client, saved.map(Account::Job));
-        });
-    }
-
-    /// Knows a job that the store has, and queues it unless it is over.
-    pub(super) fn take_up(&mut self, mut listing: Listing) {
-        self.listed = self.listed.max(listing.number);
-        if listing.standing.is_active() {
-            listing.standing = Standing::Queued;
-            self.queue.add(&listing.id);
-        }
-        self.jobs.entry(listing.id.clone()).or_default().listing.get_or_insert(listing);
-    }
-
-    /// Cancels or resumes a job, unless it is done or already so.
-    fn restand(&mut self, client: ClientId, mut listing: Listing, standing: Standing) {
-        if listing.standing != Standing::Done
-            && listing.standing.is_active() != standing.is_active()
-        {
-            listing.standing = standing;
-            self.jobs.entry(listing.id.clone()).or_default().listing = Some(listing.clone());
-            match listing.standing {
-                Standing::Queued => self.queue.add(&listing.id),
-                _ => self.withdraw(&listing.id),
-            }
-        }
-        self.answer_from_store(client, move |store| {
-            store.list(&listing, None).map(|()| Account::Job(listing))
-        });
-    }
-
     /// A newcomer hears the last that was said since the job's last step, which tells why it is waiting.
     fn add_follower(&mut self, id: String, client: ClientId, step: u64) {
         let known = self.jobs.entry(id).or_default();
@@ -243,7 +156,11 @@ impl Driver {
                             Ok(Ending::Done { id, job, state })
                         };
                         return driver.after(load, move |driver, ending: Result<_>| {
-                            driver.tell_ending(client, &ending.unwrap_or_else(Ending::Failed));
+                            driver.tell_ending(
+                                client,
+                                &ending.unwrap_or_else(Ending::Failed),
+                                None,
+                            );
                         });
                     }
                     Standing::Cancelled => error!(
@@ -252,7 +169,7 @@ impl Driver {
                     ),
                     Standing::Failed(error) => error,
                 };
-                driver.tell_ending(client, &Ending::Failed(failure));
+                driver.tell_ending(client, &Ending::Failed(failure), None);
             },
         );
     }

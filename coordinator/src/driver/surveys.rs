@@ -17,6 +17,8 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// A page that has not asked for this long is taken for closed.
+const PAGE_PATIENCE: Duration = Duration::from_secs(15);
 /// A job's history is read in pieces this long, so that no commit waits behind it.
 const PASSES_AT_ONCE: u64 = 256;
 
@@ -25,13 +27,23 @@ pub(super) struct Audience {
     /// By the job that they look at.
     waiting: BTreeMap<Option<String>, Vec<ClientId>>,
     due: Time,
+    /// When a page last asked.
+    asked: Option<Time>,
     /// The jobs that are being read from the store, or could not be.
     opening: BTreeSet<String>,
+}
+
+impl Audience {
+    /// If a page is open, time for it to get the next survey, though it is between two requests now.
+    pub(super) fn time_to_see(&self, now: Time) -> Option<Duration> {
+        self.asked.filter(|&asked| now < asked + PAGE_PATIENCE).map(|_| INTERVAL * 3 / 2)
+    }
 }
 
 impl Driver {
     pub(super) fn survey(&mut self, client: ClientId, job: Option<String>, waits: bool) {
         if waits {
+            self.audience.asked = Some(self.started.elapsed());
             self.audience.waiting.entry(job).or_default().push(client);
         } else {
             self.show(job.as_deref(), &[client]);

@@ -1,8 +1,8 @@
 //! The jobs that the coordinator knows, and giving each its turn with the core.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use croton_graph::{Result, error, job::Job};
+use croton_graph::{Result, job::Job};
 use croton_proto::{
     Notice, Progress, Submission,
     jobs::{Listing, Remark, Standing},
@@ -13,6 +13,7 @@ use crate::{
     core::{ClientId, Ending, Event},
     state::State,
     store::Store,
+    uploads::files_of,
 };
 
 /// Messages that are kept for a job's log.
@@ -83,9 +84,7 @@ impl Driver {
                     .map(|job| Submission { stages, ..Submission::new(id.clone(), job.into()) })
             };
             let mut submission = attached.map_or_else(stored, Ok)?;
-            let columns =
-                submission.job.datasets.iter().flat_map(|dataset| dataset.columns.values());
-            columns.flat_map(|column| column.paths()).try_for_each(|path| roots.check(path))?;
+            files_of(&submission.job).try_for_each(|path| roots.check(path))?;
             Arc::make_mut(&mut submission.job).link(&registry);
             Ok((last_state(store, &id, &submission.job)?, submission))
         };
@@ -171,7 +170,6 @@ impl Driver {
         }
         self.journal.end_turn(&id, &ending, goes_on);
         if !goes_on {
-            // The coordinator of a `croton run` ends with its job.
             self.show_all();
             self.queue.withdraw(&id);
             self.part_with(&id, &ending);
@@ -182,37 +180,33 @@ impl Driver {
     fn part_with(&mut self, id: &str, ending: &Ending) {
         let Some(known) = self.jobs.get_mut(id) else { return };
         let followers = std::mem::take(&mut known.followers);
-        known.attached = None;
+        // The coordinator of a `croton run` is ended as soon as its client hears this.
+        let delay = known.attached.take().and(self.audience.time_to_see(self.started.elapsed()));
         if known.listing.is_none() {
             self.jobs.remove(id);
         }
-        followers.into_iter().for_each(|client| self.tell_ending(client, ending));
+        followers.into_iter().for_each(|client| self.tell_ending(client, ending, delay));
     }
 
-    pub(super) fn tell_ending(&mut self, client: ClientId, ending: &Ending) {
+    pub(super) fn tell_ending(
+        &mut self,
+        client: ClientId,
+        ending: &Ending,
+        delay: Option<Duration>,
+    ) {
         let Some(link) = self.clients.get(&client).cloned() else { return };
-        let last = match ending {
-            Ending::Done { id, job, state } => {
-                let (store, state) = (self.store.clone(), *state.clone());
-                self.tasks.spawn(results::send(store, id.clone(), job.clone(), state, link));
-                return;
+        let (store, ending) = (self.store.clone(), ending.clone());
+        self.tasks.spawn(async move {
+            if let Some(delay) = delay {
+                tokio::time::sleep(delay).await;
             }
-            Ending::Stopped(progress) => Notice::Stopped(*progress),
-            Ending::Failed(error) => Notice::Failed(error.clone()),
-        };
-        self.tasks.spawn(async move { _ = link.send(last).await });
-    }
-
-    /// The listed job whose id starts so.
-    pub(super) fn find(&self, start: &str) -> Result<Listing> {
-        let all = self.jobs.values().filter_map(|known| known.listing.as_ref());
-        let mut found = all.filter(|listing| !start.is_empty() && listing.id.starts_with(start));
-        match (found.next(), found.next()) {
-            (Some(only), None) => Ok(only.clone()),
-            (None, _) => {
-                Err(error!(NotFound, "there is no job `{start}`; `croton status` lists them"))
+            match ending {
+                Ending::Done { id, job, state } => {
+                    results::send(store, id, job, *state, link).await
+                }
+                Ending::Stopped(progress) => _ = link.send(Notice::Stopped(progress)).await,
+                Ending::Failed(error) => _ = link.send(Notice::Failed(error)).await,
             }
-            _ => Err(error!(Value, "several jobs' ids start with `{start}`; give more of it")),
-        }
+        });
     }
 }

@@ -4,12 +4,12 @@
 
 use std::{fs, io, path::Path};
 
+use croton_data::{create_folder_durably, sync_folder};
 use croton_graph::{Array, job::Job};
 use croton_proto::jobs::Listing;
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
-    disk::{create_durably, sync_folder},
     record::{decode, encode},
     tensor_file::{self, TensorFile},
 };
@@ -27,7 +27,7 @@ fn read<T: DeserializeOwned>(folder: &Path, name: &str) -> io::Result<T> {
 }
 
 pub(super) fn list(folder: &Path, listing: &Listing, job: Option<&Job>) -> io::Result<()> {
-    create_durably(folder)?;
+    create_folder_durably(folder)?;
     job.iter().try_for_each(|job| write(folder, JOB, job))?;
     write(folder, LISTING, listing)
 }

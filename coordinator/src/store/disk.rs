@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use croton_data::Spool;
+use croton_data::{Spool, create_folder_durably, sync_folder};
 use croton_graph::{Array, Error, Result, ensure, error, job::Job};
 use croton_proto::{Pass, jobs::Listing};
 
@@ -44,17 +44,6 @@ fn rows_file(id: CommitId) -> String {
 /// The term in the name of one of this store's files.
 fn term_of(file: &str) -> Option<u64> {
     file.strip_prefix("commit-")?.split_once("-term-")?.1.split_once('.')?.0.parse().ok()
-}
-
-pub(super) fn sync_folder(folder: &Path) -> io::Result<()> {
-    File::open(folder)?.sync_all()
-}
-
-/// Creates a folder and its missing parents so that they survive a power cut.
-pub(super) fn create_durably(folder: &Path) -> io::Result<()> {
-    let missing: Vec<_> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
-    fs::create_dir_all(folder)?;
-    missing.into_iter().filter_map(Path::parent).try_for_each(sync_folder)
 }
 
 fn lock(folder: &Path) -> io::Result<File> {
@@ -118,7 +107,7 @@ impl DiskStore {
     pub fn open(folder: &Path) -> Result<Self> {
         let open = || {
             let folder = std::path::absolute(folder)?;
-            create_durably(&folder)?;
+            create_folder_durably(&folder)?;
             let lock = lock(&folder)?;
             Ok(Self { log: Log::open(&folder.join(LOG))?, folder, _lock: lock })
         };
@@ -180,7 +169,7 @@ impl DiskStore {
         // Before any file is touched: a repeated number would replace those of a kept commit.
         self.log.check_follows(commit)?;
         let folder = self.folder_of(&commit.job);
-        create_durably(&folder)?;
+        create_folder_durably(&folder)?;
         let (record, tensors) = StateRecord::of(job, &commit.state);
         tensor_file::publish(&folder, &state_file(commit.id), &tensors)?;
         if !commit.rows.is_empty() {

@@ -1,4 +1,4 @@
-//! `shared.sqlite`: the ledger's entries and receipts, as checksummed CBOR records in pieces.
+//! `shared.sqlite`: the ledger's entries, receipts and owners, as checksummed CBOR records in pieces.
 //!
 //! It is a database of its own, so that a call never waits for a job's commit, and is made at the
 //! first change.
@@ -22,6 +22,7 @@ pub(super) const NAME: &str = "shared.sqlite";
 const PIECE_BYTES: usize = 16 << 20;
 const ENTRY: &str = "entry";
 const RECEIPT: &str = "receipt";
+const OWNER: &str = "owner";
 
 /// With exclusive locking, the write-ahead log needs no shared memory, and so works on network file
 /// systems. It costs one sync for each commit.
@@ -83,6 +84,9 @@ impl LedgerFile {
             if kind == ENTRY {
                 let entry = checked(&record, &checksum).map_err(about)?;
                 all.entries.insert(name, Some(entry));
+            } else if kind == OWNER {
+                let owner = checked(&record, &checksum).map_err(about)?;
+                all.owners.insert(name, Some(owner));
             } else {
                 let (turn, reply) = checked(&record, &checksum).map_err(about)?;
                 all.receipts.insert(name, Some(Receipt { turn, reply }));
@@ -91,14 +95,16 @@ impl LedgerFile {
         Ok(all)
     }
 
-    pub(super) fn write(&mut self, Changes { entries, receipts }: &Changes) -> io::Result<()> {
+    pub(super) fn write(&mut self, changes: &Changes) -> io::Result<()> {
+        let Changes { entries, receipts, owners } = changes;
         check_term(&self.log, self.term)?;
         let entries = entries.iter().map(|(name, entry)| (ENTRY, name, entry.as_ref().map(encode)));
         let receipts = receipts.iter().map(|(client, receipt)| {
             (RECEIPT, client, receipt.as_ref().map(|own| encode(&(own.turn, &own.reply))))
         });
+        let owners = owners.iter().map(|(name, owner)| (OWNER, name, owner.as_ref().map(encode)));
         let all = self.database()?.transaction().map_err(io_error)?;
-        for (kind, name, record) in entries.chain(receipts) {
+        for (kind, name, record) in entries.chain(receipts).chain(owners) {
             let forget = "DELETE FROM records WHERE kind = ? AND name = ?";
             all.execute(forget, params![kind, name]).map_err(io_error)?;
             let record = record.transpose()?.unwrap_or_default();

@@ -55,7 +55,7 @@ pub(super) fn publish(
         let mut hasher = blake3::Hasher::new();
         tensor.read().for_each(|bytes| _ = hasher.update(&bytes));
         let blake3 = Bytes::copy_from_slice(hasher.finalize().as_bytes());
-        Entry { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), blake3 }
+        Entry { dtype: tensor.dtype, shape: tensor.shape.clone(), blake3 }
     };
     let header =
         encode(&Header { name: name.into(), tensors: tensors.iter().map(entry).collect() })?;

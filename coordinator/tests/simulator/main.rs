@@ -8,6 +8,7 @@
 
 mod agenda;
 mod calls;
+mod deadlines;
 mod disk;
 mod engine;
 mod faults;

@@ -145,8 +145,11 @@ impl Monitor {
     /// Says whether the event is a report about a span that its sender does not owe.
     fn note_event(&mut self, now: Time, event: &Event) -> bool {
         match event {
-            Event::Ask(..) | Event::Recorded(_) => panic!("nobody asks"),
+            Event::Ask(..) | Event::Disown(_) | Event::Recorded(_) => panic!("nobody asks"),
             Event::Report(worker, report) => return self.note_report(*worker, report),
+            Event::Parts { worker, fence, span, .. } => {
+                return self.members.get(worker).is_none_or(|own| !own.contains(&(*fence, *span)));
+            }
             Event::Start { state, commits, .. } => {
                 self.job = Some(Watched {
                     mark: Mark::of(state),
@@ -174,7 +177,7 @@ impl Monitor {
                     job.slowest_write = job.slowest_write.max(took);
                 }
             }
-            Event::Pulse(_) | Event::LinkBroken(_) | Event::Deadline | Event::Parts { .. } => {}
+            Event::Pulse(_) | Event::LinkBroken(_) | Event::Deadline => {}
         }
         false
     }
@@ -191,7 +194,7 @@ impl Monitor {
             }
             Report::Returned(_) => panic!("model workers run no calls"),
             Report::Need(need) => (need.fence, need.span),
-            Report::Slices(sent) => (sent.fence, sent.span),
+            Report::Slices(_) => panic!("slices come as parts"),
             Report::Ended(ended) => (ended.fence, ended.span),
             Report::Result(result) => (result.fence, result.span),
             Report::Failed(failed) => (failed.fence, failed.span),

@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeSet, rc::Rc, time::Duration};
 
-use croton_coordinator::core::{Effect, Ending, Event, Settings, Time};
+use croton_coordinator::{
+    core::{Effect, Ending, Event, Settings, Time},
+    stored::Part,
+};
 use croton_graph::ErrorKind;
-use croton_proto::{Command, Notice, Submission};
+use croton_proto::{Command, Notice, Report, Slices, Submission, WorkerId};
 
 use crate::{
     agenda::{Happening, Process},
@@ -62,6 +65,16 @@ pub struct World {
     pub harmed: bool,
     pub sights: BTreeSet<Sight>,
     pub history: History,
+}
+
+/// What the driver makes of a report.
+fn event_of(worker: WorkerId, report: Report) -> Event {
+    match report {
+        Report::Slices(Slices { fence, span, slices }) => {
+            Event::Parts { worker, fence, span, parts: Part::all_of(slices, None) }
+        }
+        other => Event::Report(worker, other),
+    }
 }
 
 impl World {
@@ -163,13 +176,13 @@ impl World {
             Happening::Report(link, report) => {
                 let caller = self.network.caller(link).filter(|_| !self.network.is_severed(link));
                 if let Some(worker) = caller {
-                    self.deliver(Event::Report(worker, report));
+                    self.deliver(event_of(worker, report));
                 }
             }
             Happening::Echo(process, report) => {
                 let link = self.workers[process].link;
                 if let Some(worker) = link.and_then(|link| self.network.caller(link)) {
-                    self.deliver(Event::Report(worker, report));
+                    self.deliver(event_of(worker, report));
                 }
             }
             Happening::Hangup(link) => {

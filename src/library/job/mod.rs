@@ -1,6 +1,7 @@
 //! Jobs.
 
 mod builder;
+mod claim;
 pub(crate) mod column;
 mod lower;
 mod optimizer;

@@ -11,7 +11,7 @@ use croton_graph::{job::Compiled, ops::guarded};
 use croton_proto::{Notice, Submission, route::Route};
 use tokio::sync::{Notify, mpsc};
 
-use super::{Bindings, Job, Outcome, Pass};
+use super::{Job, Outcome, Pass, claim::Claim};
 use crate::{
     Result,
     cli::options::prepare,
@@ -25,7 +25,6 @@ use crate::{
             follow::Followed,
             runtime::{runtime, wait},
         },
-        state::{Cell, home},
     },
     results::file_names,
 };
@@ -53,7 +52,7 @@ struct Watch {
 /// A job that was submitted. It goes on if this is dropped.
 ///
 /// Until it ends, it owns the variables that it will set: they can be read, and a write fails as a
-/// `Conflict`.
+/// `Conflict`, for every client of a cluster.
 #[derive(Clone)]
 pub struct RunningJob(Arc<Watch>);
 
@@ -68,7 +67,7 @@ impl RunningJob {
             layout => prepare(&job.compiled, layout.flatten().unwrap_or(&at_home))?,
         };
         let (runtime, watch, claim) =
-            (runtime()?, Arc::new(Watch::default()), Claim::on(&job.bindings)?);
+            (runtime()?, Arc::new(Watch::default()), Claim::on(&job.bindings, &submission.id)?);
         let mut followed = Followed::Attached(submission.clone());
         if let Some(contact) =
             cluster.iter().find(|own| own.layout.is_none()).map(|own| own.contact.clone())
@@ -126,39 +125,6 @@ impl RunningJob {
     pub fn wait_for(&self, time: Duration) -> Option<Result<Outcome>> {
         let waited = self.0.ended.wait_timeout_while(lock(&self.0.end), time, |end| end.is_none());
         waited.unwrap_or_else(PoisonError::into_inner).0.clone()
-    }
-}
-
-/// A job's hold on its variables.
-struct Claim(Bindings);
-
-impl Claim {
-    fn on(bindings: &Bindings) -> Result<Self> {
-        let home = home()?;
-        bindings.variables.iter().try_for_each(|(_, cell)| cell.check_free())?;
-        bindings.variables.iter().for_each(|(_, cell)| cell.give_to_a_job(true));
-        drop(home);
-        Ok(Self(bindings.clone()))
-    }
-
-    fn settle(self, outcome: Outcome) -> Result<Outcome> {
-        let values = self
-            .0
-            .variables
-            .iter()
-            .filter_map(|(name, cell)| Some((cell, outcome.variables().get(name)?.0.clone())));
-        Cell::set_all(values)?;
-        for (feed, cell) in &self.0.feeds {
-            let parts = outcome.summaries().iter().filter(|part| part.name == feed.name);
-            cell.feed(feed.clone(), parts.map(|part| part.value.clone()).collect())?;
-        }
-        Ok(outcome)
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.0.variables.iter().for_each(|(_, cell)| cell.give_to_a_job(false));
     }
 }
 

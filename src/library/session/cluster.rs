@@ -134,6 +134,10 @@ impl Cluster {
             cell.put(home, Content::Away(self.clone()));
             cell.note_type(types.get(&self.key(cell)).cloned().flatten());
             lock(&self.members).insert(cell.id, Arc::downgrade(cell));
+            // If another job has it, it can still be read, and this job fails to set it.
+            _ = cell
+                .owner()
+                .map(|job| self.ask(Question::Own { job, names: vec![self.key(cell)] }));
         }
         Ok(())
     }
@@ -168,8 +172,9 @@ impl Cluster {
         if self.layout.is_none() {
             cells.retain(|cell| self.public_name(cell).is_none());
             let private = [self.keys(&cells), std::mem::take(&mut *lock(&self.released))].concat();
-            self.put(Question::Remove(private))?;
+            // Leaving comes first, since it frees what this client's jobs own.
             self.put(Question::Leave)?;
+            self.put(Question::Remove(private))?;
         }
         Ok(())
     }

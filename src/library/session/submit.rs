@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::Read,
+    future::ready,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -17,7 +17,7 @@ use croton_proto::{
     jobs::{Account, Listing, Order},
     v1,
 };
-use futures_util::stream;
+use futures_util::StreamExt;
 use tokio::task::spawn_blocking;
 
 use super::client::Contact;
@@ -46,14 +46,7 @@ impl Contact {
     async fn upload(&self, path: &Path, id: &str) -> Result<()> {
         let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
         // A failed read ends it early, and so with another id.
-        let pieces = stream::unfold(file, |file| async {
-            let read = move || {
-                let mut piece = Vec::new();
-                let size = (&file).take(v1::PIECE_BYTES as u64).read_to_end(&mut piece).ok()?;
-                (size > 0).then(|| (piece.into(), file))
-            };
-            spawn_blocking(read).await.ok()?
-        });
+        let pieces = v1::pieces_of(file).filter_map(|piece| ready(piece.ok()));
         let cluster = self
             .route
             .cluster_file()?

@@ -2,10 +2,7 @@
 
 use std::{
     fmt,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
 };
 
 use croton_graph::{
@@ -60,26 +57,16 @@ pub(crate) struct Cell {
     pub is_state: bool,
     /// Whether other clients of a cluster never see it, though it has a name.
     pub is_private: bool,
-    is_with_a_job: AtomicBool,
+    /// The id of the running job that will set it.
+    owner: Mutex<Option<String>>,
     held: Mutex<Held>,
 }
 
 impl Cell {
     pub fn new(name: Option<String>, holder: Holder) -> Self {
-        let (device, leniency, is_state, is_private, is_with_a_job, held) = Default::default();
+        let (device, leniency, is_state, is_private, owner, held) = Default::default();
         let (id, is_trainable) = (next_id(), true);
-        Self {
-            id,
-            name,
-            holder,
-            device,
-            leniency,
-            is_trainable,
-            is_state,
-            is_private,
-            is_with_a_job,
-            held,
-        }
+        Self { id, name, holder, device, leniency, is_trainable, is_state, is_private, owner, held }
     }
 
     pub fn variable(name: &str) -> Self {
@@ -209,13 +196,17 @@ impl Cell {
     }
 
     pub fn check_free(&self) -> Result<()> {
-        let is_free = !self.is_with_a_job.load(Relaxed);
+        let is_free = self.owner().is_none();
         ensure!(is_free, Conflict, "a running job has {self}; wait for it, or cancel it");
         Ok(())
     }
 
-    pub fn give_to_a_job(&self, is_given: bool) {
-        self.is_with_a_job.store(is_given, Relaxed);
+    pub fn owner(&self) -> Option<String> {
+        lock(&self.owner).clone()
+    }
+
+    pub fn give_to(&self, job: Option<&str>) {
+        *lock(&self.owner) = job.map(Into::into);
     }
 }
 

@@ -104,24 +104,6 @@ impl Cell {
         Ok(())
     }
 
-    /// Gives variables a job's results, wherever each of them is.
-    pub fn set_all<'a>(values: impl IntoIterator<Item = (&'a Arc<Self>, Array)>) -> Result<()> {
-        let home = home()?;
-        for (cell, value) in values {
-            let Some(cluster) = cell.cluster() else {
-                cell.put(&home, cell.content_of(vec![value]));
-                continue;
-            };
-            cell.note_type(Some(value.ty()));
-            cluster.ask(Question::Set {
-                name: cluster.key(cell),
-                value: vec![value],
-                version: None,
-            })?;
-        }
-        Ok(())
-    }
-
     /// Adds a summary to an accumulator.
     pub fn feed(self: &Arc<Self>, feed: Feed, summary: Vec<Array>) -> Result<()> {
         match gather(std::slice::from_ref(self))? {

@@ -20,7 +20,10 @@ use croton_proto::{
 
 use self::{errands::Errands, replies::Replies};
 use super::{ClientId, Context, Time};
-use crate::{ledger::Ledger, store::CommitError};
+use crate::{
+    ledger::{Ledger, Owner},
+    store::CommitError,
+};
 
 /// Functions that are kept. A client registers a forgotten one again.
 const FUNCTIONS: usize = 4096;
@@ -70,6 +73,10 @@ impl Calls {
 
     pub(super) fn lose(&mut self, worker: WorkerId, cause: &str) {
         self.errands.lose(worker, cause);
+    }
+
+    pub(super) fn disown(&mut self, job: &str) {
+        self.ledger.free(|owner| owner.job == job);
     }
 
     pub(super) fn ask(&mut self, link: ClientId, Ask { client, sequence, mut question }: Ask) {
@@ -133,6 +140,7 @@ impl Calls {
     fn changes(&self, asker: &Asker, question: &Question) -> bool {
         match question {
             Question::Set { .. } | Question::Feed(..) => true,
+            Question::HandBack { values, .. } => !values.is_empty(),
             Question::Call(call) => (self.function(asker, call.function))
                 .is_some_and(|own| own.definition.function.writes().next().is_some()),
             _ => false,
@@ -143,7 +151,10 @@ impl Calls {
     fn names(&self, asker: &Asker, question: &Question) -> Vec<String> {
         match question {
             Question::Declare(all) => all.iter().map(|(name, _)| name.clone()).collect(),
-            Question::Get(names) | Question::Remove(names) => names.clone(),
+            Question::Get(names) | Question::Remove(names) | Question::Own { names, .. } => {
+                names.clone()
+            }
+            Question::HandBack { values, .. } => values.iter().map(|own| own.0.clone()).collect(),
             Question::Set { name, .. } => vec![name.clone()],
             Question::Feed(feed, _) => vec![feed.name.clone()],
             Question::Call(call) => {
@@ -208,13 +219,23 @@ impl Calls {
             }
             Question::Feed(feed, summary) => Answer::Version(ledger.feed(&feed, &summary)?),
             Question::Remove(names) => {
+                names.iter().try_for_each(|name| ledger.check_free(name))?;
                 for name in names {
                     ledger.remove(&name);
                     self.errands.forget(&name);
                 }
                 Answer::Done
             }
+            Question::Own { job, names } => {
+                ledger.own(Owner { job, client: asker.client.clone() }, names)?;
+                Answer::Done
+            }
+            Question::HandBack { job, values } => {
+                ledger.hand_back(&Owner { job, client: asker.client.clone() }, values)?;
+                Answer::Done
+            }
             Question::Leave => {
+                ledger.free(|owner| owner.client == asker.client);
                 ledger.forget_client(&asker.client);
                 self.functions.retain(|(client, _), _| *client != asker.client);
                 Answer::Done
@@ -229,6 +250,7 @@ impl Calls {
                     return Ok(Some(Answer::Types(types)));
                 }
                 function.check_arguments(&arguments)?;
+                function.writes().try_for_each(|name| ledger.check_free(name))?;
                 if registered.is_light && light::may_stand_in(cx.members) {
                     return Ok(Some(Answer::Results(light::run(function, &arguments, ledger)?)));
                 }

@@ -1,22 +1,11 @@
-//! The messages, as the rest of Croton sees them.
+//! What workers say to the coordinator and to each other.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
-use bytes::Bytes;
-use croton_graph::{
-    Array, Error,
-    accumulator::Subtree,
-    job::{Job, When},
-    ops::Channel,
-    plan::Seat,
-};
+use croton_graph::{Array, Error, accumulator::Subtree, ops::Channel, plan::Seat};
 
-use serde::{Deserialize, Serialize};
-
-use crate::{
-    calls::{Ask, Errand, Reply, Returned},
-    jobs::{Account, Order},
-};
+use super::{Payload, Submission};
+use crate::calls::{Errand, Returned};
 
 /// A worker's number, for as long as its link to one coordinator lasts.
 pub type WorkerId = u64;
@@ -28,57 +17,6 @@ pub struct Fence {
     pub term: u64,
     /// Rises each time work is placed anew.
     pub generation: u64,
-}
-
-/// Bytes in the pieces that they arrived in.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Payload(pub Vec<Bytes>);
-
-impl Payload {
-    pub fn size(&self) -> usize {
-        self.0.iter().map(Bytes::len).sum()
-    }
-
-    pub fn into_contiguous(self) -> Bytes {
-        match <[Bytes; 1]>::try_from(self.0) {
-            Ok([only]) => only,
-            Err(pieces) => pieces.concat().into(),
-        }
-    }
-
-    /// Copies the bytes, unless `into` has another size.
-    pub fn copy_exactly(&self, mut into: &mut [u8]) -> bool {
-        let fits = self.size() == into.len();
-        for piece in self.0.iter().filter(|_| fits) {
-            let (filled, rest) = into.split_at_mut(piece.len());
-            filled.copy_from_slice(piece);
-            into = rest;
-        }
-        fits
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Submission {
-    /// Equal for equal jobs over equal data, so submitting again resumes.
-    pub id: String,
-    pub job: Arc<Job>,
-    /// How many workers are on their way. The job waits a moment for them.
-    pub workers: usize,
-    /// Without it, the fewest that fit.
-    pub stages: Option<usize>,
-}
-
-impl Submission {
-    pub fn new(id: String, job: Arc<Job>) -> Self {
-        Self { id, job, workers: 1, stages: None }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Named {
-    pub name: String,
-    pub value: Array,
 }
 
 /// From a worker to the coordinator.
@@ -269,127 +207,4 @@ pub struct Label {
     pub channel: Channel,
     /// The sender's rank.
     pub from: usize,
-}
-
-/// What comes back on a link that carries messages one way: it never holds one.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Nothing;
-
-/// From a client to the coordinator.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Request {
-    /// Starts, resumes or follows a job that no later coordinator will know of.
-    Submit(Submission),
-    /// Commits what has been done of that job, and does no more.
-    Stop,
-    Ask(Ask),
-    Order(Order),
-    /// Asks to be told of workers that fall silent.
-    Watch,
-}
-
-/// From the coordinator to a client. `Stopped`, `Failed` and `Done` are each the last.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Notice {
-    Progress(Progress),
-    Pass(Pass),
-    /// Something to tell the user, such as a recovery or a full disk.
-    Message(String),
-    /// The worker of this name stopped answering, and is no longer a member.
-    Silent(String),
-    Stopped(Progress),
-    Failed(Error),
-    /// A finished job's written rows, in order, ahead of `Done`.
-    Rows(Rows),
-    Done(Outcome),
-    Reply(Reply),
-    Account(Result<Account, Error>),
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Progress {
-    pub phase: usize,
-    pub epoch: u64,
-    /// Finished batches of this pass.
-    pub batches: usize,
-    pub step: u64,
-    /// Durable commits so far.
-    pub commits: u64,
-}
-
-impl Progress {
-    /// The job's batches that are finished, and in all, unless `stop` ends it sooner.
-    pub fn batches_of(&self, job: &Job) -> (u64, u64) {
-        let current = job.phases.get(self.phase).map(|phase| phase.when);
-        let (mut done, mut total) = (self.batches as u64, 0u64);
-        for (index, phase) in job.phases.iter().enumerate() {
-            let earlier = u64::from(index < self.phase);
-            let passes = match (phase.when, current) {
-                (When::Epoch, Some(When::Epoch)) => self.epoch + earlier,
-                (when, Some(current)) if when == current => earlier,
-                (When::End, Some(_)) | (When::Epoch, Some(When::Start)) => 0,
-                _ => job.passes_of(phase),
-            };
-            done = done.saturating_add(passes.saturating_mul(phase.batches as u64));
-            total = total.saturating_add(job.passes_of(phase).saturating_mul(phase.batches as u64));
-        }
-        (done, total)
-    }
-}
-
-/// One finished pass of a phase.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pass {
-    pub phase: String,
-    pub epoch: u64,
-    pub step: u64,
-    pub rows: u64,
-    pub seconds: f64,
-    /// Those of at most [`Pass::LISTED_ELEMENTS`].
-    pub accumulators: Vec<Named>,
-}
-
-impl Pass {
-    /// Larger accumulators are kept for the last pass alone.
-    pub const LISTED_ELEMENTS: usize = 4096;
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rows {
-    pub phase: usize,
-    /// The epoch of the pass that made them, whose shuffle they follow.
-    pub epoch: u64,
-    /// The next rows of each of the phase's files.
-    pub written: Vec<Array>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Outcome {
-    pub steps: u64,
-    pub seconds: f64,
-    pub recoveries: u64,
-    /// Without the optimizers' state.
-    pub variables: Vec<Named>,
-    /// Each phase's last values, as `PHASE.NAME`.
-    pub accumulators: Vec<Named>,
-    /// The parts of the summaries that the job keeps, in order, each as `PHASE.NAME`.
-    pub summaries: Vec<Named>,
-    pub passes: Vec<Pass>,
-    pub phases: Vec<PhaseTotal>,
-    pub workers: Vec<WorkerTotal>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct PhaseTotal {
-    pub name: String,
-    pub rows: u64,
-    pub seconds: f64,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct WorkerTotal {
-    pub name: String,
-    pub device: String,
-    pub rows: u64,
-    pub variable_bytes: u64,
 }

@@ -1,0 +1,143 @@
+//! Adding, finding and removing the jobs that outlive their clients.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use croton_graph::{Result, ensure, error, job::Job};
+use croton_proto::{
+    Progress,
+    jobs::{Account, Listing, Standing},
+};
+
+use super::Driver;
+use crate::{
+    core::{ClientId, Event},
+    store::Store,
+    uploads::delete_unread,
+};
+
+/// What [`Order::Enqueue`](croton_proto::jobs::Order::Enqueue) holds.
+pub(super) struct Newcomer {
+    pub(super) id: String,
+    pub(super) name: String,
+    pub(super) job: Arc<Job>,
+    pub(super) uploads: BTreeMap<PathBuf, String>,
+    pub(super) stages: Option<usize>,
+}
+
+impl Driver {
+    pub(super) fn enqueue(&mut self, client: ClientId, new: Newcomer) -> Result<()> {
+        ensure!(self.setup.uploads.is_some(), Unsupported, "this coordinator keeps no queue");
+        let job = new.job.clone();
+        self.after_blocking(
+            move || job.validate(),
+            move |driver, checked| match checked {
+                Ok(()) => driver.list(client, new),
+                Err(error) => driver.answer(client, Err(error)),
+            },
+        );
+        Ok(())
+    }
+
+    fn list(
+        &mut self,
+        client: ClientId,
+        Newcomer { id, name, mut job, uploads, stages }: Newcomer,
+    ) {
+        if let Some(listing) = self.jobs.get_mut(&id).and_then(|known| known.listing.as_mut()) {
+            listing.stages = stages;
+            let listing = listing.clone();
+            return self.restand(client, listing, Standing::Queued);
+        }
+        let (number, batches) = (self.listed + 1, (0, Progress::default().batches_of(&job).1));
+        let listing =
+            Listing { id, name, number, standing: Standing::Queued, step: 0, batches, stages };
+        let (roots, Some(folder)) = (self.setup.roots.clone(), self.setup.uploads.clone()) else {
+            return;
+        };
+        self.listed = number;
+        // On the store's thread, no upload is deleted between finding it and listing the job.
+        let save = move |store: &mut dyn Store| {
+            let missing = folder.settle(Arc::make_mut(&mut job), &uploads, &roots)?;
+            if !missing.is_empty() {
+                return Ok(Account::Missing(missing));
+            }
+            store.list(&listing, Some(&job)).map(|()| Account::Job(listing))
+        };
+        self.after(save, move |driver, account: Result<_>| {
+            if let Ok(Account::Job(listing)) = &account {
+                driver.take_up(listing.clone());
+            }
+            driver.answer(client, account);
+        });
+    }
+
+    pub(super) fn remove(&mut self, client: ClientId, start: &str) -> Result<()> {
+        let found = self.find(start);
+        // A job that ran elsewhere may own variables here.
+        let jobs = Vec::from_iter(self.core.ledger().owners().map(|owner| owner.job.clone()));
+        let owner = jobs.into_iter().find(|job| !start.is_empty() && job.starts_with(start));
+        if let Some(job) = owner.filter(|job| found.is_err() && !self.jobs.contains_key(job)) {
+            self.handle(Event::Disown(job));
+            self.answer(client, Ok(Account::Done));
+            return Ok(());
+        }
+        let Listing { id, standing, .. } = found?;
+        let is_at_rest = !standing.is_active() && self.queue.current() != Some(&id);
+        ensure!(is_at_rest, Conflict, "job {start} is still under way; cancel it, and let it stop");
+        self.handle(Event::Disown(id.clone()));
+        self.jobs.remove(&id);
+        self.journal.forget(&id);
+        let uploads = self.setup.uploads.clone();
+        self.answer_from_store(client, move |store| {
+            let job = store.job(&id).ok();
+            store.remove(&id)?;
+            let swept =
+                uploads.map(|own| delete_unread(own.stale_or_read_by(job.as_ref())?, store));
+            if let Some(Err(error)) = swept {
+                tracing::warn!("the uploads of job {id} stay: {error}");
+            }
+            Ok(Account::Done)
+        });
+        Ok(())
+    }
+
+    /// Knows a job that the store has, and queues it unless it is over.
+    pub(super) fn take_up(&mut self, mut listing: Listing) {
+        self.listed = self.listed.max(listing.number);
+        if listing.standing.is_active() {
+            listing.standing = Standing::Queued;
+            self.queue.add(&listing.id);
+        }
+        self.jobs.entry(listing.id.clone()).or_default().listing.get_or_insert(listing);
+    }
+
+    /// Cancels or resumes a job, unless it is done or already so.
+    pub(super) fn restand(&mut self, client: ClientId, mut listing: Listing, standing: Standing) {
+        if listing.standing != Standing::Done
+            && listing.standing.is_active() != standing.is_active()
+        {
+            listing.standing = standing;
+            self.jobs.entry(listing.id.clone()).or_default().listing = Some(listing.clone());
+            match listing.standing {
+                Standing::Queued => self.queue.add(&listing.id),
+                _ => self.withdraw(&listing.id),
+            }
+        }
+        self.answer_from_store(client, move |store| {
+            store.list(&listing, None).map(|()| Account::Job(listing))
+        });
+    }
+
+    /// The listed job whose id starts so.
+    pub(super) fn find(&self, start: &str) -> Result<Listing> {
+        let all = self.jobs.values().filter_map(|known| known.listing.as_ref());
+        let mut found = all.filter(|listing| !start.is_empty() && listing.id.starts_with(start));
+        match (found.next(), found.next()) {
+            (Some(only), None) => Ok(only.clone()),
+            (None, _) => {
+                Err(error!(NotFound, "there is no job `{start}`; `croton status` lists them"))
+            }
+            _ => Err(error!(Value, "several jobs' ids start with `{start}`; give more of it")),
+        }
+    }
+}
