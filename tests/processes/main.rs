@@ -1,5 +1,6 @@
 //! Tests that start real `croton` processes. They talk only to loopback.
 
+mod audience;
 mod digests;
 mod disk;
 mod faults;
@@ -10,4 +11,5 @@ mod profile;
 mod refusals;
 mod rows_and_sums;
 mod stages;
+mod standing;
 mod training;

@@ -11,146 +11,88 @@ use std::{
     thread,
 };
 
-use croton_graph::{
-    Array,
-    job::{self, JobFile},
-    registry::Registry,
+use croton_graph::Array;
+use croton_proto::{ClusterFile, Notice, survey::Survey};
+
+use crate::{
+    harness::{Case, Running, Signal, eventually, signal},
+    standing::{Cluster, NEVER},
 };
-use croton_proto::{ClusterFile, Link, Notice, Outcome, Request, Submission, route::Route};
-use tokio::runtime::Runtime;
 
-use crate::harness::{Case, PATIENCE, Running, Signal, eventually, signal, undisturbed};
-
-struct Cluster {
-    runtime: Runtime,
-    link: Link<Request, Notice>,
-    written: Vec<Array>,
-    file: ClusterFile,
-    _coordinator: Running,
-    case: Case,
+/// The rows that a member has read since it joined.
+fn rows_of(survey: &Survey, name: &str) -> Option<u64> {
+    survey.workers.iter().find(|own| own.name == name && own.left.is_none()).map(|own| own.rows)
 }
 
 impl Cluster {
-    fn submit(case: Case, overrides: &[String], workers: usize) -> Self {
-        let options =
-            "coordinator --state state --data-root . --heartbeat-timeout 2 --commit-interval 0.03";
-        let coordinator = Running::start(&mut case.croton(options));
-        let file =
-            eventually("it listens", || ClusterFile::read(&case.path("state/cluster.json")).ok());
-        let text = fs::read_to_string(case.path("job.toml")).unwrap();
-        let files = croton_data::Files::new(case.path(""));
-        let compiled = job::compile(
-            &JobFile { name: "job.toml", text: &text, overrides },
-            &Registry::standard(),
-            &files,
-        )
-        .unwrap();
-        let runtime = Runtime::new().unwrap();
-        let link =
-            runtime.block_on(Route::File(case.path("state/cluster.json")).as_client()).unwrap();
-        link.outbox
-            .post(Request::Submit(Submission {
-                id: compiled.identity,
-                job: Arc::new(compiled.job),
-                workers,
-                stages: None,
-            }))
-            .unwrap();
-        Self { runtime, link, written: Vec::new(), file, _coordinator: coordinator, case }
+    fn until_it_works(&self, name: &str) {
+        self.until_it_shows(&format!("{name} works"), |now| rows_of(now, name) > Some(0));
     }
 
-    fn long_mlp(workers: usize) -> Self {
-        Self::submit(Case::mlp(), &["epochs=150".into()], workers)
+    fn until_it_is_gone(&self, name: &str) {
+        self.until_it_shows(&format!("{name} is gone"), |now| rows_of(now, name).is_none());
     }
 
-    fn worker(&self, name: &str) -> Running {
-        self.worker_through(name, "state/cluster.json")
-    }
-
-    fn worker_through(&self, name: &str, cluster_file: &str) -> Running {
-        Running::start(
-            &mut self
-                .case
-                .croton(&format!("worker --cluster {cluster_file} --name {name} --threads 1")),
-        )
-    }
-
-    fn until<T>(&mut self, mut wanted: impl FnMut(Notice) -> Option<T>) -> T {
-        let listen = async {
-            loop {
-                let notice = self.link.inbox.recv().await.expect("the coordinator left");
-                match &notice {
-                    Notice::Failed(error) => panic!("{error}"),
-                    Notice::Rows(rows) => self.written.extend(rows.written.iter().cloned()),
-                    _ => {}
-                }
-                let is_last = matches!(notice, Notice::Done(_));
-                if let Some(found) = wanted(notice) {
-                    return found;
-                }
-                assert!(!is_last, "the job ended first");
-            }
-        };
-        self.runtime
-            .block_on(async { tokio::time::timeout(PATIENCE, listen).await })
-            .expect("it hangs")
-    }
-
-    fn until_told(&mut self, text: &str) {
-        self.until(|notice| {
-            matches!(notice, Notice::Message(message) if message.contains(text)).then_some(())
+    fn until_it_has_waited(&self, times: usize) {
+        self.until_it_shows("the job waits", |now| {
+            now.events.iter().filter(|own| own.text.contains("there is no worker")).count() == times
         });
     }
 
-    fn until_a_pass(&mut self) {
-        self.until(|notice| matches!(notice, Notice::Pass(_)).then_some(()));
-    }
-
-    fn outcome(&mut self) -> Outcome {
-        self.until(|notice| if let Notice::Done(outcome) = notice { Some(outcome) } else { None })
-    }
-
-    /// The sum of all logits depends on every bit of every weight.
-    fn assert_undisturbed(&mut self) -> Outcome {
-        let outcome = self.outcome();
-        for name in ["test.total", "train.loss"] {
-            let value = &outcome.accumulators.iter().find(|own| own.name == name).unwrap().value;
-            assert_eq!(undisturbed()["accumulators"][name], value.elements::<f64>()[0]);
-        }
-        assert_eq!(undisturbed()["steps"], outcome.steps);
-        outcome
+    /// Compares an epoch that is still to come with a run that ends there. The sum of all logits
+    /// depends on every bit of every weight.
+    fn assert_undisturbed(mut self) {
+        let step = self.survey(false).jobs[0].step;
+        let pass = self.until(|notice| match notice {
+            Notice::Pass(pass) if pass.phase == "test" && pass.step > step => Some(pass),
+            _ => None,
+        });
+        drop(self);
+        let alone = Case::mlp().run(&format!("--set epochs={} --threads 1", pass.epoch + 1));
+        let total = &pass.accumulators.iter().find(|own| own.name == "total").unwrap().value;
+        assert_eq!(alone["accumulators"]["test.total"], total.elements::<f64>()[0]);
+        assert_eq!(alone["steps"], pass.step);
     }
 }
 
 #[test]
 fn a_job_waits_for_workers_and_uses_those_that_join() {
-    let mut cluster = Cluster::long_mlp(0);
-    cluster.until_told("there is no worker");
+    let cluster = Cluster::with_an_endless_mlp(NEVER);
+    cluster.until_it_has_waited(1);
     let first = cluster.worker("first");
-    cluster.until_a_pass();
+    cluster.until_it_works("first");
     signal(first.pid(), Signal::TERM);
     first.finish().ended(0, &[]);
-    cluster.until_told("there is no worker");
+    cluster.until_it_has_waited(2);
 
     let _others = [cluster.worker("second"), cluster.worker("third")];
-    let outcome = cluster.assert_undisturbed();
-    assert_eq!(
-        (outcome.recoveries, outcome.workers.iter().filter(|worker| worker.rows > 0).count()),
-        (0, 3)
-    );
+    ["second", "third"].iter().for_each(|name| cluster.until_it_works(name));
+    assert_eq!(cluster.survey(false).totals.recoveries, 0);
+    cluster.assert_undisturbed();
 }
 
 #[test]
 fn a_worker_that_is_frozen_replaced_and_thawed_changes_nothing() {
-    let mut cluster = Cluster::long_mlp(2);
+    let cluster = Cluster::with_an_endless_mlp(2);
     let (sleeper, _other) = (cluster.worker("sleeper"), cluster.worker("other"));
-    cluster.until_a_pass();
-    signal(sleeper.pid(), Signal::STOP);
-    cluster.until(|notice| (notice == Notice::Silent("sleeper".into())).then_some(()));
+    cluster.until_it_works("sleeper");
+    freeze(&sleeper);
+    cluster.until_it_is_gone("sleeper");
     let _replacement = cluster.worker("replacement");
-    cluster.until_a_pass();
+    cluster.until_it_works("replacement");
     signal(sleeper.pid(), Signal::CONT);
+    cluster.until_it_works("sleeper");
     cluster.assert_undisturbed();
+}
+
+/// Returns once every one of its threads has stopped.
+fn freeze(process: &Running) {
+    signal(process.pid(), Signal::STOP);
+    eventually("it has stopped", || {
+        let mut threads = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten();
+        let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
+        threads.all(|own| status(own).is_ok_and(|text| text.contains("State:\tT"))).then_some(())
+    });
 }
 
 /// Forwards connections to `target` until `cut` is set, and then swallows what they carry.
@@ -184,34 +126,34 @@ fn relay(target: String, cut: Arc<AtomicBool>) -> String {
 
 #[test]
 fn a_worker_that_is_cut_off_is_left_behind() {
-    let (mut cluster, cut) = (Cluster::long_mlp(2), Arc::new(AtomicBool::new(false)));
+    let (cluster, cut) = (Cluster::with_an_endless_mlp(2), Arc::new(AtomicBool::new(false)));
     let address = relay(cluster.file.address.clone(), cut.clone());
     ClusterFile { address, credentials: cluster.file.credentials.clone() }
         .write(&cluster.case.path("relayed.json"))
         .unwrap();
     let _workers = [cluster.worker_through("remote", "relayed.json"), cluster.worker("near")];
-    cluster.until_a_pass();
+    cluster.until_it_works("remote");
     cut.store(true, Relaxed);
-    cluster.until(|notice| (notice == Notice::Silent("remote".into())).then_some(()));
+    cluster.until_it_is_gone("remote");
     cluster.assert_undisturbed();
 }
 
 /// Rows 1 to 5, with a first worker that is given the first batch and then does nothing.
 fn with_a_stuck_first_worker() -> (Cluster, Running, Running) {
     let phase = "batch = 1\nwrite = { \"x.npy\" = \"x\" }\naccumulate = { n = \"count(x)\", total = \"sum(x)\" }";
-    let cluster =
-        Cluster::submit(Case::over(Array::vector(vec![1i64, 2, 3, 4, 5]), "", phase), &[], 2);
-    let mut first = cluster.worker("first");
-    first.wait_for("joined");
-    signal(first.pid(), Signal::STOP);
-    let second = cluster.worker("second");
-    let mut cluster = cluster;
-    cluster.until(|notice| matches!(notice, Notice::Progress(at) if at.batches >= 4).then_some(()));
+    let case = Case::over(Array::vector(vec![1i64, 2, 3, 4, 5]), "", phase);
+    let mut cluster = Cluster::start(case, NEVER);
+    let (first, second) = (cluster.worker("first"), cluster.worker("second"));
+    freeze(&first);
+    cluster.submit(&[]);
+    cluster.until(|notice| matches!(notice, Notice::Progress(at) if at.batches == 4).then_some(()));
     (cluster, first, second)
 }
 
 fn assert_each_row_once_in_order(cluster: &mut Cluster) {
-    let totals: Vec<_> = cluster.outcome().accumulators.into_iter().map(|own| own.value).collect();
+    let outcome =
+        cluster.until(|notice| if let Notice::Done(own) = notice { Some(own) } else { None });
+    let totals: Vec<_> = outcome.accumulators.into_iter().map(|own| own.value).collect();
     assert_eq!(totals, [Array::scalar(5i64), Array::scalar(15i64)]);
     assert_eq!(
         cluster.written.iter().flat_map(Array::to_vec::<i64>).collect::<Vec<_>>(),
