@@ -183,8 +183,7 @@ fn a_job_resumed_exactly_between_epochs_repeats_nothing() {
     );
 }
 
-/// A folder that format 1 wrote, stopped in mid-pass. It is never regenerated: every later release
-/// must open it as it is.
+/// A folder that format 1 wrote, stopped in mid-pass. Every later release must open it as it is.
 #[test]
 fn a_format_1_state_folder_resumes() {
     let (fixture, case) =
