@@ -7,6 +7,7 @@ use std::{
 
 pub use crate::library::{
     packing::{Pack, Packed},
+    registry::{OpInfo, ParameterInfo},
     tensor::place::at_line,
 };
 use crate::{Accumulator, Registry, Shared, cli, library::session::local::IS_HOST};
@@ -29,7 +30,7 @@ pub fn host(interpreter: Interpreter) {
 
 /// Runs the `croton` command, whose name is the first argument, and gives its exit status.
 pub fn command(arguments: Vec<OsString>) -> u8 {
-    cli::run_with(&Registry::default().shared(), &arguments)
+    cli::run(&Registry::default().shared(), arguments)
 }
 
 /// The same for every handle to one variable, and for no other variable or accumulator.

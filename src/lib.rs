@@ -28,6 +28,8 @@
 //!
 //! Everything is synchronous and `Send + Sync`, but for the guards that tie a session or a scope to
 //! a thread, and works inside a tokio runtime of your own.
+//!
+//! What these pages show is stable. Hidden items, and the `croton-*` crates, may change in any release.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -44,7 +46,7 @@ mod results;
 mod saved_job;
 mod service;
 
-use std::{process::ExitCode, sync::atomic::Ordering::Relaxed};
+use std::{env, process::ExitCode, sync::atomic::Ordering::Relaxed};
 
 pub use half::{bf16, f16};
 pub use library::{
@@ -62,7 +64,7 @@ pub use library::{
     },
     network::Network,
     random::seed,
-    registry::{OpInfo, ParameterInfo, Registry},
+    registry::Registry,
     scope::{Scope, ScopeGuard},
     session::{LocalBuilder, Session, SessionGuard, connect, local},
     state::{
@@ -81,6 +83,10 @@ pub use num_complex::Complex;
 #[doc = include_str!("../docs/library.md")]
 struct Manual;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/data.md")]
+struct DataManual;
+
 /// Runs the `croton` command with this process's arguments.
 pub fn main() -> ExitCode {
     main_with(&Registry::default())
@@ -89,7 +95,7 @@ pub fn main() -> ExitCode {
 /// Runs the `croton` command with a registry's custom ops. A program whose `main` does only this is a
 /// full `croton` with those ops.
 pub fn main_with(registry: &Registry) -> ExitCode {
-    cli::main(&registry.shared())
+    cli::run(&registry.shared(), env::args_os()).into()
 }
 
 /// Lets [`local`] start its processes from this very program, with a registry's custom ops.
@@ -97,7 +103,7 @@ pub fn main_with(registry: &Registry) -> ExitCode {
 /// Call it first thing in `main`. It returns at once, unless this process is one of those.
 pub fn host(registry: &Registry) {
     if launch::is_child() {
-        std::process::exit(cli::run(&registry.shared()).into());
+        std::process::exit(cli::run(&registry.shared(), env::args_os()).into());
     }
     library::session::local::IS_HOST.store(true, Relaxed);
 }

@@ -208,8 +208,9 @@ impl Registry {
 
     /// Each op's name, parameters and help.
     fn ops(&self) -> Vec<(String, Vec<Parameter>, String)> {
-        let parameter = |own: croton::ParameterInfo| (own.name, own.default, own.takes_tensors);
-        let op = |own: croton::OpInfo| {
+        let parameter =
+            |own: croton::binding::ParameterInfo| (own.name, own.default, own.takes_tensors);
+        let op = |own: croton::binding::OpInfo| {
             (own.name, own.parameters.into_iter().map(parameter).collect(), own.help)
         };
         self.0.ops().into_iter().map(op).collect()

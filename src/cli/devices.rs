@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Ended, report, source::print_aligned};
+use super::{Ended, print_aligned, report};
 use crate::footprint::show_bytes;
 
 pub fn run(as_json: bool) -> Ended {

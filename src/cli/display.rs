@@ -6,7 +6,10 @@ use std::{
     sync::Arc,
 };
 
-use croton_graph::{Array, Scalar, job::Job};
+use croton_graph::{
+    Array, Scalar,
+    job::{Job, When},
+};
 use croton_proto::{ClusterFile, Named, Notice, Pass, Progress};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -93,11 +96,14 @@ impl ProgressDisplay {
         let width =
             self.job.phases.iter().map(|phase| phase.name.chars().count()).max().unwrap_or(0);
         let values = show_values(accumulators);
-        self.line(format_args!(
-            "epoch {}/{}  {phase:width$}  {values}({seconds:.2} s)",
-            epoch + 1,
-            self.job.epochs
-        ));
+        let turn = format!("epoch {}/{}", epoch + 1, self.job.epochs);
+        let when = match self.job.phases.iter().find(|own| own.name == *phase).map(|own| own.when) {
+            Some(When::Start) => "start",
+            Some(When::End) => "end",
+            _ => &turn,
+        };
+        let indent = "epoch /".len() + 2 * self.job.epochs.to_string().len();
+        self.line(format_args!("{when:indent$}  {phase:width$}  {values}({seconds:.2} s)"));
     }
 }
 

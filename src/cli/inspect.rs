@@ -7,10 +7,7 @@ use croton_graph::{
 };
 use serde_json::{Map, Value, json};
 
-use super::{
-    Ended, Failure, print, report,
-    source::{SourceOptions, print_aligned},
-};
+use super::{Ended, Failure, print, print_aligned, report, source::SourceOptions};
 use crate::results::json;
 
 /// Of a longer row, only this many elements are shown.

@@ -2,34 +2,36 @@
 
 mod check;
 mod cluster;
+mod coordinator;
 mod devices;
 mod display;
 mod heap;
+mod help;
+mod init;
 mod inputs;
 mod inspect;
 mod launch;
 pub mod options;
-mod processes;
+mod output;
+mod process;
 mod run;
 mod source;
 mod stats;
 mod verify;
+mod worker;
 
-use std::{
-    ffi::OsString,
-    fmt::Display,
-    io::{Write, stderr, stdout},
-    process::ExitCode,
-    sync::Arc,
-};
+use std::{ffi::OsString, sync::Arc};
 
-use clap::{Parser, Subcommand};
-use croton_graph::{Error, error, registry::Registry};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use croton_graph::{Error, registry::Registry};
 use serde_json::json;
 use tokio::runtime::Builder;
-use tracing::level_filters::LevelFilter;
 
-use crate::profile::{self, Recorder};
+pub use self::output::say;
+use self::{
+    output::{print, print_aligned, report},
+    process::{block_on, block_on_with},
+};
 
 pub const FAILED: u8 = 1;
 pub const REFUSED: u8 = 2;
@@ -39,11 +41,7 @@ pub const READY: &str = "ready";
 
 /// Runs tensor graphs over datasets, with the same bits on any number of workers.
 #[derive(Parser)]
-#[command(
-    name = "croton",
-    version,
-    after_help = "Example:\n  croton run examples/fashion-mlp.toml --workers 2"
-)]
+#[command(name = "croton", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -57,6 +55,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a starter job, with data to run it on
+    Init(init::Args),
     /// Run a job on this machine, or resume it
     Run(run::Args),
     /// Print a job's types, shards, placement and memory, and run nothing
@@ -73,11 +73,21 @@ enum Command {
     #[command(subcommand)]
     Launch(launch::Command),
     /// Start a standing coordinator
-    Coordinator(processes::CoordinatorArgs),
+    Coordinator(coordinator::Args),
     /// Start a worker that joins a coordinator
-    Worker(processes::WorkerArgs),
+    Worker(worker::Args),
     #[command(flatten)]
     Cluster(cluster::Command),
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Cli {
+    fn read(arguments: &[OsString]) -> Result<Self, clap::Error> {
+        let mut command = help::with_examples(Self::command());
+        let matches = command.try_get_matches_from_mut(arguments)?;
+        Self::from_arg_matches(&matches).map_err(|error| error.format(&mut command))
+    }
 }
 
 /// Why a command did not succeed.
@@ -92,68 +102,10 @@ enum Failure {
 
 type Ended = Result<(), Failure>;
 
-/// Writes a line to standard error. A closed one must not end the job.
-pub fn say(line: impl Display) {
-    _ = writeln!(stderr(), "{line}");
-}
-
-fn print(line: impl Display) {
-    _ = writeln!(stdout(), "{line}");
-}
-
-/// Prints a command's JSON, and fails if that is lost other than by its reader leaving.
-fn report(json: serde_json::Value) -> Ended {
-    match writeln!(stdout(), "{json}") {
-        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(Failure::Failed(error!(Data, "cannot write to standard output: {cause}")))
-        }
-        _ => Ok(()),
-    }
-}
-
-/// Runs actors on this one thread: devices and disks have threads of their own.
-fn block_on<T>(work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    block_on_with(&mut Builder::new_current_thread(), work)
-}
-
-fn block_on_with<T>(
-    runtime: &mut Builder,
-    work: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
-    let runtime = runtime.enable_all().build();
-    let runtime =
-        runtime.map_err(|cause| Failure::Refused(error!(Limit, "cannot start: {cause}")))?;
-    let result = runtime.block_on(work);
-    runtime.shutdown_background();
-    result
-}
-
-fn start_logging(quiet: bool) {
-    let asked = std::env::var("CROTON_LOG").ok().and_then(|level| level.parse().ok());
-    let level = asked.unwrap_or(if quiet { LevelFilter::WARN } else { LevelFilter::INFO });
-    let own_crates = tracing_subscriber::filter::Targets::new().with_target("croton", level);
-    let recorder = Recorder::if_asked();
-    let marked = if recorder.is_some() { LevelFilter::TRACE } else { LevelFilter::OFF };
-    let wanted = own_crates.with_target(profile::TARGET, marked);
-    let format = tracing_subscriber::fmt::layer()
-        .with_writer(stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    use tracing_subscriber::prelude::*;
-    _ = tracing_subscriber::registry().with(format).with(recorder).with(wanted).try_init();
-}
-
-pub fn main(registry: &Arc<Registry>) -> ExitCode {
-    run(registry).into()
-}
-
-/// Gives the exit status.
-pub fn run(registry: &Arc<Registry>) -> u8 {
-    run_with(registry, &Vec::from_iter(std::env::args_os()))
-}
-
-pub fn run_with(registry: &Arc<Registry>, arguments: &[OsString]) -> u8 {
-    let Cli { command, json, supervised } = match Cli::try_parse_from(arguments) {
+/// Runs the command whose name is the first argument, and gives its exit status.
+pub fn run(registry: &Arc<Registry>, arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let arguments = Vec::from_iter(arguments);
+    let Cli { command, json, supervised } = match Cli::read(&arguments) {
         Ok(cli) => cli,
         Err(usage) => {
             if usage.use_stderr() && arguments.iter().any(|argument| argument == "--json") {
@@ -162,11 +114,12 @@ pub fn run_with(registry: &Arc<Registry>, arguments: &[OsString]) -> u8 {
             usage.exit()
         }
     };
-    start_logging(supervised);
+    process::start_logging(supervised);
     if supervised && !matches!(&command, Command::Worker(args) if args.has_a_lease()) {
-        processes::exit_with_the_parent();
+        process::exit_with_the_parent();
     }
     let ended = match command {
+        Command::Init(args) => init::run(&args, json),
         Command::Run(args) => run::run(&args, registry, json),
         Command::Check(args) => check::run(&args, registry, json),
         Command::Verify(args) => verify::run(&args, registry, json),
@@ -177,10 +130,11 @@ pub fn run_with(registry: &Arc<Registry>, arguments: &[OsString]) -> u8 {
         // Links get a thread of their own, and so stay alive while the core computes an `after`.
         Command::Coordinator(args) => block_on_with(
             Builder::new_multi_thread().worker_threads(1),
-            processes::coordinate(args, registry.clone(), supervised),
+            coordinator::run(args, registry.clone(), supervised),
         ),
         Command::Cluster(command) => cluster::run(command, registry, json),
-        Command::Worker(args) => block_on(processes::work(args, registry.clone(), supervised)),
+        Command::Worker(args) => block_on(worker::run(args, registry.clone(), supervised)),
+        Command::Completions { shell } => help::completions(Cli::command(), shell, json),
     };
     let (code, status, message) = match ended {
         Ok(()) => return 0,

@@ -11,7 +11,7 @@ use super::{
     display::{ProgressDisplay, show_value},
     inputs::Inputs,
     options::{self, JobOptions, LayoutOptions, TimingOptions},
-    print, report, say,
+    print_aligned, report, say,
 };
 use crate::{
     launch::{Finish, Layout, Observer, OutFolder, supervise},
@@ -108,16 +108,13 @@ pub fn show_results(results: Results, out: &OutFolder, as_json: bool) -> Ended {
     if as_json {
         return report(json::results(&results));
     }
-    let accumulators = results
-        .outcome
-        .accumulators
-        .iter()
-        .map(|Named { name, value }| (name.as_str(), show_value(value)));
-    let lines: Vec<_> = accumulators
-        .chain([("digest", results.digest), ("results", out.path().display().to_string())])
-        .collect();
-    let width = lines.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
-    lines.iter().for_each(|(name, value)| print(format_args!("{name:width$}  {value}")));
+    let accumulators = results.outcome.accumulators.iter();
+    let mut lines = Vec::from_iter(
+        accumulators.map(|Named { name, value }| vec![name.clone(), show_value(value)]),
+    );
+    lines.push(vec!["digest".into(), results.digest]);
+    lines.push(vec!["results".into(), out.path().display().to_string()]);
+    print_aligned(&lines);
     Ok(())
 }
 

@@ -72,20 +72,3 @@ impl SourceOptions {
         Ok(DataSource { reading, ..self.file.as_str().into() })
     }
 }
-
-/// Shown as columns, with a space between them.
-pub fn print_aligned(rows: &[Vec<String>]) {
-    let mut widths = Vec::new();
-    for row in rows {
-        widths.resize(widths.len().max(row.len()), 0);
-        for (width, cell) in widths.iter_mut().zip(row) {
-            *width = cell.chars().count().max(*width);
-        }
-    }
-    for row in rows {
-        let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
-        // A file's names must not reach the terminal as its control codes.
-        let line = cells.collect::<String>().replace(char::is_control, "\u{fffd}");
-        super::print(line.trim_end());
-    }
-}

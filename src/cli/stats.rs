@@ -21,10 +21,10 @@ use super::{
     display::ProgressDisplay,
     inputs::Inputs,
     options::{self, LayoutOptions},
-    print, report,
+    print, print_aligned, report,
     run::run_to_the_end,
     say,
-    source::{SourceOptions, print_aligned},
+    source::SourceOptions,
 };
 use crate::{
     launch::{Observer, OutFolder, Role},

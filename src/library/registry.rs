@@ -58,7 +58,8 @@ impl Registry {
         Call::of(op, self.0.get(op).cloned().map_err(Into::into))
     }
 
-    /// Its ops, in the order of the reference.
+    /// Its ops, in the order of the reference. The Python package is written from them.
+    #[doc(hidden)]
     pub fn ops(&self) -> Vec<OpInfo> {
         let parameter = |own: &registry::Parameter| ParameterInfo {
             name: own.name.clone(),
@@ -71,11 +72,6 @@ impl Registry {
             help: own.help.clone(),
         };
         self.0.definitions().iter().map(op).collect()
-    }
-
-    /// The op reference, in Markdown. `docs/ops.md` has that of Croton's own ops.
-    pub fn reference(&self) -> String {
-        self.0.reference()
     }
 
     pub(crate) fn inner(&self) -> &registry::Registry {

@@ -99,7 +99,9 @@ fn misuse_and_faulty_ops_are_errors() -> Result<()> {
         ErrorKind::Value,
         &["`y`"],
     );
-    assert!(ops.reference().contains("`shift(x, by=1)`"));
+    let listed = ops.ops().into_iter().find(|op| op.name == "shift").unwrap().parameters;
+    let listed = Vec::from_iter(listed.iter().map(|own| (&*own.name, own.default.as_deref())));
+    assert_eq!(listed, [("x", None), ("by", Some("1"))]);
 
     let faulty = |portable: fn(&[Array]) -> Result<Vec<Array>>| {
         let op =

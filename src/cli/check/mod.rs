@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 use super::{
     Ended, Failure,
     options::{JobOptions, LayoutOptions},
-    print, report,
+    print, print_aligned, report,
 };
 use crate::footprint::{Footprint, show_bytes};
 
@@ -64,10 +64,12 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     footprint.check_fits().map_err(Failure::Refused)
 }
 
-fn print_table<'a>(title: &str, rows: impl Iterator<Item = (&'a String, &'a TensorType)> + Clone) {
-    if let Some(width) = rows.clone().map(|(name, _)| name.chars().count()).max() {
+fn print_table<'a>(title: &str, rows: impl Iterator<Item = (&'a String, &'a TensorType)>) {
+    let rows =
+        Vec::from_iter(rows.map(|(name, ty)| vec![String::new(), name.clone(), ty.to_string()]));
+    if !rows.is_empty() {
         print(title);
-        rows.for_each(|(name, ty)| print(format_args!("  {name:width$}  {ty}")));
+        print_aligned(&rows);
     }
 }
 
@@ -86,8 +88,12 @@ fn describe_phase(
     let (phase, arrangement) = (&job.phases[index], footprint.arrangement.clone());
     let (dataset, needs) = (&job.datasets[phase.dataset], &arrangement.phases[index]);
     let mut lines = vec![format!(
-        "data       {}: {} rows, {} batches of {}",
-        dataset.name, dataset.rows, phase.batches, phase.batch
+        "data       {}: {} rows, {} {} of {}",
+        dataset.name,
+        dataset.rows,
+        phase.batches,
+        if phase.batches == 1 { "batch" } else { "batches" },
+        phase.batch
     )];
     let (stages, shards) = (needs.stages.len(), phase.filled_shards());
     if phase.is_lockstep() {

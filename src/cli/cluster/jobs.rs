@@ -20,7 +20,7 @@ use crate::{
         display::ProgressDisplay,
         options::JobOptions,
         print,
-        processes::asked_to_end,
+        process::asked_to_end,
         run::{SHORT_ID, default_out, show_results},
         say,
     },

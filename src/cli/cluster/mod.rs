@@ -4,7 +4,11 @@ pub(super) mod jobs;
 mod status;
 mod variables;
 
-use std::path::PathBuf;
+use std::{
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use croton_graph::{Error, ErrorKind, error, registry::Registry};
 use croton_proto::{
@@ -68,9 +72,18 @@ pub(super) fn unexpected() -> Failure {
     Failure::Failed(error!(Value, "the coordinator's answer does not fit the question"))
 }
 
+/// Gives a coordinator that a script started a moment ago the time to write its cluster file.
+pub(super) fn route_by(file: &Path) -> Route {
+    let deadline = Instant::now() + Duration::from_secs(5);
+    while matches!(file.try_exists(), Ok(false)) && Instant::now() < deadline {
+        sleep(Duration::from_millis(10));
+    }
+    Route::File(file.into())
+}
+
 impl Target {
     fn contact(&self) -> Contact {
-        Contact::new(Route::File(self.cluster.clone()))
+        Contact::new(route_by(&self.cluster))
     }
 
     fn order(&self, given: Order) -> Result<Account, Failure> {

@@ -5,9 +5,9 @@ use std::{thread::sleep, time::Duration};
 use croton_proto::jobs::{Account, Listing, Order, Standing, Status};
 use serde_json::{Value, json};
 
-use super::{OnJob, Target, failure, unexpected};
+use super::{OnJob, Target, order, unexpected};
 use crate::{
-    cli::{Ended, block_on, display::show_values, print, report, run::SHORT_ID},
+    cli::{Ended, display::show_values, print, print_aligned, report, run::SHORT_ID},
     results,
 };
 
@@ -48,16 +48,8 @@ fn job_cells(job: &Listing) -> Vec<String> {
 }
 
 fn print_table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) {
-    let rows: Vec<_> =
-        [header.iter().map(|&cell| cell.into()).collect()].into_iter().chain(rows).collect();
-    let width = |column: usize| {
-        rows.iter().map(|row: &Vec<String>| row[column].chars().count()).max().unwrap_or(0)
-    };
-    for row in &rows {
-        let cells =
-            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column)));
-        print(cells.collect::<String>().trim_end());
-    }
+    let header = header.iter().map(|&cell| cell.into()).collect();
+    print_aligned(&Vec::from_iter([header].into_iter().chain(rows)));
 }
 
 /// The answer to a change.
@@ -113,9 +105,9 @@ pub fn logs(Logs { on: OnJob { job, target }, follow }: &Logs, as_json: bool) ->
     let (contact, mut seen_passes, mut seen) = (target.contact(), 0, Vec::new());
     loop {
         // A new coordinator starts its messages anew, so all are asked for, and the known ones skipped.
-        let order = Order::Logs { job: job.clone(), passes: seen_passes };
+        let logs = Order::Logs { job: job.clone(), passes: seen_passes };
         let Account::Log { listing: Listing { standing, .. }, passes, messages } =
-            block_on(async { contact.order(order).await.map_err(failure) })?
+            order(&contact, logs)?
         else {
             return Err(unexpected());
         };

@@ -31,6 +31,7 @@ pub struct SmallNorb {
 
 /// One of smallNORB's sets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum NorbSet {
     /// Part of the training files.
     Train,

@@ -127,7 +127,7 @@ impl Shared {
     }
 
     /// The variable that a tensor is, if it is one.
-    pub fn from_tensor(tensor: &Tensor) -> Option<Self> {
+    pub(crate) fn from_tensor(tensor: &Tensor) -> Option<Self> {
         let Kind::Variable(cell) = &tensor.node().kind else { return None };
         Some(Self { tensor: tensor.clone(), cell: cell.clone() })
     }

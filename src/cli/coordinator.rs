@@ -1,0 +1,131 @@
+//! `croton coordinator`.
+
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+
+use croton_coordinator::{
+    Setup, Uploads,
+    store::{DiskStore, MemoryStore, Store},
+};
+use croton_data::Roots;
+use croton_graph::{Result, error, registry::Registry};
+use croton_proto::{ClusterFile, Credentials, grpc::Listener, route::Route};
+use tokio::sync::mpsc;
+
+use super::{
+    Ended, Failure, READY, display::invitation, heap, options::TimingOptions, print,
+    process::asked_to_end,
+};
+use crate::{dashboard, service::Service};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The folder for commits and for cluster.json
+    #[arg(long, value_name = "DIR")]
+    state: PathBuf,
+    /// The address to listen on. Port 0 takes this folder's last one, or else a free one
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0")]
+    listen: SocketAddr,
+    /// The host that cluster.json names [default: that of --listen, or this machine's name]
+    #[arg(long, value_name = "HOST")]
+    advertise: Option<String>,
+    /// Use TLS on loopback too. Elsewhere it is always used
+    #[arg(long)]
+    tls: bool,
+    /// Take the token and the TLS keys from this cluster file
+    #[arg(long, value_name = "FILE")]
+    secrets: Option<PathBuf>,
+    /// A folder under which jobs may read their data; give it again for more
+    #[arg(long = "data-root", value_name = "DIR")]
+    data_roots: Vec<PathBuf>,
+    /// Keep commits in memory only
+    #[arg(long)]
+    volatile: bool,
+    #[command(flatten)]
+    timing: TimingOptions,
+}
+
+fn open_store(args: &Args) -> Result<Box<dyn Store>> {
+    if !args.volatile {
+        return Ok(Box::new(DiskStore::open(&args.state)?));
+    }
+    std::fs::create_dir_all(&args.state)
+        .map_err(|cause| error!(Data, "cannot make {}: {cause}", args.state.display()))?;
+    // With no log to count in, the clock makes the term rise.
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    Ok(Box::new(MemoryStore::new(now.as_millis() as u64)))
+}
+
+/// Keeps an earlier coordinator's secrets, and its port if it may, so that copies of the file and
+/// open dashboards hold.
+async fn listen(args: &Args) -> Result<(Listener, ClusterFile)> {
+    let path = args.state.join(ClusterFile::NAME);
+    let earlier = ClusterFile::read(&path).ok();
+    let last_port = earlier.as_ref().and_then(|own| own.address.rsplit_once(':')?.1.parse().ok());
+    let listener = match last_port.filter(|_| args.listen.port() == 0) {
+        Some(port) => Listener::bind(SocketAddr::new(args.listen.ip(), port)).await.ok(),
+        None => None,
+    };
+    let listener =
+        if let Some(same) = listener { same } else { Listener::bind(args.listen).await? };
+    let bound = listener.address()?;
+    let host = args.advertise.clone().unwrap_or_else(|| match bound.ip().is_unspecified() {
+        true => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        false => bound.ip().to_string(),
+    });
+    let earlier = args.secrets.as_deref().map(ClusterFile::read).transpose()?.or(earlier);
+    let mut credentials = earlier.map_or_else(Credentials::generate, |own| Ok(own.credentials))?;
+    if args.tls || !bound.ip().is_loopback() {
+        credentials = credentials.with_tls(&host)?;
+    }
+    let address = if host.contains(':') {
+        format!("[{host}]:{}", bound.port())
+    } else {
+        format!("{host}:{}", bound.port())
+    };
+    let cluster = ClusterFile { address, credentials };
+    cluster.write(&path)?;
+    tracing::info!(
+        "listening on {}; workers join with --cluster {}",
+        cluster.address,
+        path.display()
+    );
+    tracing::info!("{}", invitation(&cluster, &path));
+    Ok((listener, cluster))
+}
+
+fn roots(args: &Args, uploads: &Uploads, supervised: bool) -> Result<Roots> {
+    // The only client of a supervised coordinator is the user who started it.
+    if supervised {
+        return Ok(Roots::everywhere());
+    }
+    Roots::new(args.data_roots.iter().map(PathBuf::as_path).chain([uploads.folder()?]))
+}
+
+pub async fn run(args: Args, registry: Arc<Registry>, supervised: bool) -> Ended {
+    let asked_to_end = asked_to_end().map_err(Failure::Refused)?;
+    heap::keep_freed_blocks();
+    let store = open_store(&args).map_err(Failure::Refused)?;
+    let uploads = Uploads::open(&args.state).map_err(Failure::Refused)?;
+    let roots = roots(&args, &uploads, supervised).map_err(Failure::Refused)?;
+    let (listener, cluster) = listen(&args).await.map_err(Failure::Refused)?;
+    if supervised {
+        print(READY);
+    }
+    let (arrivals, arrived) = mpsc::channel(64);
+    let public = Service::new(
+        Route::Within(arrivals.clone()),
+        registry.clone(),
+        roots.clone(),
+        uploads.clone(),
+    );
+    let pages = dashboard::router(Route::Within(arrivals.clone()), &cluster, &args.state);
+    let serving =
+        tokio::spawn(listener.serve_coordinator(cluster.credentials, arrivals, public, pages));
+    let setup = Setup { settings: args.timing.settings(), registry, roots, uploads: Some(uploads) };
+    let driving = croton_coordinator::drive(setup, store, arrived, asked_to_end);
+    tokio::select! {
+        biased;
+        Ok(error) = serving => Err(Failure::Failed(error)),
+        result = driving => result.map_err(Failure::Failed),
+    }
+}

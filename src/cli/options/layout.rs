@@ -1,0 +1,120 @@
+//! The options that say on what, and at what pace, a job runs.
+
+use std::{num::NonZero, str::FromStr, time::Duration};
+
+use clap::Args;
+use croton_coordinator::core::Settings;
+use croton_device::{DeviceId, Linker, count_devices, describe_device};
+use croton_graph::{Error, Result};
+
+use super::values::{MOST, count, seconds, size};
+use crate::launch::Layout;
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+#[derive(Clone, Copy)]
+pub struct DeviceChoice {
+    pub first: DeviceId,
+    pub is_numbered: bool,
+}
+
+impl FromStr for DeviceChoice {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self { first: text.parse()?, is_numbered: text.contains(':') })
+    }
+}
+
+impl DeviceChoice {
+    /// At least one. Only those of the first one's model give its bits.
+    pub fn for_workers(self, workers: usize) -> Vec<DeviceId> {
+        let Self { first, is_numbered } = self;
+        let count =
+            if is_numbered || workers == 1 { 1 } else { count_devices(first.kind).unwrap_or(1) };
+        let model = |device| describe_device(device).ok().map(|found| found.detail);
+        let others = (1..count).map(|index| DeviceId { index, ..first });
+        let alike = others.filter(|&other| model(other) == model(first));
+        [first].into_iter().chain(alike).take(workers).collect()
+    }
+}
+
+#[derive(Args, Clone)]
+pub struct DeviceOptions {
+    /// Threads in each worker [default: the cores, shared out]
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub threads: Option<usize>,
+    /// cpu, cuda or opencl. Workers take a GPU each in turn, unless one is named, as in cuda:1
+    #[arg(long, default_value = "cpu")]
+    pub device: DeviceChoice,
+    /// auto, fast, reference (op by op), or check (both, compared)
+    #[arg(long, default_value = "auto")]
+    linker: Linker,
+    /// The memory that a job may take of each worker, as in 8GB [default: what its device has]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory: Option<u64>,
+}
+
+impl DeviceOptions {
+    pub fn config(&self, workers: usize) -> croton_device::Config {
+        croton_device::Config {
+            device: self.device.first,
+            threads: self.threads.unwrap_or((cores() / workers).clamp(1, MOST)),
+            linker: self.linker,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct LayoutOptions {
+    /// Worker processes [default: one for each stage]
+    #[arg(long, value_name = "N", value_parser = count)]
+    workers: Option<usize>,
+    #[command(flatten)]
+    device: DeviceOptions,
+}
+
+impl LayoutOptions {
+    pub fn new(workers: usize, device: &DeviceOptions) -> Self {
+        Self { workers: Some(workers), device: device.clone() }
+    }
+
+    pub fn with(
+        &self,
+        Settings { heartbeat_timeout, commit_interval }: Settings,
+        stages: Option<usize>,
+    ) -> Layout {
+        let (workers, memory) = (self.workers.or(stages).unwrap_or(1), self.device.memory);
+        let croton_device::Config { threads, linker, .. } = self.device.config(workers);
+        let devices = self.device.device.for_workers(workers);
+        Layout {
+            stages,
+            memory,
+            heartbeat_timeout,
+            commit_interval,
+            ..Layout::new(workers, devices, threads, linker)
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct TimingOptions {
+    /// Seconds of silence after which a worker is taken for lost [default: 6]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    heartbeat_timeout: Option<Duration>,
+    /// Seconds of work between commits; longer where commits are costly [default: 1]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    commit_interval: Option<Duration>,
+}
+
+impl TimingOptions {
+    pub fn settings(&self) -> Settings {
+        let default = Settings::default();
+        Settings {
+            heartbeat_timeout: self.heartbeat_timeout.unwrap_or(default.heartbeat_timeout),
+            commit_interval: self.commit_interval.unwrap_or(default.commit_interval),
+        }
+    }
+}
