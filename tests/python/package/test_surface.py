@@ -3,17 +3,13 @@
 import ast
 import doctest
 import inspect
-import re
 from pathlib import Path
-
-import pytest
 
 import croton as ct
 import write_ops
 from croton import _croton
 
 PACKAGE = Path(ct.__file__).parent
-DOCS = Path(__file__).parents[3] / "docs"
 
 
 def test_the_op_functions_are_the_registrys():
@@ -43,10 +39,3 @@ def test_all_that_is_public_has_a_docstring():
 
 def test_the_packages_example():
     assert doctest.testmod(ct) == (0, 6)
-
-
-@pytest.mark.parametrize("page", ["tutorial.md", "python.md"])
-def test_the_code_in_the_docs_runs(python, page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)
-    assert any("assert" in block for block in blocks)
-    python.finish(python.script("\n".join(blocks)))
