@@ -48,6 +48,7 @@ mod service;
 
 use std::{env, process::ExitCode, sync::atomic::Ordering::Relaxed};
 
+#[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use library::{
     array::Array,
@@ -77,6 +78,7 @@ pub use library::{
     value::Value,
 };
 pub use ndarray;
+#[doc(no_inline)]
 pub use num_complex::Complex;
 
 #[cfg(doctest)]

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{Buffer, Device, Registry, Result, Tensor, Value, library::error::failure};
 
-/// Calls any op of the [op reference], spelt as in a job file. With `registry =>` in front, the op
+/// Calls any op of the manual's `ops.md`, spelt as in a job file. With `registry =>` in front, the op
 /// may be one of that registry's custom ones.
 ///
 /// ```
@@ -27,8 +27,6 @@ use crate::{Buffer, Device, Registry, Result, Tensor, Value, library::error::fai
 /// assert_eq!(y.to_vec::<f64>()?, [1.0, 7.0]);
 /// # Ok::<(), croton::Error>(())
 /// ```
-///
-/// [op reference]: crate::Registry::reference
 #[macro_export]
 macro_rules! op {
     (@arguments $call:expr;) => { $call.apply() };
