@@ -78,9 +78,8 @@ impl Driver {
         let (registry, roots) = (self.setup.registry.clone(), self.setup.roots.clone());
         let load = move |store: &mut dyn Store| {
             let stored = || {
-                store
-                    .job(&id)
-                    .map(|job| Submission { stages, ..Submission::new(id.clone(), job.into()) })
+                let (job, workers) = (store.job(&id)?.into(), stages.unwrap_or(1));
+                Ok(Submission { id: id.clone(), job, workers, stages })
             };
             let mut submission = attached.map_or_else(stored, Ok)?;
             let columns =
