@@ -23,19 +23,20 @@ pub struct Kernels {
 }
 
 macro_rules! kernels {
-    ($compiled:ident, $V:ty, [$($vectors:literal),+]) => {
+    ($compiled:ident, $V:ty, [$($vectors:literal),+]) => {{
+        const PANEL: usize = [$($vectors),+].len();
         Kernels {
             lanes: <$V>::LANES,
             tiles: vec![$([
-                Multiply::<$V, { HEIGHTS[0] }, $vectors>::$compiled,
-                Multiply::<$V, { HEIGHTS[1] }, $vectors>::$compiled,
-                Multiply::<$V, { HEIGHTS[2] }, $vectors>::$compiled,
-                Multiply::<$V, { HEIGHTS[3] }, $vectors>::$compiled,
+                Multiply::<$V, { HEIGHTS[0] }, $vectors, PANEL>::$compiled,
+                Multiply::<$V, { HEIGHTS[1] }, $vectors, PANEL>::$compiled,
+                Multiply::<$V, { HEIGHTS[2] }, $vectors, PANEL>::$compiled,
+                Multiply::<$V, { HEIGHTS[3] }, $vectors, PANEL>::$compiled,
             ]),+],
             pack_a: Pack::<$V, ROWS>::$compiled,
-            pack_b: Pack::<$V, { [$($vectors),+].len() * <$V>::LANES }>::$compiled,
+            pack_b: Pack::<$V, { PANEL * <$V>::LANES }>::$compiled,
         }
-    };
+    }};
 }
 
 impl Kernels {

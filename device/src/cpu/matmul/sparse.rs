@@ -9,7 +9,10 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use super::{Block, Matrix};
+use super::{
+    Block, Matrix,
+    slabs::{Slab, slabs},
+};
 use crate::{
     cpu::{
         Operands, Target,
@@ -33,15 +36,6 @@ const TASKS_PER_THREAD: usize = 4;
 /// Bounds the lists that exist at once.
 const MAX_LIST_BYTES: usize = 32 << 20;
 
-/// Indices of `k` that are part of one chain, or a subtree of whole chains.
-struct Slab {
-    indices: Range<usize>,
-    resumes: bool,
-    /// The finished subtrees that wait before it, and how many of them it then joins.
-    height: usize,
-    merges: usize,
-}
-
 pub struct SparseProduct {
     loops: Loops,
     a: Matrix,
@@ -58,22 +52,6 @@ pub struct SparseProduct {
     /// Rows in a block, and in a band of blocks that are listed together.
     block: usize,
     band: usize,
-}
-
-/// Cuts `0..k` into leaves of the fixed tree, and those into slabs.
-fn slabs(k: usize, leaf: usize, depth: usize) -> Vec<Slab> {
-    let mut slabs = Vec::new();
-    for (before, whole) in runs_of(leaf, 0..k).enumerate() {
-        let height = before.count_ones() as usize;
-        let merges = if whole.end == k { height } else { before.trailing_ones() as usize };
-        slabs.extend(runs_of(depth, whole.clone()).map(|indices| Slab {
-            resumes: indices.start > whole.start,
-            merges: if indices.end == whole.end { merges } else { 0 },
-            height,
-            indices,
-        }));
-    }
-    slabs
 }
 
 impl SparseProduct {
@@ -94,7 +72,7 @@ impl SparseProduct {
         // A chain that is cut anyway leaves room in the cache for the sums that pass through.
         let pieces = leaf.div_ceil(most * 3 / 4);
         let depth = if leaf <= most { leaf } else { leaf.div_ceil(pieces).next_multiple_of(8) };
-        let slabs = slabs(k, leaf, depth);
+        let slabs = Vec::from_iter(slabs(k, leaf, depth));
         let row_bytes = slabs.len() * Lists::bytes(depth.div_ceil(chain), depth);
         let listed = Some(MAX_LIST_BYTES / row_bytes).filter(|&rows| rows >= MIN_BLOCK_ROWS)?;
         let wanted = if target.threads == 1 { 1 } else { target.threads * TASKS_PER_THREAD };

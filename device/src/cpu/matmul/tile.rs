@@ -8,33 +8,66 @@ use std::{marker::PhantomData, mem::MaybeUninit};
 use bytemuck::Zeroable;
 
 use super::{kernels::ROWS, vector::Vector};
-use crate::cpu::{memory::Ptr, simd::Loop};
+use crate::cpu::{
+    memory::{CACHE_LINE, Ptr},
+    simd::Loop,
+};
 
 /// The most indices of `k` in one call.
 pub const MAX_DEPTH: usize = 512;
 const UNROLL: usize = 4;
 
-/// All strides are in bytes.
+/// A block's sums of one subtree, with the bytes from each row to the next.
+#[derive(Clone, Copy)]
+pub struct Level {
+    pub start: Ptr,
+    pub row: usize,
+}
+
 pub struct Tile {
     pub a: Ptr,
-    /// The stride of rows that run along `k`, or `None` for a packed panel of [`ROWS`] rows.
+    /// The stride in bytes of rows that run along `k`, or `None` for a packed panel of [`ROWS`] rows.
     pub a_row: Option<isize>,
-    /// For each index of `k`, the tile's vectors side by side.
+    /// A packed panel.
     pub b: Ptr,
-    pub b_step: usize,
-    pub c: Ptr,
-    pub c_row: usize,
     /// From 1 to [`MAX_DEPTH`].
     pub depth: usize,
     /// Each `chain` indices are summed apart, and the sums added in the fixed tree.
     pub chain: usize,
-    /// Whether the one chain goes on from what `c` holds.
-    pub resume: bool,
+    /// As for a [`Slab`](super::slabs::Slab).
+    pub resumes: bool,
+    pub height: usize,
+    pub merges: usize,
+    /// The first subtree, and the second, which the others follow `level_bytes` apart.
+    pub root: Level,
+    pub stack: Level,
+    pub level_bytes: usize,
+    /// The tile's place in each of those. The column is in bytes.
+    pub row: usize,
+    pub column: usize,
 }
 
-pub struct Multiply<V, const HEIGHT: usize, const VECTORS: usize>(PhantomData<V>);
+impl Tile {
+    /// Finds the tile's vectors in the subtree at this height.
+    #[inline(always)]
+    fn sums_at<V>(&self, height: usize) -> impl Fn(usize, usize) -> Ptr {
+        let Level { start, row: stride } = match height {
+            0 => self.root,
+            _ => Level { start: self.stack.start + (height - 1) * self.level_bytes, ..self.stack },
+        };
+        let corner = start + self.row * stride + self.column;
+        move |row, vector| corner + row * stride + vector * size_of::<V>()
+    }
+}
 
-impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Multiply<V, HEIGHT, VECTORS> {
+/// A panel of `b` is `PANEL` vectors wide, of which it takes the first `VECTORS`.
+pub struct Multiply<V, const HEIGHT: usize, const VECTORS: usize, const PANEL: usize>(
+    PhantomData<V>,
+);
+
+impl<V: Vector, const HEIGHT: usize, const VECTORS: usize, const PANEL: usize>
+    Multiply<V, HEIGHT, VECTORS, PANEL>
+{
     /// Adds the products of one index of `k`.
     #[inline(always)]
     unsafe fn step(sums: &mut [[V; VECTORS]; HEIGHT], a: Ptr, a_row: isize, b: Ptr) {
@@ -62,7 +95,8 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Multiply<V, HEIGHT, V
         first: usize,
         len: usize,
     ) {
-        let (mut a, mut b) = (tile.a + first * a_step, tile.b + first * tile.b_step);
+        let b_step = PANEL * size_of::<V>();
+        let (mut a, mut b) = (tile.a + first * a_step, tile.b + first * b_step);
         // Only full tiles run often enough to repay the longer code.
         let unrolled = if HEIGHT == ROWS { len / UNROLL } else { 0 };
         // SAFETY: the contract of `Tile`.
@@ -70,37 +104,47 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Multiply<V, HEIGHT, V
             for _ in 0..unrolled {
                 for _ in 0..UNROLL {
                     Self::step(sums, a, a_row, b);
-                    (a, b) = (a + a_step, b + tile.b_step);
+                    (a, b) = (a + a_step, b + b_step);
                 }
             }
             for _ in unrolled * UNROLL..len {
                 Self::step(sums, a, a_row, b);
-                (a, b) = (a + a_step, b + tile.b_step);
+                (a, b) = (a + a_step, b + b_step);
             }
         }
     }
 }
 
-impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Loop for Multiply<V, HEIGHT, VECTORS> {
+impl<V: Vector, const HEIGHT: usize, const VECTORS: usize, const PANEL: usize> Loop
+    for Multiply<V, HEIGHT, VECTORS, PANEL>
+{
     type Args = Tile;
 
     #[inline(always)]
     unsafe fn run(tile: &Tile) {
-        let &Tile { c, c_row, depth, chain, resume, .. } = tile;
-        let output = |row: usize, vector: usize| c + row * c_row + vector * size_of::<V>();
+        let &Tile { depth, chain, .. } = tile;
         let size = size_of::<V::Element>();
         // SAFETY: the contract of `Tile`. An entry of `subtrees` is read only below `height`, where
         // it has been written.
         unsafe {
             let zeros = [[V::splat(V::Element::zeroed()); VECTORS]; HEIGHT];
             let mut sums = zeros;
-            for row in 0..HEIGHT {
-                for vector in 0..VECTORS {
-                    if resume {
-                        sums[row][vector] = V::load(output(row, vector));
+            if tile.resumes {
+                let stored = tile.sums_at::<V>(tile.height);
+                for row in 0..HEIGHT {
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = V::load(stored(row, vector));
                     }
-                    // The next tile's outputs.
-                    output(row, vector + VECTORS).prefetch();
+                }
+            }
+            // What the next tile will read and write.
+            let last = tile.height - tile.merges;
+            for height in last..tile.height + usize::from(tile.resumes || tile.merges == 0) {
+                let stored = tile.sums_at::<V>(height);
+                for row in 0..HEIGHT {
+                    for vector in (0..VECTORS).step_by(CACHE_LINE / size_of::<V>()) {
+                        stored(row, 2 * VECTORS - 1 - vector).prefetch();
+                    }
                 }
             }
 
@@ -138,6 +182,15 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize> Loop for Multiply<V, 
                 (height, sums) = (height + 1, zeros);
             }
 
+            for height in (last..tile.height).rev() {
+                let earlier = tile.sums_at::<V>(height);
+                for row in 0..HEIGHT {
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = V::load(earlier(row, vector)).add(sums[row][vector]);
+                    }
+                }
+            }
+            let output = tile.sums_at::<V>(last);
             for row in 0..HEIGHT {
                 for vector in 0..VECTORS {
                     sums[row][vector].store(output(row, vector));

@@ -1,0 +1,392 @@
+//! The usual product.
+//!
+//! A task owns one block of `c` for all of `k`, so threads never wait for each other. It packs a
+//! slab of `b` to stay in the second-level cache, and sweeps it with a few rows of `a` at a time.
+//! Vectors run across outputs, and a chain that is cut between slabs resumes from its stored sum, so
+//! the blocking never shows in the bits.
+
+use std::ops::Range;
+
+use croton_graph::Result;
+
+use super::{
+    Block, Matrix, PRODUCTS_PER_COST,
+    kernels::{HEIGHTS, Kernels, ROWS},
+    slabs::{Slab, slabs},
+    tile::{Level, MAX_DEPTH, Tile},
+};
+use crate::{
+    cpu::{
+        Operands, Routine, Target,
+        memory::{CACHE_LINE, Ptr},
+        strided::copier,
+        team::{MIN_TASK_COST, Team, Workspace, runs_of, share},
+        tree::Tree,
+    },
+    view::{self, View},
+};
+
+/// Half of the smallest second-level cache in use.
+const SLAB_BYTES: usize = 256 << 10;
+/// Bound a block's subtrees, which wait in the workspace.
+const MAX_BLOCK_ROWS: usize = 1056;
+const MAX_BLOCK_COLUMNS: usize = 512;
+/// Rows of `a` that a task packs at once: whole tiles, and whole cache lines.
+const PACKED_ROWS: usize = 48;
+/// The largest `a` that is packed once for all tasks.
+const MAX_SHARED_BYTES: usize = 16 << 20;
+/// Each further block packs an operand again, so there are fewer than for other kernels.
+const BLOCKS_PER_THREAD: usize = 4;
+/// A block with a shorter side than this spends much of its time packing.
+const SMALL_BLOCK: usize = 128;
+
+/// How the tiles get at `a`.
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    /// Rows that run along `k` are read where they lie.
+    InPlace,
+    PackedByEachBlock,
+    PackedOnce,
+}
+
+pub struct Product {
+    kernels: Kernels,
+    /// Bytes in an element.
+    size: usize,
+    /// `a`, `b` and `c`.
+    matrices: [Matrix; 3],
+    /// Whether it computes `cᵀ = bᵀ aᵀ`, since `c` is too narrow to fill a vector.
+    transposed: bool,
+    access: Access,
+    batch: usize,
+    m: usize,
+    n: usize,
+    k: usize,
+    chain: usize,
+    /// Indices of `k` in a subtree that tiles finish alone: one long chain, or several short ones.
+    leaf: usize,
+    /// Indices of `k` in a slab.
+    depth: usize,
+    row_blocks: usize,
+    column_blocks: usize,
+}
+
+/// One task's part of `c`.
+struct Part {
+    batch: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+}
+
+impl Product {
+    pub fn new(views: [&View; 3], chain: usize, target: Target) -> Result<Self> {
+        let (dtype, rank) = (views[2].dtype, views[2].axes.len());
+        let (kernels, size) = (Kernels::new(dtype, target.simd)?, dtype.size());
+        let [m, n] = [rank - 2, rank - 1].map(|axis| views[2].axes[axis].len);
+        let (batch, k) = (views[2].count() / (m * n), views[0].axes[rank - 1].len);
+        let [a, b, c] = views.map(Matrix::of);
+        let transposed = 2 * n <= kernels.lanes && m > n;
+        let (matrices, m, n) = match transposed {
+            true => ([b, a, c].map(Matrix::transposed), n, m),
+            false => ([a, b, c], m, n),
+        };
+
+        let leaf =
+            if chain > MAX_DEPTH { chain } else { k.min(chain << (MAX_DEPTH / chain).ilog2()) };
+        let depth = leaf.div_ceil(leaf.div_ceil(MAX_DEPTH));
+        let columns = (SLAB_BYTES / (depth * size)).min(MAX_BLOCK_COLUMNS);
+        let column_blocks = n.div_ceil(columns - columns % kernels.columns());
+        let fits = (batch * m.next_multiple_of(ROWS)).saturating_mul(k * size) <= MAX_SHARED_BYTES;
+        let mut product = Self {
+            access: match matrices[0].column {
+                1 => Access::InPlace,
+                _ if fits && column_blocks > 1 => Access::PackedOnce,
+                _ => Access::PackedByEachBlock,
+            },
+            row_blocks: m.div_ceil(MAX_BLOCK_ROWS),
+            column_blocks,
+            kernels,
+            size,
+            matrices,
+            transposed,
+            batch,
+            m,
+            n,
+            k,
+            chain,
+            leaf,
+            depth,
+        };
+        product.divide_among(target.threads);
+        Ok(product)
+    }
+
+    /// Cuts the blocks further, until every thread has an equal number.
+    fn divide_among(&mut self, threads: usize) {
+        let most = threads * BLOCKS_PER_THREAD;
+        while threads > 1 && self.block_cost() >= 2 * MIN_TASK_COST {
+            let (blocks, (rows, columns)) = (self.blocks(), self.largest_block());
+            let is_small = if self.repacks_a() { rows.min(columns) } else { rows.min(4 * columns) }
+                < SMALL_BLOCK;
+            if blocks >= 4 * most || (blocks >= most || is_small) && blocks.is_multiple_of(threads)
+            {
+                return;
+            }
+            // More column blocks read `a` again, which is cheap where it needs no packing.
+            let by_columns = columns * if self.repacks_a() { 1 } else { 4 } >= rows;
+            match (columns > self.kernels.columns(), rows > ROWS) {
+                (true, can_cut_rows) if by_columns || !can_cut_rows => self.column_blocks += 1,
+                (_, true) => self.row_blocks += 1,
+                _ => return,
+            }
+        }
+    }
+
+    fn blocks(&self) -> usize {
+        self.batch * self.row_blocks * self.column_blocks
+    }
+
+    fn block_cost(&self) -> usize {
+        let (rows, columns) = self.largest_block();
+        (rows * columns).saturating_mul(self.k) / PRODUCTS_PER_COST
+    }
+
+    /// Its rows and columns, in whole tiles.
+    fn largest_block(&self) -> (usize, usize) {
+        let largest =
+            |len: usize, tile: usize, blocks: usize| len.div_ceil(tile).div_ceil(blocks) * tile;
+        (
+            largest(self.m, ROWS, self.row_blocks),
+            largest(self.n, self.kernels.columns(), self.column_blocks),
+        )
+    }
+
+    fn repacks_a(&self) -> bool {
+        self.access == Access::PackedByEachBlock
+    }
+
+    fn part(&self, index: usize) -> Part {
+        let cut = |len: usize, tile: usize, blocks: usize, index: usize| {
+            let tiles = share(len.div_ceil(tile), blocks, index % blocks);
+            tiles.start * tile..len.min(tiles.end * tile)
+        };
+        Part {
+            batch: index / self.column_blocks / self.row_blocks,
+            rows: cut(self.m, ROWS, self.row_blocks, index / self.column_blocks),
+            columns: cut(self.n, self.kernels.columns(), self.column_blocks, index),
+        }
+    }
+
+    /// An element of the matrix with this position, which starts at `base`.
+    fn locate(&self, which: usize, base: Ptr, batch: usize, [row, column]: [usize; 2]) -> Ptr {
+        let matrix = &self.matrices[which];
+        let within = row as isize * matrix.row + column as isize * matrix.column;
+        base.offset((view::position(&matrix.batch, batch) + within) * self.size as isize)
+    }
+
+    /// How many of a block's columns go straight to `c`. The others are staged, and then copied.
+    fn direct_columns(&self, columns: usize) -> usize {
+        match self.matrices[2].column {
+            1 if columns.is_multiple_of(self.kernels.lanes) => columns,
+            1 => columns - columns % self.kernels.columns(),
+            _ => 0,
+        }
+    }
+
+    fn levels(&self) -> usize {
+        Tree::depth(self.k.div_ceil(self.leaf))
+    }
+
+    /// The workspace holds a slab of `b`, rows of `a`, a block's staged columns, and its subtrees
+    /// above the first. These are their ends.
+    fn regions(&self) -> [usize; 4] {
+        let (rows, columns) = self.largest_block();
+        let bytes = |elements: usize| (elements * self.size).next_multiple_of(CACHE_LINE);
+        let slab = bytes(columns * self.depth);
+        let packed = slab + bytes(PACKED_ROWS * self.depth);
+        let staged = packed + bytes(rows * self.staged_width());
+        [slab, packed, staged, staged + bytes((self.levels() - 1) * rows * columns)]
+    }
+
+    fn staged_width(&self) -> usize {
+        if self.matrices[2].column == 1 { self.kernels.columns() } else { self.largest_block().1 }
+    }
+
+    /// Where a slab's panel of `a` lies, among all that are packed once.
+    fn shared_panel(&self, batch: usize, indices: &Range<usize>, row: usize) -> usize {
+        let rows = self.m.next_multiple_of(ROWS);
+        ((batch * self.k + indices.start) * rows + row * indices.len()) * self.size
+    }
+
+    /// # Safety
+    /// These rows and indices must exist at `from`, and `to` be this thread's room for them.
+    unsafe fn pack_a(&self, from: Ptr, width: usize, depth: usize, to: Ptr) {
+        let Matrix { row, column, .. } = self.matrices[0];
+        let [across, along] = [row, column].map(|stride| stride * self.size as isize);
+        // SAFETY: the caller's promise.
+        unsafe { (self.kernels.pack_a)(&Block { from, across, along, width, depth, to }) }
+    }
+
+    /// # Safety
+    /// `a` must be that matrix, and `team` have this routine's workspace.
+    unsafe fn pack_all_of_a(&self, a: Ptr, team: &mut Team) {
+        let (shared, bands) = (team.shared(), self.m.div_ceil(2 * PACKED_ROWS));
+        team.split(self.batch * bands, 2 * PACKED_ROWS * self.k, &|indices, _| {
+            for index in indices {
+                let (batch, row) = (index / bands, index % bands * 2 * PACKED_ROWS);
+                for Slab { indices, .. } in slabs(self.k, self.leaf, self.depth) {
+                    let from = self.locate(0, a, batch, [row, indices.start]);
+                    let to = shared + self.shared_panel(batch, &indices, row);
+                    let width = (self.m - row).min(2 * PACKED_ROWS);
+                    // SAFETY: the caller's promise; no two bands share a panel.
+                    unsafe { self.pack_a(from, width, indices.len(), to) };
+                }
+            }
+        });
+    }
+
+    /// # Safety
+    /// These must be the three matrices, with `a` as [`Access`] has it, and the part and
+    /// `workspace` this thread's.
+    unsafe fn compute(&self, part: &Part, [a, b, c]: [Ptr; 3], workspace: Ptr) {
+        let Part { batch, rows, columns } = part;
+        let ([_, packed, staged, _], size) = (self.regions(), self.size);
+        let (direct, [_, of_b, of_c]) = (self.direct_columns(columns.len()), &self.matrices);
+        let corner = self.locate(2, c, *batch, [rows.start, columns.start]);
+        let (staged_row, stack_row) =
+            (self.staged_width() * size, columns.len().next_multiple_of(self.kernels.lanes) * size);
+        let roots = [
+            Level { start: corner, row: of_c.row as usize * size },
+            Level {
+                start: (workspace + packed).offset(-((direct * size) as isize)),
+                row: staged_row,
+            },
+        ];
+        let stack = Level { start: workspace + staged, row: stack_row };
+        // SAFETY: the caller's promise; `regions` leaves room for all that is in the workspace.
+        unsafe {
+            for slab in slabs(self.k, self.leaf, self.depth) {
+                (self.kernels.pack_b)(&Block {
+                    from: self.locate(1, b, *batch, [slab.indices.start, columns.start]),
+                    across: of_b.column * size as isize,
+                    along: of_b.row * size as isize,
+                    width: columns.len(),
+                    depth: slab.indices.len(),
+                    to: workspace,
+                });
+                self.sweep(part, &slab, a, (roots, stack), workspace);
+            }
+            copier(size)(
+                (
+                    self.locate(2, c, *batch, [rows.start, columns.start + direct]),
+                    [of_c.row, of_c.column],
+                ),
+                (workspace + packed, [self.staged_width() as isize, 1]),
+                [if direct < columns.len() { rows.len() } else { 0 }, columns.len() - direct],
+            );
+        }
+    }
+
+    /// Multiplies the part's rows by the packed slab. `roots` are those of direct and staged columns.
+    ///
+    /// # Safety
+    /// As for [`Self::compute`].
+    unsafe fn sweep(
+        &self,
+        &Part { batch, ref rows, ref columns }: &Part,
+        slab: &Slab,
+        a: Ptr,
+        (roots, stack): ([Level; 2], Level),
+        workspace: Ptr,
+    ) {
+        let (kernels, size, panel) = (&self.kernels, self.size, self.kernels.columns());
+        let (depth, direct) = (slab.indices.len(), self.direct_columns(columns.len()));
+        let (a_row, packed) = (self.matrices[0].row * size as isize, workspace + self.regions()[0]);
+        let first = match self.access {
+            Access::PackedOnce => a + self.shared_panel(batch, &slab.indices, rows.start),
+            _ => self.locate(0, a, batch, [rows.start, slab.indices.start]),
+        };
+        let mut tile = Tile {
+            a,
+            a_row: (self.access == Access::InPlace).then_some(a_row),
+            b: workspace,
+            depth,
+            chain: self.chain,
+            resumes: slab.resumes,
+            height: slab.height,
+            merges: slab.merges,
+            root: roots[0],
+            stack,
+            level_bytes: rows.len() * stack.row,
+            row: 0,
+            column: 0,
+        };
+        // The next tile's rows of `a` are fetched a share at a time.
+        let next_row = tile.a_row.unwrap_or((depth * size) as isize);
+        let share =
+            (depth * size).div_ceil(columns.len().div_ceil(panel)).next_multiple_of(CACHE_LINE);
+        let fetches = !self.repacks_a() && columns.len() >= 4 * panel;
+        while tile.row < rows.len() {
+            let (row, left) = (tile.row, rows.len() - tile.row);
+            let in_panels = |row: usize| (row / ROWS * ROWS * depth + row % ROWS) * size;
+            tile.a = match self.access {
+                Access::InPlace => first.offset(row as isize * a_row),
+                Access::PackedOnce => first + in_panels(row),
+                Access::PackedByEachBlock => {
+                    if row.is_multiple_of(PACKED_ROWS) {
+                        let from = first.offset(row as isize * a_row);
+                        // SAFETY: the caller's promise.
+                        unsafe { self.pack_a(from, PACKED_ROWS.min(left), depth, packed) };
+                    }
+                    packed + in_panels(row % PACKED_ROWS)
+                }
+            };
+            let kind = HEIGHTS.iter().take_while(|&&height| height > left).count();
+            let mut fetched = if fetches { 0 } else { depth * size };
+            for run in runs_of(panel, 0..columns.len()) {
+                let until = (fetched + share).min(depth * size);
+                while fetched < until {
+                    (ROWS..2 * ROWS).for_each(|nth| {
+                        (tile.a.offset(nth as isize * next_row) + fetched).prefetch_far()
+                    });
+                    fetched += CACHE_LINE;
+                }
+                (tile.b, tile.column) = (workspace + run.start * depth * size, run.start * size);
+                tile.root = roots[usize::from(run.start >= direct)];
+                let vectors = if run.len() == panel {
+                    kernels.tiles.len()
+                } else {
+                    run.len().div_ceil(kernels.lanes)
+                };
+                // SAFETY: the caller's promise; the tile lies within the part, or its padding.
+                unsafe { kernels.tiles[vectors - 1][kind](&tile) };
+            }
+            tile.row += HEIGHTS[kind];
+        }
+    }
+}
+
+impl Routine for Product {
+    fn workspace(&self) -> Workspace {
+        let shared = match self.access {
+            Access::PackedOnce => self.shared_panel(self.batch, &(0..0), 0),
+            _ => 0,
+        };
+        Workspace { per_thread: self.regions()[3], shared }
+    }
+
+    unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
+        let first = usize::from(self.transposed);
+        let mut bases = [reads[first], reads[1 - first], writes[0]];
+        if self.access == Access::PackedOnce {
+            // SAFETY: the caller's promise.
+            unsafe { self.pack_all_of_a(bases[0], team) };
+            bases[0] = team.shared();
+        }
+        team.split(self.blocks(), self.block_cost(), &|blocks, workspace| {
+            // SAFETY: the blocks of `c` are disjoint, and each is in one task.
+            blocks.for_each(|index| unsafe { self.compute(&self.part(index), bases, workspace) });
+        });
+        Ok(())
+    }
+}
