@@ -61,7 +61,7 @@ impl Features {
                     rows,
                     b: weights + run.start * of.loops.row_bytes(),
                     c: stage,
-                    scatters: false,
+                    scatters: None,
                     resume: run.start > 0,
                     steps: &steps[run],
                 };

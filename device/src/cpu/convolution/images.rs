@@ -3,16 +3,20 @@
 
 use croton_graph::Result;
 
-use super::{Geometry, offsets, sweep::Sweep};
+use super::{
+    Geometry, offsets,
+    sweep::{ROWS, Sweep},
+};
 use crate::cpu::{
     Operands, Routine,
+    matmul::Block,
     memory::Ptr,
     team::{Team, Workspace, runs_of},
 };
 
 pub struct Images {
     geometry: Geometry,
-    /// The offset of each filter's features.
+    /// The offset of each filter, in a packed set of positions.
     steps: Vec<usize>,
     /// Panels of channels in a group.
     panels: usize,
@@ -21,7 +25,7 @@ pub struct Images {
 impl Images {
     pub(super) fn new(geometry: Geometry) -> Result<Self> {
         Ok(Self {
-            steps: offsets(geometry.filters, geometry.positions.len(), &[0])?,
+            steps: offsets(geometry.filters, ROWS, &[0])?,
             panels: geometry.loops.panels(geometry.channels),
             geometry,
         })
@@ -32,8 +36,26 @@ impl Images {
         self.geometry.filters * self.geometry.loops.row_bytes()
     }
 
+    fn stage_bytes(&self) -> usize {
+        self.geometry.plane * self.geometry.loops.row_bytes()
+    }
+
+    /// Lays out one group of one image, so that each tile reads its features from end to end.
+    ///
     /// # Safety
-    /// These must be the features, the packed weights and the images, and `stage` and the planes
+    /// The unit must exist, and `to` be this thread's room for it.
+    unsafe fn pack_features(&self, features: Ptr, unit: usize, to: Ptr) {
+        let (of, width) = (&self.geometry, self.geometry.positions.len());
+        let [across, along] = [1, width].map(|stride| (stride * of.loops.size) as isize);
+        let from = features + of.feature_offset(0, unit, 0);
+        // SAFETY: the caller's promise.
+        unsafe {
+            (of.loops.pack_rows)(&Block { from, across, along, width, depth: of.filters, to })
+        }
+    }
+
+    /// # Safety
+    /// These must be the unit's packed features, the packed weights and the images, and `stage` and the planes
     /// that `index` names this thread's.
     unsafe fn compute(&self, index: usize, [features, packed, images]: [Ptr; 3], stage: Ptr) {
         let Self { geometry: of, steps, panels } = self;
@@ -41,7 +63,7 @@ impl Images {
             (index % panels, index / panels % of.groups, index / panels / of.groups);
         let (channels, row_bytes) = (of.loops.panel(panel, of.channels), of.loops.row_bytes());
         let weights = packed + (group * panels + panel) * of.taps.len() * self.tap_bytes();
-        let block = of.run_len(of.positions.len());
+        let block = of.run_len(of.positions.len()).next_multiple_of(ROWS);
         let to = images + of.image_offset(image, group) + channels.start * of.plane * of.loops.size;
         // SAFETY: `stage` holds a plane, within which a position plus a tap lies. Under one tap, no
         // two positions have the same pixel.
@@ -49,7 +71,7 @@ impl Images {
             stage.slice_mut::<u8>(of.plane * row_bytes).fill(0);
             // Later positions reach a pixel with earlier taps, so their blocks go first.
             for (nth, rows) in of.positions.chunks(block).enumerate().rev() {
-                let a = features + of.feature_offset(image, group, 0) + nth * block * of.loops.size;
+                let a = features + nth * block * of.filters * of.loops.size;
                 for (tap, offset) in of.taps.iter().enumerate() {
                     for run in runs_of(of.run_len(steps.len()), 0..steps.len()) {
                         let sweep = Sweep {
@@ -57,7 +79,7 @@ impl Images {
                             rows,
                             b: weights + tap * self.tap_bytes() + run.start * row_bytes,
                             c: stage + offset * row_bytes,
-                            scatters: true,
+                            scatters: Some(ROWS * of.filters),
                             resume: true,
                             steps: &steps[run],
                         };
@@ -74,7 +96,8 @@ impl Routine for Images {
     fn workspace(&self) -> Workspace {
         let of = &self.geometry;
         Workspace {
-            per_thread: of.plane * of.loops.row_bytes(),
+            per_thread: self.stage_bytes()
+                + of.positions.len().next_multiple_of(ROWS) * of.filters * of.loops.size,
             shared: of.groups * self.panels * of.taps.len() * self.tap_bytes(),
         }
     }
@@ -92,11 +115,18 @@ impl Routine for Images {
                 unsafe { of.loops.pack(to, (from, strides), [channels.len(), of.filters]) };
             }
         });
-        let (cost, bases) =
-            (of.cost(of.positions.len(), taps * of.filters), [reads[0], packed, writes[0]]);
+        let cost = of.cost(of.positions.len(), taps * of.filters);
         team.split(of.images * of.groups * self.panels, cost, &|indices, stage| {
-            // SAFETY: no two indices name the same planes.
-            indices.for_each(|index| unsafe { self.compute(index, bases, stage) });
+            let features = stage + self.stage_bytes();
+            for index in indices.clone() {
+                // SAFETY: the workspace is this thread's, and no two indices name the same planes.
+                unsafe {
+                    if index == indices.start || index.is_multiple_of(self.panels) {
+                        self.pack_features(reads[0], index / self.panels, features);
+                    }
+                    self.compute(index, [features, packed, writes[0]], stage);
+                }
+            }
         });
         Ok(())
     }

@@ -20,11 +20,13 @@ use crate::cpu::{
     memory::Ptr,
     simd::Loop,
     strided::copier,
-    team::{Team, Workspace, runs_of},
+    team::{Team, Workspace, runs_of, share},
 };
 
 /// Enough to hide the latency of two multiply-add units, and all of a 3 by 3 filter.
 const MAX_HEIGHT: usize = 9;
+/// Planes that share each vector of the first input, as far as the registers go.
+const MAX_PLANES: usize = 3;
 /// Rows that all planes of the result take in turn, while their inputs are in cache.
 const BAND: usize = 16 * MAX_HEIGHT;
 /// What a thread may take for the three tensors of its units.
@@ -43,6 +45,9 @@ pub struct Pass {
     rows: *const [[usize; 2]],
     steps: *const [[usize; 2]],
     tensors: [Ptr; 3],
+    /// Planes of the result, from 1 to [`MAX_PLANES`], and the bytes between them in `b` and in `c`.
+    planes: usize,
+    plane_steps: [usize; 2],
     resume: bool,
 }
 
@@ -53,26 +58,35 @@ impl<V: Vector> Lanewise<V> {
     // Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
     #[allow(clippy::needless_range_loop)]
     #[inline(always)]
-    unsafe fn tile<const HEIGHT: usize>(pass: &Pass, first: usize) -> usize {
-        let [a, b, c] = pass.tensors;
+    unsafe fn tile<const HEIGHT: usize, const PLANES: usize>(pass: &Pass, first: usize) -> usize {
+        let ([a, b, c], [b_step, c_step]) = (pass.tensors, pass.plane_steps);
         // SAFETY: the contract of `Pass`, which has `HEIGHT` rows from `first`.
         unsafe {
             let rows = &(&*pass.rows)[first..][..HEIGHT];
-            let (mut sums, mut starts) = ([V::splat(V::Element::zeroed()); HEIGHT], [a; HEIGHT]);
+            let zeros = [V::splat(V::Element::zeroed()); PLANES];
+            let (mut sums, mut starts) = ([zeros; HEIGHT], [a; HEIGHT]);
             for row in 0..HEIGHT {
                 starts[row] = a + rows[row][0];
-                if pass.resume {
-                    sums[row] = V::load(c + rows[row][1]);
+                for plane in 0..if pass.resume { PLANES } else { 0 } {
+                    sums[row][plane] = V::load(c + rows[row][1] + plane * c_step);
                 }
             }
             for &[of_a, of_b] in &*pass.steps {
-                let factor = V::load(b + of_b);
+                let mut factors = zeros;
+                for plane in 0..PLANES {
+                    factors[plane] = V::load(b + plane * b_step + of_b);
+                }
                 for row in 0..HEIGHT {
-                    sums[row] = V::load(starts[row] + of_a).multiply_add(factor, sums[row]);
+                    let x = V::load(starts[row] + of_a);
+                    for plane in 0..PLANES {
+                        sums[row][plane] = x.multiply_add(factors[plane], sums[row][plane]);
+                    }
                 }
             }
             for row in 0..HEIGHT {
-                sums[row].store(c + rows[row][1]);
+                for plane in 0..PLANES {
+                    sums[row][plane].store(c + rows[row][1] + plane * c_step);
+                }
             }
         }
         HEIGHT
@@ -88,12 +102,18 @@ impl<V: Vector> Loop for Lanewise<V> {
         while row < pass.rows.len() {
             // SAFETY: the contract of `Pass`; no tile is higher than the rows that are left.
             row += unsafe {
-                match pass.rows.len() - row {
-                    1 => Self::tile::<1>(pass, row),
-                    2 | 3 => Self::tile::<2>(pass, row),
-                    4 | 5 => Self::tile::<4>(pass, row),
-                    6..MAX_HEIGHT => Self::tile::<6>(pass, row),
-                    _ => Self::tile::<MAX_HEIGHT>(pass, row),
+                match (pass.planes, pass.rows.len() - row) {
+                    (1, 1) => Self::tile::<1, 1>(pass, row),
+                    (1, 2 | 3) => Self::tile::<2, 1>(pass, row),
+                    (1, 4 | 5) => Self::tile::<4, 1>(pass, row),
+                    (1, 6..MAX_HEIGHT) => Self::tile::<6, 1>(pass, row),
+                    (1, _) => Self::tile::<MAX_HEIGHT, 1>(pass, row),
+                    (2, 1 | 2) => Self::tile::<1, 2>(pass, row),
+                    (2, 3..6) => Self::tile::<3, 2>(pass, row),
+                    (2, _) => Self::tile::<6, 2>(pass, row),
+                    (_, 1 | 2) => Self::tile::<1, MAX_PLANES>(pass, row),
+                    (_, 3) => Self::tile::<3, MAX_PLANES>(pass, row),
+                    _ => Self::tile::<4, MAX_PLANES>(pass, row),
                 }
             };
         }
@@ -227,10 +247,16 @@ impl Narrow {
             [self.plane_step, self.lens[2] / self.planes].map(|len| len * self.vector_bytes());
         for Table { rows, steps } in &self.tables {
             for band in runs_of(BAND, 0..rows.len()) {
-                for plane in 0..self.planes {
-                    let tensors = [a, b + plane * b_step, c + plane * c_step];
-                    let pass =
-                        Pass { rows: &rows[band.clone()], steps: &steps[..], tensors, resume };
+                let sets = self.planes.div_ceil(MAX_PLANES);
+                for planes in (0..sets).map(|set| share(self.planes, sets, set)) {
+                    let pass = Pass {
+                        rows: &rows[band.clone()],
+                        steps: &steps[..],
+                        tensors: [a, b + planes.start * b_step, c + planes.start * c_step],
+                        planes: planes.len(),
+                        plane_steps: [b_step, c_step],
+                        resume,
+                    };
                     // SAFETY: the caller's promise; the tables stay within a unit.
                     unsafe { (self.geometry.loops.lanewise)(&pass) };
                 }

@@ -26,8 +26,9 @@ pub struct Sweep {
     pub b: Ptr,
     /// Rows of a panel.
     pub c: Ptr,
-    /// Whether `rows` picks the rows of `c` instead, and those of `a` are neighbours.
-    pub scatters: bool,
+    /// If given, `rows` picks the rows of `c` instead, and those of `a` are neighbours, in sets of
+    /// [`ROWS`] that start this far apart.
+    pub scatters: Option<usize>,
     /// Whether the chains go on from what `c` holds.
     pub resume: bool,
 }
@@ -43,8 +44,8 @@ impl<V: Vector, const VECTORS: usize, const PANEL: usize> Loop for Tiles<V, VECT
         let (mut row, rows) = (0, sweep.rows.len());
         // A low tile waits on its own results, so the shortfall is spread over several.
         for tiles_left in (1..=rows.div_ceil(ROWS)).rev() {
-            let height = if rows - row > tiles_left * (ROWS - 1) {
-                ROWS
+            let height = if rows - row > tiles_left * (ROWS - 1) || sweep.scatters.is_some() {
+                ROWS.min(rows - row)
             } else {
                 (rows - row).div_ceil(tiles_left)
             };
@@ -77,8 +78,10 @@ impl<V: Vector, const VECTORS: usize, const PANEL: usize> Tiles<V, VECTORS, PANE
             let zeros = [V::splat(V::Element::zeroed()); VECTORS];
             let mut sums = [zeros; HEIGHT];
             for row in 0..HEIGHT {
-                let (next, picked) = (first + row, rows[row]);
-                let (of_a, of_c) = if sweep.scatters { (next, picked) } else { (picked, next) };
+                let (of_a, of_c) = match sweep.scatters {
+                    Some(apart) => (first / ROWS * apart + row, rows[row]),
+                    None => (rows[row], first + row),
+                };
                 (a[row], c[row]) = (a[row] + of_a * size, c[row] + of_c * PANEL * vector_bytes);
             }
             if sweep.resume {
@@ -120,6 +123,8 @@ pub struct Loops {
     /// By the number of vectors, less one.
     sweeps: Vec<LoopFn<Sweep>>,
     pack: LoopFn<Block>,
+    /// Makes sets of [`ROWS`].
+    pub pack_rows: LoopFn<Block>,
     pub flip: LoopFn<Block>,
     pub lanewise: LoopFn<Pass>,
 }
@@ -131,6 +136,7 @@ macro_rules! loops {
             lanes: <$V>::LANES,
             sweeps: vec![$(Tiles::<$V, $vectors, $panel>::$compiled),+],
             pack: Pack::<$V, { $panel * <$V>::LANES }>::$compiled,
+            pack_rows: Pack::<$V, ROWS>::$compiled,
             flip: Flip::<$V>::$compiled,
             lanewise: Lanewise::<$V>::$compiled,
         }

@@ -99,7 +99,7 @@ impl Blocks for Weights {
                     steps: &self.steps[run.start..][..bundle.len() * run.len()],
                     b: packed,
                     c: sums,
-                    scatters: false,
+                    scatters: None,
                     resume,
                 };
                 // SAFETY: the caller's promise; a row plus a step lies within the bundle.
