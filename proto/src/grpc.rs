@@ -313,7 +313,7 @@ mod tests {
             shards: (0, 1),
         };
         let label = Label { fence: Fence::default(), span: 1, batch: 2, channel, from: 0 };
-        Partial { label, data: Payload(vec!["data".into()]), window: String::new(), slot: 0..0 }
+        Partial { label, data: Payload(vec!["data".into()]), window: String::new() }
     }
 
     async fn listen(credentials: &Credentials) -> (String, mpsc::Receiver<Link<Nothing, Partial>>) {

@@ -257,8 +257,6 @@ pub struct Partial {
     pub data: Payload,
     /// Memory that the sender offers to share, if the receiver is on its machine.
     pub window: String,
-    /// Where in that window the data is instead. Empty if it is in `data`.
-    pub slot: Range<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

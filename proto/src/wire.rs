@@ -148,7 +148,7 @@ structs! {
     Span { fence, id, phase, epoch, batches, step, versions, next_version, peers, rank, boundaries, keeps_rows }
     Welcome { worker, fence, pulse_seconds }
     Label { fence, span, batch, channel, from }
-    Partial { label, data, window, slot }
+    Partial { label, data, window }
     Progress { phase, epoch, batches, step, commits }
     Pass { phase, epoch, step, rows, seconds, accumulators }
     PhaseTotal { name, rows, seconds }

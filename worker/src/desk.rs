@@ -8,9 +8,12 @@ use std::{
     thread::{self, Thread},
 };
 
+use bytes::Bytes;
 use croton_graph::{Error, Result, error};
 use croton_proto::{Fence, Label, Payload, Pulse, Span, Values, WorkerId};
 use dashmap::DashMap;
+
+use crate::window::View;
 
 #[derive(Default)]
 pub struct Desk {
@@ -18,6 +21,10 @@ pub struct Desk {
     /// Tensors from peers, taken off the wire as they come, so that no sender ever waits for this
     /// worker's device. No worker gets more than a few batches ahead, which bounds them.
     partials: DashMap<Label, Payload>,
+    /// The windows of peers on this machine, by fence and rank. Only the engine takes from them.
+    views: DashMap<(Fence, usize), View>,
+    /// The one that the engine last waited on, and so may be waiting on now.
+    awaited: Mutex<Option<View>>,
     engine: OnceLock<Thread>,
     step: AtomicU64,
     activity: AtomicU64,
@@ -37,11 +44,16 @@ impl Desk {
         self.standing.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn wake_engine(&self) {
-        self.engine.get().inspect(|engine| engine.unpark());
+    fn awaited(&self) -> MutexGuard<'_, Option<View>> {
+        self.awaited.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes the calling thread the one that [`Desk::wait`] blocks.
+    fn wake_engine(&self) {
+        self.engine.get().inspect(|engine| engine.unpark());
+        self.awaited().iter().for_each(View::wake);
+    }
+
+    /// Makes the calling thread the one that the desk's waits block.
     pub fn seat_engine(&self) {
         self.engine.get_or_init(thread::current);
     }
@@ -53,6 +65,7 @@ impl Desk {
             *standing = Standing { fence, ..Standing::default() };
             drop(standing);
             self.partials.retain(|label, _| label.fence >= fence);
+            self.views.retain(|key, _| key.0 >= fence);
             self.wake_engine();
         }
     }
@@ -79,6 +92,21 @@ impl Desk {
         standing.failure.clone().map_or(Ok(()), Err)
     }
 
+    /// Takes on the window of the peer that sent this label.
+    pub fn watch(&self, label: &Label, view: View) {
+        if label.fence >= self.fence() {
+            self.views.insert((label.fence, label.from), view);
+            self.wake_engine();
+        }
+    }
+
+    fn empty(&self, view: &View) {
+        while let Some((label, slot)) = view.receive() {
+            self.partials.insert(label, Payload(vec![Bytes::from_owner(slot)]));
+            self.activity.fetch_add(1, Relaxed);
+        }
+    }
+
     pub fn deliver_partial(&self, label: Label, data: Payload) {
         // A peer may hear of a new placement first, so later fences are kept.
         if label.fence >= self.fence() {
@@ -97,23 +125,34 @@ impl Desk {
     }
 
     pub fn wait_for_partial(&self, label: &Label) -> Result<Payload> {
-        self.wait(label.fence, || self.partials.remove(label).map(|(_, data)| data))
+        loop {
+            let view = self.views.get(&(label.fence, label.from)).map(|view| view.clone());
+            self.awaited().clone_from(&view);
+            let wait = view.as_ref().map(View::listen);
+            view.iter().for_each(|view| self.empty(view));
+            if let Some((_, data)) = self.partials.remove(label) {
+                return Ok(data);
+            }
+            self.rest(label.fence, || wait.map_or_else(thread::park, |wait| wait()))?;
+        }
     }
 
     pub fn wait_for_values(&self, fence: Fence, span: u64) -> Result<Values> {
-        self.wait(fence, || self.standing().values.take_if(|values| values.span == span))
+        loop {
+            if let Some(values) = self.standing().values.take_if(|values| values.span == span) {
+                return Ok(values);
+            }
+            self.rest(fence, thread::park)?;
+        }
     }
 
-    fn wait<T>(&self, fence: Fence, mut arrived: impl FnMut() -> Option<T>) -> Result<T> {
-        loop {
-            if let Some(found) = arrived() {
-                return Ok(found);
-            }
-            self.check(fence)?;
-            self.set_computing(false);
-            thread::park();
-            self.set_computing(true);
-        }
+    /// Waits, unless the work has been called off.
+    fn rest(&self, fence: Fence, wait: impl FnOnce()) -> Result<()> {
+        self.check(fence)?;
+        self.set_computing(false);
+        wait();
+        self.set_computing(true);
+        Ok(())
     }
 
     pub fn set_computing(&self, computing: bool) {
@@ -122,6 +161,7 @@ impl Desk {
 
     /// Notes a finished batch, and drops what peers sent for it that this worker had no use for.
     pub fn finish_batch(&self, span: &Span, batch: usize, step: u64) {
+        self.views.iter().for_each(|view| self.empty(&view));
         self.partials
             .retain(|own, _| (own.fence, own.span, own.batch) > (span.fence, span.id, batch));
         self.step.store(step, Relaxed);

@@ -36,16 +36,15 @@ pub async fn accept(mut arrivals: mpsc::Receiver<Link<Nothing, Partial>>, desk: 
         links.spawn(async move {
             // The whole link lives here, since dropping its unused half would close it.
             let link = &mut link;
-            let mut view = None;
-            while let Some(Partial { label, data, window, slot }) = link.inbox.recv().await {
-                let view = view.get_or_insert_with(|| View::attach(&window));
-                let data = match slot.is_empty() {
-                    true => data,
-                    false => Payload(vec![Bytes::from_owner(view.as_ref()?.take(slot)?)]),
-                };
+            let mut is_first = true;
+            while let Some(Partial { label, data, window }) = link.inbox.recv().await {
+                if std::mem::take(&mut is_first)
+                    && let Some(view) = View::attach(&window, label)
+                {
+                    desk.watch(&label, view);
+                }
                 desk.deliver_partial(label, data);
             }
-            Some(())
         });
     }
 }
@@ -144,15 +143,13 @@ impl Peers {
             self.links.insert(address.to_owned(), self.open(address));
         }
         let mut window = self.links.get_mut(address).and_then(|link| link.window.as_mut());
-        let slot = window.as_mut().and_then(|window| window.put(data));
-        let inline = slot
-            .is_none()
-            .then(|| copy.get_or_insert_with(|| Bytes::copy_from_slice(data)).clone());
+        if window.as_mut().is_some_and(|window| window.send(&label, data)) {
+            return Ok(());
+        }
         let partial = Partial {
             label,
-            data: Payload(inline.into_iter().collect()),
+            data: Payload(vec![copy.get_or_insert_with(|| Bytes::copy_from_slice(data)).clone()]),
             window: window.map_or(String::new(), |window| window.name().into()),
-            slot: slot.unwrap_or_default(),
         };
         loop {
             match self.links[address].outbox.post(partial.clone()) {

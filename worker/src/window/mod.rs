@@ -1,13 +1,16 @@
-//! Shared memory between two workers on one machine, which spares a tensor four of its six copies.
+//! Shared memory between two workers on one machine. It spares a tensor four of its six copies, and
+//! the threads that carry messages, which would have to take a core from a kernel.
 //!
-//! The sender owns a window, and names it in every message. A receiver that can open it raises the
-//! flag at its start. From then on, large tensors go into slots of the window, and their messages
-//! only say where. A slot's flag is up from when it is filled until the receiver lets go of it.
-//! Whatever finds no window or no free slot travels in its message, so nobody ever waits here.
+//! The sender owns a window, and names it in every message. A receiver that can open it says so in
+//! its queue. From then on, tensors go into slots of the window, and the queue says where. A slot's
+//! flag is up from when it is filled until the receiver lets go of it. Whatever finds no window or
+//! no room in it travels in a message, so a sender never waits here.
 //!
 //! A window is an anonymous file: it has no name to clean up, and goes with its last process.
 
 #![allow(unsafe_code)]
+
+mod queue;
 
 use std::{
     collections::HashMap,
@@ -24,14 +27,15 @@ use std::{
     },
 };
 
+use croton_proto::Label;
 use memmap2::MmapRaw;
+use queue::Queue;
 
 /// Only the pages that are used take memory.
 const WINDOW_BYTES: usize = 256 << 20;
 /// A flag has a cache line to itself.
 const FLAG_BYTES: usize = 64;
-/// Smaller tensors cost less than their message does.
-const SMALLEST_SHARED: usize = 16 << 10;
+const QUEUE_BYTES: usize = size_of::<Queue>().next_multiple_of(FLAG_BYTES);
 
 struct Mapping(MmapRaw);
 
@@ -42,15 +46,16 @@ impl Mapping {
 
     /// The flag that stands just before `position`.
     fn flag_before(&self, position: usize) -> &AtomicBool {
-        assert!((FLAG_BYTES..=WINDOW_BYTES).contains(&position));
+        assert!((QUEUE_BYTES + FLAG_BYTES..=WINDOW_BYTES).contains(&position));
         // SAFETY: the byte is inside the mapping, starts as 0, and both sides only ever use it as
         // this atomic, since slots never move or overlap.
         unsafe { AtomicBool::from_ptr(self.0.as_mut_ptr().add(position - FLAG_BYTES).cast()) }
     }
 
-    /// Whether the receiver has the window open.
-    fn attached(&self) -> &AtomicBool {
-        self.flag_before(FLAG_BYTES)
+    fn queue(&self) -> &Queue {
+        // SAFETY: the mapping starts on a page, with room for the queue before its first slot. A
+        // queue is all atomics, which start as 0.
+        unsafe { &*self.0.as_ptr().cast() }
     }
 }
 
@@ -91,7 +96,7 @@ impl Window {
             name,
             mapping: Mapping::of(&file)?,
             slots: HashMap::new(),
-            used: FLAG_BYTES,
+            used: QUEUE_BYTES,
             _file: file,
         })
     }
@@ -100,12 +105,16 @@ impl Window {
         &self.name
     }
 
-    /// Puts a tensor in a slot, if it can, and says where that is. It takes the first free one of
-    /// its length, which is the likeliest to be in cache.
-    pub fn put(&mut self, data: &[u8]) -> Option<Range<usize>> {
-        if data.len() < SMALLEST_SHARED || !self.mapping.attached().load(Acquire) {
-            return None;
-        }
+    /// Says whether the receiver will find the tensor here.
+    pub fn send(&mut self, label: &Label, data: &[u8]) -> bool {
+        let is_open =
+            self.mapping.queue().attached.load(Acquire) && !self.mapping.queue().is_full();
+        let slot = is_open.then(|| self.put(data)).flatten();
+        slot.map(|slot| self.mapping.queue().push(label, slot)).is_some()
+    }
+
+    /// Takes the first free slot of the tensor's length, which is the likeliest to be in cache.
+    fn put(&mut self, data: &[u8]) -> Option<Range<usize>> {
         let starts = self.slots.entry(data.len()).or_default();
         let free = starts.iter().find(|&&start| !self.mapping.flag_before(start).load(Acquire));
         let start = free.copied().unwrap_or(self.used + FLAG_BYTES);
@@ -130,11 +139,16 @@ impl Window {
 }
 
 /// The receiver's side.
-pub struct View(Arc<Mapping>);
+#[derive(Clone)]
+pub struct View {
+    mapping: Arc<Mapping>,
+    /// That of the message which named the window.
+    first: Label,
+}
 
 impl View {
     /// `None` unless the window is one of a process that this one can see.
-    pub fn attach(name: &str) -> Option<Self> {
+    pub fn attach(name: &str, first: Label) -> Option<Self> {
         let numbers =
             name.split(' ').map(|part| part.parse().ok()).collect::<Option<Vec<u64>>>()?;
         let [pid, descriptor, nonce] = numbers[..] else { return None };
@@ -150,16 +164,26 @@ impl View {
             .ok()?;
         let mapping = is_the_window(&format!("/proc/self/fd/{}", file.as_raw_fd()))
             .then(|| Mapping::of(&file))??;
-        mapping.attached().store(true, Release);
-        Some(Self(Arc::new(mapping)))
+        mapping.queue().attached.store(true, Release);
+        Some(Self { mapping: Arc::new(mapping), first })
     }
 
-    /// `None` unless that is a filled slot.
-    pub fn take(&self, slot: Range<usize>) -> Option<Slot> {
-        let inside =
-            2 * FLAG_BYTES <= slot.start && slot.start <= slot.end && slot.end <= WINDOW_BYTES;
-        (inside && self.0.flag_before(slot.start).load(Acquire))
-            .then(|| Slot { mapping: self.0.clone(), slot })
+    /// The next tensor in the queue. Only one thread may take them.
+    pub fn receive(&self) -> Option<(Label, Slot)> {
+        let (label, slot) = self.mapping.queue().pop(&self.first)?;
+        assert!(slot.start <= slot.end && slot.end <= WINDOW_BYTES);
+        assert!(self.mapping.flag_before(slot.start).load(Acquire));
+        Some((label, Slot { mapping: self.mapping.clone(), slot }))
+    }
+
+    /// Gives what waits until, from now on, a tensor comes or the view is [woken](Self::wake).
+    pub fn listen(&self) -> impl FnOnce() {
+        let rings = self.mapping.queue().rings();
+        move || self.mapping.queue().wait(rings)
+    }
+
+    pub fn wake(&self) {
+        self.mapping.queue().ring();
     }
 }
 
@@ -190,30 +214,78 @@ impl Drop for Slot {
 
 #[cfg(all(test, target_os = "linux"))]
 mod tests {
+    use std::thread;
+
+    use croton_graph::{Value, ops::Channel};
+    use croton_proto::Fence;
+
     use super::*;
+
+    fn label(batch: usize) -> Label {
+        let channel = Channel { value: Value { node: 3, output: 4 }, shards: (5, 6) };
+        Label { fence: Fence { term: 7, generation: 8 }, span: 9, batch, channel, from: 10 }
+    }
 
     #[test]
     fn a_slot_is_used_only_once_attached_and_only_while_free() {
         let (mut window, first, second) = (Window::create().unwrap(), [1; 20_001], [2; 20_001]);
-        assert_eq!(window.put(&first), None);
-        let view = View::attach(window.name()).unwrap();
-        let taken = window.put(&first).unwrap();
-        let held = view.take(taken.clone()).unwrap();
-        assert!(window.put(&second).unwrap().start > taken.end);
-        assert_eq!(held.as_ref(), first);
+        assert!(!window.send(&label(0), &first));
+        let view = View::attach(window.name(), label(0)).unwrap();
+        assert!(window.send(&label(1), &first));
+        let (own, held) = view.receive().unwrap();
+        assert!(window.send(&label(2), &second));
+        assert_eq!((own, held.as_ref()), (label(1), &first[..]));
+        let freed = held.slot.clone();
         drop(held);
 
-        let place = window.put(&second).unwrap();
-        assert_eq!(place, taken);
+        assert!(window.send(&label(3), &second));
         drop(window);
-        assert_eq!(view.take(place.clone()).unwrap().as_ref(), second);
-        assert!(view.take(place).is_none() && view.take(128..WINDOW_BYTES + 1).is_none());
+        let [(_, later), (own, last)] = [(); 2].map(|()| view.receive().unwrap());
+        assert!(later.slot.start > freed.end);
+        assert_eq!((own, &last.slot, last.as_ref()), (label(3), &freed, &second[..]));
+        assert!(view.receive().is_none());
+    }
+
+    #[test]
+    fn a_full_queue_takes_no_more_and_loses_nothing() {
+        let mut window = Window::create().unwrap();
+        let view = View::attach(window.name(), label(0)).unwrap();
+        for _ in 0..2 {
+            let sent = (0..).take_while(|&batch| window.send(&label(batch), &[])).map(label);
+            let sent = Vec::from_iter(sent);
+            assert!(sent.len() > 100);
+            assert!(std::iter::from_fn(|| Some(view.receive()?.0)).eq(sent));
+        }
+    }
+
+    #[test]
+    fn a_receiver_wakes_for_each_tensor_whether_it_spins_or_sleeps() {
+        let mut window = Window::create().unwrap();
+        let view = View::attach(window.name(), label(0)).unwrap();
+        let sender = thread::spawn(move || {
+            for batch in 0..300 {
+                thread::sleep(std::time::Duration::from_micros(2 * batch as u64));
+                assert!(window.send(&label(batch), &batch.to_ne_bytes()));
+            }
+        });
+        for batch in 0..300usize {
+            let slot = loop {
+                let wait = view.listen();
+                match view.receive() {
+                    Some((_, slot)) => break slot,
+                    None => wait(),
+                }
+            };
+            assert_eq!(slot.as_ref(), batch.to_ne_bytes());
+        }
+        sender.join().unwrap();
     }
 
     #[test]
     fn another_file_under_the_same_numbers_is_left_alone() {
         let window = Window::create().unwrap();
         let (place, _) = window.name().rsplit_once(' ').unwrap();
-        assert!(View::attach(&format!("{place} 7")).is_none() && View::attach("").is_none());
+        let attach = |name: &str| View::attach(name, label(0));
+        assert!(attach(&format!("{place} 7")).is_none() && attach("").is_none());
     }
 }
