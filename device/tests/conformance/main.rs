@@ -10,6 +10,7 @@ mod attention;
 mod case;
 mod gpu;
 mod graphs;
+mod native;
 mod ops;
 mod planning;
 mod random;

@@ -1,9 +1,12 @@
 //! Translates a fused kernel to loops, and gives each value a tile.
 
+use std::{collections::BTreeSet, ops::Range};
+
 use croton_graph::{DType, Result, error, ops::Elementwise};
 
 use super::{
     loops::{self, Tiles},
+    native::{self, Native},
     subnormal,
 };
 use crate::{
@@ -25,15 +28,17 @@ pub enum Source {
     /// The read view with this position.
     Load(usize, Walk),
     /// Unused operands repeat the first.
-    Apply(LoopFn<Tiles>, [usize; 3]),
+    Apply { op: Elementwise, run: LoopFn<Tiles>, operands: [usize; 3] },
 }
 
 pub struct Value {
     pub source: Source,
-    dtype: DType,
+    pub dtype: DType,
     /// Whether it is the same at every index, so that its tile is filled once.
     pub uniform: bool,
     pub home: Home,
+    /// Its home in a native loop, if that is another: such a loop may write over an operand.
+    pub native_home: Option<Home>,
     /// A loop with the same results, which is faster on subnormals.
     pub remedy: Option<LoopFn<Tiles>>,
 }
@@ -53,15 +58,24 @@ pub struct Store {
     pub walk: Walk,
 }
 
+pub enum Step {
+    One(usize),
+    /// With the values that it computes, for the interpreter to fall back on.
+    Native(Native, Vec<usize>),
+}
+
 pub struct Code {
     pub values: Vec<Value>,
-    /// The values that are not uniform.
-    pub varying: Vec<usize>,
+    /// They compute the values that are not uniform.
+    pub steps: Vec<Step>,
     pub stores: Vec<Store>,
     /// The value that is reduced, if any is.
     pub result: usize,
     /// The dense read views, by position, with the size of their elements.
     pub streams: Vec<(usize, usize)>,
+    /// Whether to fetch those ahead. A single native loop does that itself.
+    pub prefetches: bool,
+    pub has_remedies: bool,
     /// Elements in a tile.
     pub tile: usize,
     pub tile_bytes: usize,
@@ -95,34 +109,43 @@ impl Code {
         let mut stores = Vec::new();
         for (view, &value) in stored.iter().enumerate() {
             let walk = Walk::new(&writes[view]);
-            let clobbers = values.iter().zip(&last_use).any(|(other, &last)| {
-                matches!(other.source, Source::Load(read, _) if last >= value && reads[read].may_overlap(&writes[view]))
+            let overwritten = values.iter().zip(&last_use).filter(|(other, _)| {
+                matches!(other.source, Source::Load(read, _) if reads[read].may_overlap(&writes[view]))
             });
-            let Value { source, uniform, home, .. } = &mut values[value];
-            match (source, *home) {
-                (Source::Apply(..), Home::Tile(_)) if walk.is_dense() && !*uniform && !clobbers => {
-                    *home = Home::Stored(view, walk.size);
+            // The last op that needs what the view holds now.
+            let needed = overwritten.map(|(_, &last)| last).max();
+            let Value { source, uniform, home, native_home, .. } = &mut values[value];
+            let stored = Home::Stored(view, walk.size);
+            let is_free = matches!((source, *home), (Source::Apply { .. }, Home::Tile(_)));
+            if is_free && walk.is_dense() && !*uniform {
+                if needed < Some(value) {
+                    *home = stored;
+                    continue;
                 }
-                _ => stores.push(Store { value, view, walk }),
+                *native_home = native_home.or((needed == Some(value)).then_some(stored));
             }
+            stores.push(Store { value, view, walk });
         }
 
-        let tiles = assign_tiles(&mut values, &last_use);
+        let steps = steps(&values, native::compile(&values, &last_use, fused.count, simd));
+        let tiles = assign_tiles(&mut values, &steps, &last_use);
         let streams: Vec<_> = (reads.iter().enumerate())
             .filter(|(_, view)| view.is_dense())
             .map(|(position, view)| (position, view.dtype.size()))
             .collect();
         let widest = values.iter().map(|value| value.dtype.size()).max().unwrap_or(1);
-        // Most loops read only the first element of a uniform tile.
-        let uniform = values.iter().filter(|value| value.uniform).count();
-        let footprint = (tiles - uniform + streams.len()) * widest;
+        let has_remedies = values.iter().any(|value| value.remedy.is_some());
+        let footprint = (busy_tiles(&values, &steps, has_remedies) + streams.len()) * widest;
         let fitting = TILE_LENGTHS.into_iter().find(|len| len * footprint <= TILE_BUDGET);
         let tile = fitting.unwrap_or(TILE_LENGTHS[TILE_LENGTHS.len() - 1]).min(fused.count);
-        let varying: Vec<_> = (0..values.len()).filter(|&value| !values[value].uniform).collect();
+        let loops = steps.iter().filter(|own| !values[own.values()[0]].operands().is_empty());
+        let is_one_loop = matches!(Vec::from_iter(loops)[..], [Step::Native(..)]) && !has_remedies;
         Ok(Self {
-            cost: varying.len() + stored.len() + 1,
+            prefetches: !steps.is_empty() && !is_one_loop,
+            has_remedies,
+            cost: values.iter().filter(|value| !value.uniform).count() + stored.len() + 1,
             values,
-            varying,
+            steps,
             stores,
             result: result.unwrap_or(0),
             streams,
@@ -143,32 +166,85 @@ impl Code {
 }
 
 impl Value {
-    fn operands(&self) -> &[usize] {
+    pub fn operands(&self) -> &[usize] {
         match &self.source {
             Source::Load(..) => &[],
-            Source::Apply(_, operands) => operands,
+            Source::Apply { operands, .. } => operands,
         }
     }
 }
 
-/// Reuses a tile after its value's last use, but not in that same loop. Returns their number.
-fn assign_tiles(values: &mut [Value], last_use: &[usize]) -> usize {
-    let (mut count, mut free) = (0, Vec::new());
-    let mut held = vec![None; values.len()];
-    for (index, value) in values.iter_mut().enumerate() {
-        let never_copied = matches!(&value.source, Source::Load(_, walk) if walk.is_dense());
-        if let Home::Tile(tile) = &mut value.home
-            && !never_copied
-        {
-            let reused = if value.uniform { None } else { free.pop() };
-            *tile = reused.unwrap_or(count);
-            count += usize::from(reused.is_none());
-            held[index] = Some(*tile).filter(|_| !value.uniform);
+impl Step {
+    fn values(&self) -> &[usize] {
+        match self {
+            Self::One(value) => std::slice::from_ref(value),
+            Self::Native(_, values) => values,
         }
-        let dying = value.operands().iter().filter(|&&operand| last_use[operand] == index);
-        free.extend(dying.filter_map(|&operand| held[operand].take()));
+    }
+
+    /// The values that it writes to memory, unless it is interpreted.
+    fn kept(&self) -> &[usize] {
+        match self {
+            Self::One(_) => self.values(),
+            Self::Native(native, _) => &native.kept,
+        }
+    }
+}
+
+/// The loads among a native loop's values go before it.
+fn steps(values: &[Value], natives: Vec<Native>) -> Vec<Step> {
+    let varying = |range: Range<usize>| range.filter(|&value| !values[value].uniform);
+    let (mut steps, mut done) = (Vec::new(), 0);
+    for native in natives {
+        let (loads, computed): (Vec<_>, _) =
+            varying(native.values.clone()).partition(|&own| values[own].operands().is_empty());
+        steps.extend(varying(done..native.values.start).chain(loads).map(Step::One));
+        done = native.values.end;
+        steps.push(Step::Native(native, computed));
+    }
+    steps.extend(varying(done..values.len()).map(Step::One));
+    steps
+}
+
+/// Reuses a tile after its value's last use, but not in that same step, since a native loop reads and
+/// writes all its tiles at once. Returns their number.
+fn assign_tiles(values: &mut [Value], steps: &[Step], last_use: &[usize]) -> usize {
+    let (mut count, mut free, mut held) = (0, Vec::new(), vec![None; values.len()]);
+    let mut assign = |value: &mut Value, free: &mut Vec<usize>| {
+        let never_copied = matches!(&value.source, Source::Load(_, walk) if walk.is_dense());
+        let (Home::Tile(tile), false) = (&mut value.home, never_copied) else { return None };
+        *tile = free.pop().unwrap_or(count);
+        count = count.max(*tile + 1);
+        Some(*tile)
+    };
+    values.iter_mut().filter(|own| own.uniform).for_each(|own| _ = assign(own, &mut Vec::new()));
+    for step in steps {
+        step.kept().iter().for_each(|&own| held[own] = assign(&mut values[own], &mut free));
+        let mut read = Vec::new();
+        for &index in step.values() {
+            if !step.kept().contains(&index) {
+                held[index] = assign(&mut values[index], &mut free);
+            }
+            for &dying in values[index].operands().iter().filter(|&&own| last_use[own] == index) {
+                let list = if step.values().contains(&dying) { &mut free } else { &mut read };
+                list.extend(held[dying].take());
+            }
+        }
+        free.extend(read);
     }
     count
+}
+
+/// The tiles that must stay in cache. Most loops read only the first element of a uniform one.
+fn busy_tiles(values: &[Value], steps: &[Step], may_be_interpreted: bool) -> usize {
+    let written =
+        steps.iter().flat_map(|own| if may_be_interpreted { own.values() } else { own.kept() });
+    let tiles = written.filter_map(|&value| match &values[value] {
+        Value { source: Source::Load(_, walk), .. } if walk.is_dense() => None,
+        Value { home: Home::Tile(tile), .. } => Some(tile),
+        _ => None,
+    });
+    BTreeSet::from_iter(tiles).len()
 }
 
 struct Translation {
@@ -178,7 +254,14 @@ struct Translation {
 
 impl Translation {
     fn push(&mut self, source: Source, dtype: DType, uniform: bool) -> usize {
-        self.values.push(Value { source, dtype, uniform, home: Home::Tile(0), remedy: None });
+        self.values.push(Value {
+            source,
+            dtype,
+            uniform,
+            home: Home::Tile(0),
+            native_home: None,
+            remedy: None,
+        });
         self.values.len() - 1
     }
 
@@ -225,7 +308,7 @@ impl Translation {
             .ok_or_else(|| error!(Unsupported, "the cpu has no loop for {op:?} on {from}"))?;
         let uniform = operands.iter().all(is_uniform);
         let operands = std::array::from_fn(|i| *operands.get(i).unwrap_or(&operands[0]));
-        let value = self.push(Source::Apply(run, operands), dtype, uniform);
+        let value = self.push(Source::Apply { op, run, operands }, dtype, uniform);
         self.values[value].remedy = subnormal::remedy(op, from, self.simd);
         Ok(value)
     }

@@ -1,8 +1,9 @@
 //! Runs fused code on one thread, a tile at a time.
 
 use super::{
-    code::{Code, Home, Source},
+    code::{Code, Home, Source, Step},
     loops::Tiles,
+    native::{self, Native},
     subnormal,
 };
 use crate::cpu::{
@@ -50,11 +51,16 @@ impl<'a> Machine<'a> {
     pub unsafe fn evaluate(&mut self, start: usize, len: usize, next: usize) -> Ptr {
         let code = self.code;
         // A share of the fetches goes before each loop, so that memory works while the core does.
-        let share = len.div_ceil(code.varying.len().max(1));
-        for (turn, &index) in code.varying.iter().enumerate() {
+        let share = if code.prefetches { len.div_ceil(code.steps.len()) } else { 0 };
+        for (turn, step) in code.steps.iter().enumerate() {
             self.prefetch(next + (turn * share).min(len), next + ((turn + 1) * share).min(len));
             // SAFETY: the caller's promise.
-            unsafe { self.compute(index, start, len) };
+            unsafe {
+                match step {
+                    Step::One(index) => self.compute(*index, start, len),
+                    Step::Native(native, values) => self.compute_all(native, values, start, len),
+                }
+            }
         }
         self.evaluated += 1;
         for store in &code.stores {
@@ -62,6 +68,7 @@ impl<'a> Machine<'a> {
             // SAFETY: the run is in range, and this thread's alone.
             unsafe {
                 match store.walk.dense_run(view, start, len) {
+                    Some(run) if run == elements => {}
                     Some(run) => run.copy_from(elements, len * store.walk.size),
                     None => store.walk.store(view, start, len, elements),
                 }
@@ -81,15 +88,38 @@ impl<'a> Machine<'a> {
         }
     }
 
+    #[inline(always)]
+    fn locate(&self, home: Home, start: usize) -> Ptr {
+        match home {
+            Home::Tile(tile) => self.tiles + tile * self.code.tile_bytes,
+            Home::Stored(view, size) => self.operands.writes[view] + start * size,
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::compute`], for each of the loop's `values`.
+    unsafe fn compute_all(&mut self, native: &Native, values: &[usize], start: usize, len: usize) {
+        // Only the interpreter can tell which op meets subnormals, and work around them.
+        let is_wary = self.code.has_remedies
+            && (self.remedied != 0 || self.evaluated.is_multiple_of(WATCHED));
+        if is_wary || !len.is_multiple_of(native::LANES) {
+            // SAFETY: the caller's promise.
+            return values.iter().for_each(|&index| unsafe { self.compute(index, start, len) });
+        }
+        for &index in &native.kept {
+            let value = &self.code.values[index];
+            self.values[index] = self.locate(value.native_home.unwrap_or(value.home), start);
+        }
+        // SAFETY: the caller's promise; every value that it reads or keeps has its pointer.
+        unsafe { (native.function)(self.values.as_ptr(), len) }
+    }
+
     /// # Safety
     /// As for [`Self::evaluate`]. The value's operands must have been computed for this run.
     #[inline(always)]
     unsafe fn compute(&mut self, index: usize, start: usize, len: usize) {
         let value = &self.code.values[index];
-        let home = match value.home {
-            Home::Tile(tile) => self.tiles + tile * self.code.tile_bytes,
-            Home::Stored(view, size) => self.operands.writes[view] + start * size,
-        };
+        let home = self.locate(value.home, start);
         self.values[index] = match &value.source {
             Source::Load(view, walk) => {
                 let view = self.operands.reads[*view];
@@ -99,7 +129,7 @@ impl<'a> Machine<'a> {
                     home
                 })
             }
-            &Source::Apply(run, [a, b, c]) => {
+            &Source::Apply { run, operands: [a, b, c], .. } => {
                 let operands = [self.values[a], self.values[b], self.values[c]];
                 // SAFETY: `Code` never gives a value a home that overlaps a value still in use.
                 let apply =

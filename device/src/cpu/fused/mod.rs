@@ -1,12 +1,14 @@
 //! Fused kernels, interpreted over tiles that stay in the first-level cache.
 //!
 //! Each instruction is one vectorised loop over a tile, so the cost of dispatch is spread over
-//! hundreds of elements, and each op rounds just as it does alone.
+//! hundreds of elements, and each op rounds just as it does alone. Runs of simple ops become
+//! one [`native`] loop.
 
 mod code;
 mod folds;
 mod loops;
 mod machine;
+mod native;
 mod reduce;
 mod subnormal;
 
