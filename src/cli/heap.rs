@@ -9,6 +9,7 @@ pub fn keep_freed_blocks() {
         use std::ffi::c_int;
 
         const M_TRIM_THRESHOLD: c_int = -1;
+        const M_TOP_PAD: c_int = -2;
         const M_MMAP_THRESHOLD: c_int = -3;
         // SAFETY: this is glibc's signature, and the function takes its own lock.
         unsafe extern "C" {
@@ -17,5 +18,7 @@ pub fn keep_freed_blocks() {
         // Where its own adjustment of them ends.
         mallopt(M_MMAP_THRESHOLD, 32 << 20);
         mallopt(M_TRIM_THRESHOLD, 64 << 20);
+        // A thread's heap comes in pieces of this size, and each would go as soon as it was empty.
+        mallopt(M_TOP_PAD, 64 << 20);
     }
 }

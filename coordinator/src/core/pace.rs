@@ -10,6 +10,8 @@ pub(super) const WRITTEN_BYTES: usize = 32 << 20;
 const WORK_PER_SNAPSHOT: f64 = 40.0;
 /// And this many times what the store takes, most of which is waiting, beside the next span.
 const WORK_PER_WRITE: f64 = 5.0;
+/// How fast variables are handed over, until that is measured.
+const GUESSED_BYTES_A_SECOND: f64 = 1e9;
 /// A first measurement may be far off, so spans grow by at most this factor.
 const GROWTH: usize = 64;
 
@@ -44,7 +46,8 @@ impl Typical {
 impl Pace {
     pub(super) fn new(job: &Job, interval: Duration) -> Self {
         let phases = vec![Speed::default(); job.phases.len()];
-        Self { interval, phases, snapshot: Typical::default(), write: Typical::default() }
+        let snapshot = Typical([job.variable_bytes() as f64 / GUESSED_BYTES_A_SECOND; 3]);
+        Self { interval, phases, snapshot, write: Typical::default() }
     }
 
     /// How long a span should last.

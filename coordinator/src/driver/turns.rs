@@ -77,7 +77,7 @@ impl Driver {
         let stages = self.jobs.get(&id).and_then(|known| known.listing.as_ref()?.stages);
         let (registry, roots) = (self.setup.registry.clone(), self.setup.roots.clone());
         let load = move |store: &mut dyn Store| {
-            let stored = || {
+            let stored = || -> Result<_> {
                 let (job, workers) = (store.job(&id)?.into(), stages.unwrap_or(1));
                 Ok(Submission { id: id.clone(), job, workers, stages })
             };
