@@ -52,7 +52,7 @@ GPT = Model(
     ROOT / "examples/gpt.toml",
     batch=4,
     row_products=3 * 256 * (6 * (12 * 384 + 2 * 256) + 256) * 384,
-    steps=6,
+    steps=20,
     overrides=("precision=float32", "shards=2", "data.text.t.file=text.txt"),
 )
 

@@ -8,7 +8,8 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from distributed import Client, LocalCluster
+
+from .dask_cluster import on_loopback
 
 CHUNK_ROWS = [81, 243, 810]
 
@@ -31,14 +32,7 @@ def moments(path: str, chunk_rows: int) -> tuple[float, list[float]]:
 
 
 def main() -> None:
-    cluster = LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        worker_dashboard_address="127.0.0.1:0",
-    )
-    with cluster, Client(cluster):
+    with on_loopback(2):
         moments(sys.argv[1], CHUNK_ROWS[0])
         seconds, answer = min(moments(sys.argv[1], rows) for rows in CHUNK_ROWS)
     print(json.dumps({"seconds": seconds, "answer": answer}))

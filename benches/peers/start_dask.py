@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from distributed import Client, LocalCluster
+
+from .dask_cluster import on_loopback
 
 
 def gradient(half: int, folder: Path, weights: Any) -> Any:
@@ -15,15 +16,8 @@ def gradient(half: int, folder: Path, weights: Any) -> Any:
 
 
 def main(folder: Path) -> None:
-    cluster = LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        worker_dashboard_address="127.0.0.1:0",
-    )
     weights = np.zeros(4, np.float32)
-    with cluster, Client(cluster) as client:
+    with on_loopback(2) as client:
         halves = client.gather(client.map(gradient, range(2), folder=folder, weights=weights))
     print(json.dumps({"weights": (weights - 0.1 * sum(halves)).tolist()}))
 
