@@ -132,8 +132,8 @@ impl Fusion {
         self.roles.get(place) == Some(&Role::Root) && self.members[place].len() < MAX_GROUP
     }
 
-    /// Finds the widening casts, and what is only scaled or shifted from one. To compute these
-    /// again is cheaper than to write them to memory and read them back.
+    /// Finds the widening casts, and what is only scaled, shifted or squared. To compute these again
+    /// is cheaper than to keep them in memory, where their one operand often is anyway.
     fn recomputable(&self, graph: &Graph) -> Vec<bool> {
         let is_scalar = |value: Value| {
             let node = &graph.nodes()[value.node];
@@ -149,9 +149,11 @@ impl Fusion {
                     depths[input(0).node].or(widens.then_some(0))
                 }
                 Op::Elementwise(Elementwise::Binary(
-                    BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div,
+                    op @ (BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div),
                 )) => [(0, 1), (1, 0)].into_iter().find_map(|(x, other)| {
-                    depths[input(x).node].filter(|_| is_scalar(input(other)))
+                    let has_one_operand = is_scalar(input(other)) || input(x) == input(other);
+                    let depth = depths[input(x).node].or((op != BinaryOp::Div).then_some(0));
+                    depth.filter(|_| has_one_operand)
                 }),
                 _ => None,
             };
