@@ -6,11 +6,18 @@
 //! routine runs after all, and either way the bits are the same.
 
 mod lists;
+mod race;
 mod sweeps;
+
+use std::{
+    sync::{Mutex, PoisonError},
+    time::Instant,
+};
 
 use croton_graph::{DType, Result};
 use lists::Sifting;
 pub use lists::{Layout, Lists, Sift};
+use race::Race;
 pub use sweeps::{Ahead, MAX_CHAINS, Rows, Scatter, VECTORS};
 use sweeps::{Chains, Inspect, Inspection, Scattered};
 
@@ -29,6 +36,8 @@ pub const SIZE: usize = size_of::<f32>();
 pub const MIN_PRODUCTS: usize = 1 << 20;
 /// Elements that are looked at, which tell the share of zeros to within a few percent.
 const SAMPLES: usize = 256;
+/// Below this part of its break-even, a shortcut wins on any processor.
+const SURE_WIN: f32 = 0.25;
 
 /// Times, in that of one multiply-add of vectors in a dense tile.
 pub mod cost {
@@ -44,7 +53,7 @@ pub mod cost {
 pub(super) trait Shortcut: Send + Sync {
     fn workspace(&self) -> Workspace;
 
-    /// The share of nonzero elements below which it beats the dense routine.
+    /// The share of nonzero elements below which it may beat the dense routine.
     fn break_even(&self) -> f32;
 
     /// Whether the result that it wrote stands.
@@ -61,6 +70,7 @@ struct Choice<S> {
     /// The factor's position among the read views, and the offsets of some of its elements.
     factor: usize,
     samples: Vec<isize>,
+    race: Mutex<Race>,
 }
 
 /// Adds a shortcut, if there is one, past the zeros of the read view with this position.
@@ -79,7 +89,7 @@ pub(super) fn or_dense(
             view::position(&view.axes, ((spread(nth) * view.count() as u128) >> 64) as usize)
         })
         .collect();
-    Box::new(Choice { shortcut, dense, factor, samples })
+    Box::new(Choice { shortcut, dense, factor, samples, race: Mutex::default() })
 }
 
 impl<S: Shortcut> Routine for Choice<S> {
@@ -89,17 +99,26 @@ impl<S: Shortcut> Routine for Choice<S> {
 
     unsafe fn run(&self, operands: &Operands, team: &mut Team) -> Result<()> {
         let factor = operands.reads[self.factor].cast::<f32>();
-        // SAFETY: the caller's promise. The samples lie within the factor, and neither way changes
-        // what it reads.
-        unsafe {
-            let nonzero = self.samples.iter().filter(|&&at| factor.offset(at).read() != 0.0);
-            if (nonzero.count() as f32) < self.shortcut.break_even() * SAMPLES as f32
-                && self.shortcut.attempt(operands, team)
-            {
-                return Ok(());
+        // SAFETY: the caller's promise; the samples lie within the factor.
+        let nonzero = self.samples.iter().filter(|&&at| unsafe { factor.offset(at).read() } != 0.0);
+        let share = nonzero.count() as f32 / (self.shortcut.break_even() * SAMPLES as f32);
+        let mut run = |tries_shortcut: bool| {
+            // SAFETY: the caller's promise. Neither way changes what it reads.
+            unsafe {
+                match tries_shortcut && self.shortcut.attempt(operands, team) {
+                    true => Ok(()),
+                    false => self.dense.run(operands, team),
+                }
             }
-            self.dense.run(operands, team)
+        };
+        if !(SURE_WIN..1.0).contains(&share) {
+            return run(share < SURE_WIN);
         }
+        let mut race = self.race.lock().unwrap_or_else(PoisonError::into_inner);
+        let (routine, began) = (race.next(), Instant::now());
+        run(routine == 0)?;
+        race.record(routine, began.elapsed());
+        Ok(())
     }
 }
 
