@@ -9,6 +9,7 @@
 
 mod features;
 mod images;
+mod lanewise;
 mod narrow;
 mod shards;
 mod sparse_images;

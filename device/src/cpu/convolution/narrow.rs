@@ -5,28 +5,23 @@
 //! tables of offsets say which meet, so one loop serves all three forms. A chain of the weights'
 //! gradient runs over images, so there the lanes are the groups of a single image.
 
-use std::{collections::BTreeMap, marker::PhantomData, ops::Range};
+use std::{collections::BTreeMap, ops::Range};
 
-use bytemuck::Zeroable;
 use croton_graph::{Result, ops::ConvolutionForm};
 
 use super::{
     Geometry, PRODUCTS_PER_COST,
+    lanewise::{MAX_HEIGHT, MAX_PLANES, Pass},
     shards::{Blocks, Shards},
 };
 use crate::cpu::{
     Operands, Routine,
-    matmul::{Block, Vector},
+    matmul::Block,
     memory::Ptr,
-    simd::Loop,
     strided::copier,
     team::{Team, Workspace, runs_of, share},
 };
 
-/// Enough to hide the latency of two multiply-add units, and all of a 3 by 3 filter.
-const MAX_HEIGHT: usize = 9;
-/// Planes that share each vector of the first input, as far as the registers go.
-const MAX_PLANES: usize = 3;
 /// Rows that all planes of the result take in turn, while their inputs are in cache.
 const BAND: usize = 16 * MAX_HEIGHT;
 /// What a thread may take for the three tensors of its units.
@@ -34,90 +29,10 @@ const MAX_WORKSPACE: usize = 64 << 20;
 /// The speed of this loop over that of the usual one, in percent, with all lanes in use.
 const RELATIVE_SPEED: usize = 65;
 
-/// `c[row[1]] (+)= Σ a[row[0] + step[0]] * b[step[1]]`. Offsets count bytes, and may wrap.
+/// The offsets of a [`Pass`].
 struct Table {
     rows: Vec<[usize; 2]>,
     steps: Vec<[usize; 2]>,
-}
-
-/// Some of a [`Table`]'s rows, over three tensors of vectors.
-pub struct Pass {
-    rows: *const [[usize; 2]],
-    steps: *const [[usize; 2]],
-    tensors: [Ptr; 3],
-    /// Planes of the result, from 1 to [`MAX_PLANES`], and the bytes between them in `b` and in `c`.
-    planes: usize,
-    plane_steps: [usize; 2],
-    resume: bool,
-}
-
-pub struct Lanewise<V>(PhantomData<V>);
-
-impl<V: Vector> Lanewise<V> {
-    /// Gives its height.
-    // Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
-    #[allow(clippy::needless_range_loop)]
-    #[inline(always)]
-    unsafe fn tile<const HEIGHT: usize, const PLANES: usize>(pass: &Pass, first: usize) -> usize {
-        let ([a, b, c], [b_step, c_step]) = (pass.tensors, pass.plane_steps);
-        // SAFETY: the contract of `Pass`, which has `HEIGHT` rows from `first`.
-        unsafe {
-            let rows = &(&*pass.rows)[first..][..HEIGHT];
-            let zeros = [V::splat(V::Element::zeroed()); PLANES];
-            let (mut sums, mut starts) = ([zeros; HEIGHT], [a; HEIGHT]);
-            for row in 0..HEIGHT {
-                starts[row] = a + rows[row][0];
-                for plane in 0..if pass.resume { PLANES } else { 0 } {
-                    sums[row][plane] = V::load(c + rows[row][1] + plane * c_step);
-                }
-            }
-            for &[of_a, of_b] in &*pass.steps {
-                let mut factors = zeros;
-                for plane in 0..PLANES {
-                    factors[plane] = V::load(b + plane * b_step + of_b);
-                }
-                for row in 0..HEIGHT {
-                    let x = V::load(starts[row] + of_a);
-                    for plane in 0..PLANES {
-                        sums[row][plane] = x.multiply_add(factors[plane], sums[row][plane]);
-                    }
-                }
-            }
-            for row in 0..HEIGHT {
-                for plane in 0..PLANES {
-                    sums[row][plane].store(c + rows[row][1] + plane * c_step);
-                }
-            }
-        }
-        HEIGHT
-    }
-}
-
-impl<V: Vector> Loop for Lanewise<V> {
-    type Args = Pass;
-
-    #[inline(always)]
-    unsafe fn run(pass: &Pass) {
-        let mut row = 0;
-        while row < pass.rows.len() {
-            // SAFETY: the contract of `Pass`; no tile is higher than the rows that are left.
-            row += unsafe {
-                match (pass.planes, pass.rows.len() - row) {
-                    (1, 1) => Self::tile::<1, 1>(pass, row),
-                    (1, 2 | 3) => Self::tile::<2, 1>(pass, row),
-                    (1, 4 | 5) => Self::tile::<4, 1>(pass, row),
-                    (1, 6..MAX_HEIGHT) => Self::tile::<6, 1>(pass, row),
-                    (1, _) => Self::tile::<MAX_HEIGHT, 1>(pass, row),
-                    (2, 1 | 2) => Self::tile::<1, 2>(pass, row),
-                    (2, 3..6) => Self::tile::<3, 2>(pass, row),
-                    (2, _) => Self::tile::<6, 2>(pass, row),
-                    (_, 1 | 2) => Self::tile::<1, MAX_PLANES>(pass, row),
-                    (_, 3) => Self::tile::<3, MAX_PLANES>(pass, row),
-                    _ => Self::tile::<4, MAX_PLANES>(pass, row),
-                }
-            };
-        }
-    }
 }
 
 pub struct Narrow {
@@ -130,6 +45,12 @@ pub struct Narrow {
     plane_step: usize,
     /// For the gradient by the weights.
     shards: Option<Shards>,
+}
+
+/// Cuts `0..len` into runs of about one length, and at most `most`.
+fn even_runs(most: usize, len: usize) -> impl Iterator<Item = Range<usize>> {
+    let runs = len.div_ceil(most);
+    (0..runs).map(move |run| share(len, runs, run))
 }
 
 /// A table for each set of taps that reaches some pixel, so that no zero is multiplied.
@@ -231,29 +152,33 @@ impl Narrow {
     }
 
     /// # Safety
-    /// `from` must hold the output's vectors, and these units of `to` be this thread's.
-    unsafe fn take_apart(&self, from: Ptr, units: Range<usize>, to: Ptr) {
-        let (loops, width) = (&self.geometry.loops, self.lens[2]);
-        let (to, along) = (to + units.start * width * loops.size, (width * loops.size) as isize);
+    /// `from` must hold the vectors of these planes, and these units of `to` be this thread's.
+    unsafe fn take_apart(&self, from: Ptr, [units, planes]: [Range<usize>; 2], to: Ptr) {
+        let (loops, plane) = (&self.geometry.loops, self.lens[2] / self.planes);
+        let to = to + (units.start * self.planes + planes.start) * plane * loops.size;
+        let (width, along) = (planes.len() * plane, (self.lens[2] * loops.size) as isize);
         let across = self.vector_bytes() as isize;
         // SAFETY: the caller's promise.
         unsafe { (loops.flip)(&Block { from, across, along, width, depth: units.len(), to }) };
     }
 
     /// # Safety
-    /// These must be the vectors of the two inputs, and this thread's room for the output's.
-    unsafe fn multiply(&self, [a, b, c]: [Ptr; 3], resume: bool) {
+    /// These must be the vectors of the two inputs, and this thread's room for these planes.
+    unsafe fn multiply(&self, [a, b, c]: [Ptr; 3], planes: Range<usize>, resume: bool) {
         let [b_step, c_step] =
             [self.plane_step, self.lens[2] / self.planes].map(|len| len * self.vector_bytes());
         for Table { rows, steps } in &self.tables {
             for band in runs_of(BAND, 0..rows.len()) {
-                let sets = self.planes.div_ceil(MAX_PLANES);
-                for planes in (0..sets).map(|set| share(self.planes, sets, set)) {
+                for set in even_runs(MAX_PLANES, planes.len()) {
                     let pass = Pass {
                         rows: &rows[band.clone()],
                         steps: &steps[..],
-                        tensors: [a, b + planes.start * b_step, c + planes.start * c_step],
-                        planes: planes.len(),
+                        tensors: [
+                            a,
+                            b + (planes.start + set.start) * b_step,
+                            c + set.start * c_step,
+                        ],
+                        planes: set.len(),
                         plane_steps: [b_step, c_step],
                         resume,
                     };
@@ -299,14 +224,16 @@ impl Blocks for Narrow {
             unsafe {
                 self.lay_out(0, images, units.clone(), a);
                 self.lay_out(1, features, units, b);
-                self.multiply([a, b, sums], image > shard.start);
+                self.multiply([a, b, sums], 0..self.planes, image > shard.start);
             }
         }
     }
 
     unsafe fn store(&self, block: usize, sums: Ptr, weights: Ptr) {
         // SAFETY: the caller's promise.
-        unsafe { self.take_apart(sums, self.set(block, self.geometry.groups), weights) }
+        unsafe {
+            self.take_apart(sums, [self.set(block, self.geometry.groups), 0..self.planes], weights)
+        }
     }
 }
 
@@ -325,6 +252,8 @@ impl Routine for Narrow {
         }
         let (of, copy) = (&self.geometry, copier(self.geometry.loops.size));
         let (count, lanes) = (of.images * of.groups, of.loops.lanes);
+        // The larger of the input and the output passes through the cache only once.
+        let at_once = if self.lens[2] > self.lens[0] { MAX_PLANES } else { self.planes };
         team.split(count.div_ceil(lanes), self.cost(), &|sets, a| {
             let (b, c) = (a + self.lens[0] * self.vector_bytes(), a + self.scratch_bytes());
             let room = c + self.lens[2] * self.vector_bytes();
@@ -352,8 +281,10 @@ impl Routine for Narrow {
                             a,
                         ),
                     }
-                    self.multiply([a, b, c], false);
-                    self.take_apart(c, units, writes[0]);
+                    for planes in even_runs(at_once, self.planes) {
+                        self.multiply([a, b, c], planes.clone(), false);
+                        self.take_apart(c, [units.clone(), planes], writes[0]);
+                    }
                 }
             }
         });

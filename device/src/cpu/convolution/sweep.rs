@@ -6,7 +6,7 @@ use std::{marker::PhantomData, ops::Range};
 use bytemuck::Zeroable;
 use croton_graph::{DType, Result, error};
 
-use super::narrow::{Lanewise, Pass};
+use super::lanewise::{Lanewise, Pass};
 use crate::cpu::{
     matmul::{Block, Flip, Pack, Vector},
     memory::Ptr,

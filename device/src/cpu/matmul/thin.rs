@@ -135,8 +135,12 @@ impl<V: Vector, const HEIGHT: usize, const WIDTH: usize> Strip<V, HEIGHT, WIDTH>
                             continue;
                         }
                         let from = column(first, vector * V::LANES);
+                        let ahead = match (nth + LAG / 2).checked_sub(depth / line) {
+                            None => from + (nth + LAG / 2) * CACHE_LINE,
+                            Some(past) => column(from, WIDTH * V::LANES) + past * CACHE_LINE,
+                        };
                         for lane in 0..V::LANES {
-                            (column(from, lane) + (nth + LAG / 2) * CACHE_LINE).prefetch();
+                            column(ahead, lane).prefetch();
                         }
                         for square in 0..line / V::LANES {
                             let k = nth * line + square * V::LANES;
