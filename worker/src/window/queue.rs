@@ -17,8 +17,8 @@ use rustix::thread::futex;
 
 /// More than the tensors that most models send in a step.
 const CAPACITY: usize = 1024;
-/// A few times the cost of a wake-up, and little to lose where workers outnumber cores.
-const SPIN: Duration = Duration::from_micros(200);
+/// About the cost of a wake-up. Any more would be lost where the sender waits for this very core.
+const SPIN: Duration = Duration::from_micros(25);
 
 /// Any bytes are a valid one, and zeros an empty one.
 #[repr(C)]
