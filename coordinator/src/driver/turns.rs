@@ -78,10 +78,9 @@ impl Driver {
         let stages = self.jobs.get(&id).and_then(|known| known.listing.as_ref()?.stages);
         let (registry, roots) = (self.setup.registry.clone(), self.setup.roots.clone());
         let load = move |store: &mut dyn Store| {
-            let stored = || {
-                store
-                    .job(&id)
-                    .map(|job| Submission { stages, ..Submission::new(id.clone(), job.into()) })
+            let stored = || -> Result<_> {
+                let (job, workers) = (store.job(&id)?.into(), stages.unwrap_or(1));
+                Ok(Submission { id: id.clone(), job, workers, stages })
             };
             let mut submission = attached.map_or_else(stored, Ok)?;
             files_of(&submission.job).try_for_each(|path| roots.check(path))?;
