@@ -1,17 +1,18 @@
 //! The `check` linker: runs the reference and then the fast program, and names the first node where
-//! they differ, or where a NaN first appears.
+//! they differ, or where a NaN first appears. Only a NaN that reaches a result counts, so that data
+//! with missing values, and a `where` with an undefined arm, can be checked too.
 //!
 //! Where a GPU may round in its own way, the reference goes on from the GPU's result, once that is
 //! found within bounds. So errors never add up, and all else is compared bit for bit.
 //!
 //! Only the reference talks to other workers. The fast program hears the same again.
 
-use std::{collections::VecDeque, fmt::Display};
+use std::{collections::VecDeque, fmt::Display, iter::successors, ops::Range};
 
 use bytes::Bytes;
 use croton_graph::{
     Array, Element, Error, Graph, Node, Result, Value, ensure, error,
-    ops::{Channel, Input, Op, Placed, Source},
+    ops::{Channel, Elementwise, Input, Op, Placed, Source},
     reference::{self, Exchange},
     show_shape, with_element,
 };
@@ -32,7 +33,7 @@ pub fn run<D: Device>(
     exchange: &mut dyn Exchange,
 ) -> Result<Vec<Array>> {
     let arguments = engine.download_inputs(graph, inputs)?;
-    let trace = Trace::record(engine, graph, &arguments, exchange, refuse_nan)?;
+    let trace = Trace::record(engine, graph, &arguments, exchange, Trace::refuse_nan)?;
     let mut replay = trace.replay();
     let returned = engine.start(fast, inputs, &mut replay)?.wait()?;
 
@@ -86,16 +87,20 @@ struct Trace<'a> {
 }
 
 impl<'a> Trace<'a> {
+    /// `inspect` sees each result, and each value before it is sent: only its sender knows its past.
     fn record<D: Device>(
         engine: &mut Engine<D>,
         graph: &'a Graph,
         arguments: &[Array],
         exchange: &mut dyn Exchange,
-        inspect: fn(&Node, &Array) -> Result<()>,
+        inspect: fn(&Self, Value) -> Result<()>,
     ) -> Result<Self> {
         let mut trace = Self { graph, values: Vec::with_capacity(graph.nodes().len()) };
         let mut arguments = arguments.iter();
         for node in graph.nodes() {
+            if let Op::Placed(Placed::Send { .. }) = node.op {
+                inspect(&trace, node.inputs[0])?;
+            }
             let outputs = if node.op.as_input().is_some() {
                 arguments.next().cloned().into_iter().collect()
             } else {
@@ -106,13 +111,47 @@ impl<'a> Trace<'a> {
                     None => exact,
                 }
             };
-            // A constant NaN, such as the unused arm of a `where`, counts once an op passes it on.
-            if !matches!(node.op, Op::Source(Source::Constant(_)) | Op::Movement(_)) {
-                outputs.iter().try_for_each(|output| inspect(node, output))?;
-            }
             trace.values.push(outputs);
         }
+        graph.outputs().iter().try_for_each(|&output| inspect(&trace, output))?;
         Ok(trace)
+    }
+
+    /// The first NaN of a value among the elements in `range`, which may reach past its end.
+    fn first_nan(&self, value: Value, range: Range<usize>) -> Option<(Value, usize)> {
+        let array = self.at(value);
+        let mut range = range.start..range.end.min(array.count());
+        let index = with_element!(array.dtype(), T => {
+            let elements = array.elements::<T>();
+            range.find(|&index| Element::is_nan(elements[index]))
+        });
+        index.map(|index| (value, index))
+    }
+
+    /// A NaN among a node's operands that the one at `index` of its result may come from.
+    fn nan_behind(&self, node: &Node, index: usize) -> Option<(Value, usize)> {
+        let (operands, range) = match node.op {
+            Op::Elementwise(Elementwise::Select) => {
+                let arm = if self.at(node.inputs[0]).bytes()[index] != 0 { 1 } else { 2 };
+                (&node.inputs[arm..=arm], index..index + 1)
+            }
+            Op::Elementwise(_) => (&node.inputs[..], index..index + 1),
+            _ => (&node.inputs[..], 0..usize::MAX),
+        };
+        operands.iter().find_map(|&operand| self.first_nan(operand, range.clone()))
+    }
+
+    fn refuse_nan(&self, result: Value) -> Result<()> {
+        let node_of = |value: Value| &self.graph.nodes()[value.node];
+        let lineage = successors(self.first_nan(result, 0..usize::MAX), |&(value, index)| {
+            self.nan_behind(node_of(value), index)
+        });
+        let Some((value, index)) = lineage.last() else { return Ok(()) };
+        let (node, array) = (node_of(value), self.at(value));
+        let what = node.op.as_input().map(ToString::to_string);
+        let what = what.unwrap_or_else(|| format!("the {} result", array.ty()));
+        let place = coordinates(index, array.shape());
+        Err(node.blame(error!(Value, "a NaN first appears at {place} of {what}")))
     }
 
     fn at(&self, value: Value) -> &Array {
@@ -181,20 +220,6 @@ fn own_result<D: Device>(
         }
         None => Ok(own),
     }
-}
-
-fn refuse_nan(node: &Node, array: &Array) -> Result<()> {
-    let found = with_element!(array.dtype(), T => array.elements::<T>().iter().position(|&x| Element::is_nan(x)));
-    let Some(index) = found else { return Ok(()) };
-    let what = node
-        .op
-        .as_input()
-        .map_or_else(|| format!("the {} result", array.ty()), ToString::to_string);
-    Err(node.blame(error!(
-        Value,
-        "a NaN first appears at {} of {what}",
-        coordinates(index, array.shape())
-    )))
 }
 
 fn coordinates(mut index: usize, shape: &[usize]) -> String {
