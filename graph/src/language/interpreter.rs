@@ -73,17 +73,22 @@ impl<'a> Interpreter<'a> {
 
     fn values_of(&mut self, statement: &Statement) -> Located<Vec<Argument>> {
         let Statement { targets, unpacks, value, .. } = statement;
-        self.model.draw_for(&targets.join(","));
-        if !unpacks {
-            return Ok(vec![self.evaluate_for(value, Some(&targets[0]))?]);
-        }
-        match self.evaluate(value)? {
-            Argument::List(list) if list.len() == targets.len() => Ok(list.to_vec()),
-            other => {
-                let count = targets.len();
-                Err(error!(Value, "expected a list of {count}, but got {other}").at(value.span))
+        let count = targets.len();
+        // Where each name has an expression of its own, that is as if it had its own line.
+        let own = match &value.form {
+            _ if !unpacks => std::slice::from_ref(value),
+            Form::List(items) | Form::Tuple(items) if items.len() == count => items,
+            _ => {
+                self.model.draw_for(&targets.join(","));
+                let whole = self.evaluate(value)?;
+                return self.unpack(&whole, count, value.span).at(value.span);
             }
-        }
+        };
+        let values = targets.iter().zip(own).map(|(target, value)| {
+            self.model.draw_for(target);
+            self.evaluate_for(value, Some(target))
+        });
+        values.collect()
     }
 
     pub fn evaluate(&mut self, syntax: &Syntax) -> Located<Argument> {
@@ -104,13 +109,16 @@ impl<'a> Interpreter<'a> {
             Form::Literal(value) => value.clone(),
             Form::Name(name) => self.lookup(name).ok_or_else(|| self.unknown(name, span))??,
             Form::List(items) => Argument::List(List::new(self.evaluate_all(items)?).at(span)?),
+            Form::Tuple(items) => {
+                Argument::List(List::new(self.evaluate_all(items)?).at(span)?.tupled(true))
+            }
             Form::Operator(op, operands) => self.operator(op, operands, span)?,
             Form::Attribute(base, name) => self.attribute(syntax, base, name)?,
             Form::Call { .. } => {
                 let call = self.arguments_of(syntax)?;
                 self.apply(call, span, target)?
             }
-            Form::Index(base, items) => self.index(base, items, span)?,
+            Form::Index(parts) => self.index(&parts[0], &parts[1], span)?,
             Form::Slice(_) | Form::Ellipsis => {
                 return Err(error!(Value, "this belongs between square brackets").at(span));
             }
@@ -165,7 +173,8 @@ impl<'a> Interpreter<'a> {
         let mut values = self.evaluate_all(operands)?;
         match (op, values.as_slice()) {
             ("add", [Argument::List(a), Argument::List(b)]) => {
-                return List::new([&a[..], &b[..]].concat()).map(Argument::List).at(span);
+                let joined = List::new([&a[..], &b[..]].concat()).at(span)?;
+                return Ok(Argument::List(joined.tupled(a.is_tuple() && b.is_tuple())));
             }
             (
                 "multiply",
@@ -236,7 +245,7 @@ impl<'a> Interpreter<'a> {
             "dtype" => return Ok(Argument::Text(x.dtype().name().into())),
             "shape" => {
                 let lengths = x.shape().iter().cloned().map(Argument::from).collect();
-                return List::new(lengths).map(Argument::List).at(span);
+                return Ok(Argument::List(List::new(lengths).at(span)?.tupled(true)));
             }
             _ if self.host.registry.get(name).is_ok() => {
                 Err(error!(Value, "`{name}` is an op; call it as `.{name}()`"))

@@ -62,7 +62,7 @@ pub(crate) fn parse_program(text: &Text) -> Located<Vec<Statement>> {
 pub(crate) fn parse_expression(text: &Text) -> Located<Syntax> {
     let mut parser = Parser::new(text)?;
     parser.tokens.retain(|(token, _)| *token != Token::Break);
-    let expression = parser.expression(0)?;
+    let expression = parser.one_or_tuple(Parser::whole_expression)?;
     match parser.peek() {
         Token::End => Ok(expression),
         _ => Err(parser.unexpected("the end of the expression")),
@@ -136,21 +136,49 @@ impl<'a> Parser<'a> {
 
     fn statement(&mut self) -> Located<Statement> {
         let span = self.span();
-        let (mut targets, mut unpacks) = (vec![self.name("a name to assign to")?], false);
+        let close = [("(", ")"), ("[", "]")].into_iter().find(|(open, _)| self.eat(open));
+        let mut targets = vec![self.name("a name to assign to")?];
+        let mut unpacks = matches!(close, Some(("[", _)));
         while self.eat(",") {
             unpacks = true;
-            if !self.sees("=") {
+            if !self.is_after_items() {
                 targets.push(self.name("a name to assign to")?);
             }
         }
+        close.iter().try_for_each(|(_, close)| self.close(close))?;
         self.expect("=", "`=`, as in `name = expression`")?;
-        let value = self.expression(0)?;
+        let value = self.one_or_tuple(Self::whole_expression)?;
         match self.peek() {
             Token::Break | Token::End | Token::Symbol(";") => {
                 Ok(Statement { targets, unpacks, value, span })
             }
             _ => Err(self.unexpected("an operator or the end of the line")),
         }
+    }
+
+    fn is_after_items(&self) -> bool {
+        matches!(self.peek(), Token::Break | Token::End | Token::Symbol(";" | "=" | ")" | "]"))
+    }
+
+    fn close(&mut self, bracket: &'static str) -> Located<()> {
+        self.expect(bracket, &format!("`,` or `{bracket}`"))
+    }
+
+    /// As in Python, it is the comma that makes a tuple, and not the brackets.
+    fn one_or_tuple(&mut self, item: fn(&mut Self) -> Located<Syntax>) -> Located<Syntax> {
+        let (start, first) = (self.span(), item(self)?);
+        if !self.sees(",") {
+            return Ok(first);
+        }
+        let mut items = vec![first];
+        while self.eat(",") && !self.is_after_items() {
+            items.push(item(self)?);
+        }
+        self.node(Form::Tuple(items), start)
+    }
+
+    fn whole_expression(&mut self) -> Located<Syntax> {
+        self.expression(0)
     }
 
     /// Reads operators that bind at least as tightly as `loosest`. All recursion passes here.
@@ -202,7 +230,9 @@ impl<'a> Parser<'a> {
                 if self.sees("]") {
                     return Err(self.unexpected("an index"));
                 }
-                Form::Index(Box::new(base), self.items("]", Self::subscript)?)
+                let subscript = self.one_or_tuple(Self::subscript)?;
+                self.close("]")?;
+                Form::Index(Box::new([base, subscript]))
             } else if self.eat(".") {
                 let op_span = self.span();
                 let name = self.name("a name after the dot")?;
@@ -229,13 +259,13 @@ impl<'a> Parser<'a> {
             self.position += 1;
             Form::Literal(literal)
         } else if self.eat("[") {
-            Form::List(self.items("]", |parser| parser.expression(0))?)
+            Form::List(self.items("]", Self::whole_expression)?)
         } else if self.eat("(") {
-            let mut items = self.items(")", |parser| parser.expression(0))?;
-            if items.len() == 1 && self.tokens[self.position - 2].0 != Token::Symbol(",") {
-                return Ok(items.remove(0));
+            if !self.eat(")") {
+                let inner = self.one_or_tuple(Self::whole_expression)?;
+                return self.close(")").map(|()| inner);
             }
-            Form::List(items)
+            Form::Tuple(Vec::new())
         } else {
             let name = self.name("an expression")?;
             if self.eat("(") { self.call(name, start, None)? } else { Form::Name(name) }

@@ -2,7 +2,7 @@
 
 use super::{At, Interpreter, Located, Span, Syntax, syntax::Form};
 use crate::{
-    Expr, Len, Result, error,
+    Expr, Len, Result, ensure, error,
     functions::{self, Slice, Subscript, Term},
     registry::{self, Argument, FromArgument, List},
 };
@@ -11,38 +11,70 @@ impl Interpreter<'_> {
     pub(super) fn index(
         &mut self,
         base: &Syntax,
-        items: &[Syntax],
+        inside: &Syntax,
         span: Span,
     ) -> Located<Argument> {
-        let base = self.evaluate(base)?;
-        let items = items.iter().map(|item| self.subscript(item)).collect::<Located<Vec<_>>>()?;
-        if let (Argument::List(list), [item @ (Subscript::At(_) | Subscript::Slice(_))]) =
-            (&base, items.as_slice())
-        {
-            return index_list(list, item).at(span);
+        let (base, mut items) = (self.evaluate(base)?, Vec::new());
+        for item in inside.items() {
+            match &item.form {
+                Form::Ellipsis => items.push(Subscript::Ellipsis),
+                Form::Slice(parts) => items.push(Subscript::Slice(Slice {
+                    start: self.evaluate_as(&parts[0])?,
+                    stop: self.evaluate_as(&parts[1])?,
+                    step: self.evaluate_as(&parts[2])?,
+                })),
+                _ => {
+                    let value = self.evaluate(item)?;
+                    // With `at = 0, 1`, `x[at]` is `x[0, 1]`, but `x[at, :]` picks two rows.
+                    let is_whole = !matches!(inside.form, Form::Tuple(_));
+                    let values = match &value {
+                        Argument::List(all) if is_whole && all.is_tuple() => all,
+                        only => std::slice::from_ref(only),
+                    };
+                    for value in values {
+                        items.push(subscript_of(value).at(item.span)?);
+                    }
+                }
+            }
         }
-        let base = Term::from_argument(&base).at(span)?;
-        let picked = base.expr().and_then(|base| functions::index(&base, &items)).at(span)?;
-        let picked = if base.is_weak() { Term::Weak(picked) } else { Term::Tensor(picked) };
-        registry::finish(picked, "indexing", self.place(span)).map(Argument::Term).at(span)
+        self.pick(&base, &items, span).at(span)
     }
 
-    fn subscript(&mut self, item: &Syntax) -> Located<Subscript> {
-        Ok(match &item.form {
-            Form::Ellipsis => Subscript::Ellipsis,
-            Form::Slice(parts) => Subscript::Slice(Slice {
-                start: self.evaluate_as(&parts[0])?,
-                stop: self.evaluate_as(&parts[1])?,
-                step: self.evaluate_as(&parts[2])?,
-            }),
-            _ => match self.evaluate(item)? {
-                Argument::None => Subscript::NewAxis,
-                other => match Len::from_argument(&other) {
-                    Ok(index) => Subscript::At(index),
-                    Err(_) => Subscript::Pick(Expr::from_argument(&other).at(item.span)?),
-                },
-            },
-        })
+    /// The items of a list, or the slices along a tensor's first axis.
+    pub(super) fn unpack(
+        &self,
+        whole: &Argument,
+        count: usize,
+        span: Span,
+    ) -> Result<Vec<Argument>> {
+        let length = match whole {
+            Argument::List(list) => Some(list.len().into()),
+            Argument::Term(term) => term.shape().first().cloned(),
+            _ => None,
+        };
+        let fits = length == Some(count.into());
+        ensure!(fits, Value, "expected a list of {count}, but got {whole}");
+        (0..count).map(|nth| self.pick(whole, &[Subscript::At(nth.into())], span)).collect()
+    }
+
+    fn pick(&self, base: &Argument, items: &[Subscript], span: Span) -> Result<Argument> {
+        if let (Argument::List(list), [item @ (Subscript::At(_) | Subscript::Slice(_))]) =
+            (base, items)
+        {
+            return index_list(list, item);
+        }
+        let base = Term::from_argument(base)?;
+        let picked = functions::index(&base.expr()?, items)?;
+        let picked = if base.is_weak() { Term::Weak(picked) } else { Term::Tensor(picked) };
+        registry::finish(picked, "indexing", self.place(span)).map(Argument::Term)
+    }
+}
+
+fn subscript_of(value: &Argument) -> Result<Subscript> {
+    match (value, Len::from_argument(value)) {
+        (Argument::None, _) => Ok(Subscript::NewAxis),
+        (_, Ok(index)) => Ok(Subscript::At(index)),
+        _ => Expr::from_argument(value).map(Subscript::Pick),
     }
 }
 
@@ -60,7 +92,7 @@ fn index_list(list: &List, item: &Subscript) -> Result<Argument> {
             let (start, step, count) = slice.resolve(&Len::new(length))?;
             let (start, count) = (constant(&start)?, constant(&count)?);
             let items = (0..count).map(|nth| at(start + nth * step)).collect::<Result<_>>()?;
-            List::new(items).map(Argument::List)
+            Ok(Argument::List(List::new(items)?.tupled(list.is_tuple())))
         }
         _ => Err(error!(Index, "a list takes an integer or a slice")),
     }

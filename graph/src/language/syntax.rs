@@ -24,6 +24,7 @@ pub(crate) enum Form {
     Literal(Argument),
     Name(String),
     List(Vec<Syntax>),
+    Tuple(Vec<Syntax>),
     /// An operator, by the name of its op.
     Operator(&'static str, Vec<Syntax>),
     Attribute(Box<Syntax>, String),
@@ -34,7 +35,8 @@ pub(crate) enum Form {
         is_method: bool,
         arguments: Vec<(Option<String>, Syntax)>,
     },
-    Index(Box<Syntax>, Vec<Syntax>),
+    /// What is indexed, and what stands between the brackets.
+    Index(Box<[Syntax; 2]>),
     /// Only inside an index. Parts that were left out are `None` literals.
     Slice(Box<[Syntax; 3]>),
     Ellipsis,
@@ -45,10 +47,10 @@ impl Syntax {
         let deepest = |children: &[Self]| children.iter().map(|child| child.depth).max();
         let below = match &form {
             Form::Literal(_) | Form::Name(_) | Form::Ellipsis => None,
-            Form::List(items) | Form::Operator(_, items) => deepest(items),
+            Form::List(items) | Form::Tuple(items) | Form::Operator(_, items) => deepest(items),
             Form::Attribute(base, _) => Some(base.depth),
             Form::Call { arguments, .. } => arguments.iter().map(|(_, value)| value.depth).max(),
-            Form::Index(base, items) => deepest(items).max(Some(base.depth)),
+            Form::Index(parts) => deepest(&parts[..]),
             Form::Slice(parts) => deepest(&parts[..]),
         };
         Self { form, span, depth: below.unwrap_or(0) + 1 }
@@ -66,6 +68,11 @@ impl Syntax {
     /// Whether this is an index with a `None` in it.
     pub fn adds_axis(&self) -> bool {
         let is_none = |item: &Self| matches!(item.form, Form::Literal(Argument::None));
-        matches!(&self.form, Form::Index(_, items) if items.iter().any(is_none))
+        matches!(&self.form, Form::Index(parts) if parts[1].items().iter().any(is_none))
+    }
+
+    /// The items of a tuple, or else this alone.
+    pub fn items(&self) -> &[Self] {
+        if let Form::Tuple(items) = &self.form { items } else { std::slice::from_ref(self) }
     }
 }

@@ -23,6 +23,8 @@ pub struct List {
     items: Arc<[Argument]>,
     size: usize,
     depth: usize,
+    /// Only an index tells the two apart.
+    is_tuple: bool,
 }
 
 impl List {
@@ -39,7 +41,15 @@ impl List {
             "a list may have {MAX_LIST_ITEMS} items, but this has {size}; `load` it from a file"
         );
         ensure!(depth <= MAX_RANK, Limit, "lists may be nested {MAX_RANK} deep, and no deeper");
-        Ok(Self { items: items.into(), size, depth })
+        Ok(Self { items: items.into(), size, depth, is_tuple: false })
+    }
+
+    pub(crate) fn tupled(self, is_tuple: bool) -> Self {
+        Self { is_tuple, ..self }
+    }
+
+    pub(crate) fn is_tuple(&self) -> bool {
+        self.is_tuple
     }
 
     /// The number of items, at every depth.

@@ -49,6 +49,27 @@ fn statements_follow_python() {
 }
 
 #[test]
+fn commas_make_tuples() {
+    for (graph, expression, expected) in [
+        ("a, b = 1, 2\na, b = b, a + b", "a, b", &[2.0, 3.0][..]),
+        ("s = 2, 3,\none = 5,", "ones(s).shape + one", &[2.0, 3.0, 5.0]),
+        (
+            "(a, b) = [1, 2]; [c] = 3,; (d) = 4; e, = [5]",
+            "a, b, c, d, e",
+            &[1.0, 2.0, 3.0, 4.0, 5.0],
+        ),
+        ("a, b = array([[1, 2], [3, 4]]).T", "b - 2 * a", &[0.0, -2.0]),
+        ("v, w = shared(1.0), shared(2.0)", "v + w", &[3.0]),
+    ] {
+        let found = value(&format!("{graph}\nfound = {expression}"), "found");
+        assert_eq!(found.to_vec::<f64>(), expected, "{graph}");
+    }
+    let apart = value("a = normal(3)\nb = normal(3)", "a - b");
+    assert_eq!(value("a, b = normal(3), normal(3)", "a - b"), apart);
+    assert_eq!(value(&format!("{OPERANDS}\nat = 1, None, 2"), "a[at]").to_vec::<f64>(), [-3.0]);
+}
+
+#[test]
 fn a_variable_can_start_from_another() {
     assert_eq!(
         value("w = shared(normal([3]))\nv = shared(w * 2)", "v - w - w").to_vec::<f64>(),
