@@ -64,7 +64,7 @@ pub use library::{
     random::seed,
     registry::{OpInfo, ParameterInfo, Registry},
     scope::{Scope, ScopeGuard},
-    session::{LocalBuilder, Session, SessionGuard, connect, local},
+    session::{ConnectBuilder, LocalBuilder, Session, SessionGuard, connect, local},
     state::{
         Accumulator, AccumulatorBuilder, IntoShared, Shared, SharedBuilder, accumulator, shared,
     },

@@ -52,7 +52,7 @@ class RunningJob:
     @property
     def done(self) -> bool:
         """Whether it has ended, in any way."""
-        return self._has_ended_within(0)
+        return self._running.done()
 
     def _has_ended_within(self, seconds: float) -> bool:
         try:

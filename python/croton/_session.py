@@ -135,12 +135,14 @@ def local(
     return Session._of(handle, is_standing=False)
 
 
-def connect(cluster: PathLike) -> Session:
+def connect(cluster: PathLike, *, stages: int | None = None, device: str = "cpu") -> Session:
     """Joins a standing cluster, by the `cluster.json` that its coordinator wrote.
 
-    There, variables with one name are one variable, whichever client made it first.
+    There, variables with one name are one variable, whichever client made it first. Its jobs run
+    only on workers whose `device` is "cpu", "cuda" or "opencl", in `stages` as for `local`.
     """
-    return Session._of(_croton.Session.connect(cluster), is_standing=True)
+    handle = _croton.Session.connect(cluster, optional_count(stages, "`stages`"), str(device))
+    return Session._of(handle, is_standing=True)
 
 
 @atexit.register

@@ -225,6 +225,10 @@ impl RunningJob {
         (own.step, own.fraction, passes(own.passes.split_off(first.min(own.passes.len()))))
     }
 
+    fn done(&self) -> bool {
+        self.0.done()
+    }
+
     fn cancel(&self) {
         self.0.cancel();
     }

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, path::PathBuf};
 
-use croton::{LocalBuilder, SessionGuard};
+use croton::{ConnectBuilder, LocalBuilder, SessionGuard};
 use pyo3::prelude::*;
 
 use crate::{
@@ -54,8 +54,14 @@ impl Session {
     }
 
     #[staticmethod]
-    fn connect(py: Python<'_>, cluster: PathBuf) -> PyResult<Self> {
-        released(py, || croton::connect(cluster)).map(Self)
+    fn connect(
+        py: Python<'_>,
+        cluster: PathBuf,
+        stages: Option<usize>,
+        device: &str,
+    ) -> PyResult<Self> {
+        let own = ConnectBuilder::new(cluster).device(device);
+        released(py, || stages.into_iter().fold(own, ConnectBuilder::stages).connect()).map(Self)
     }
 
     fn enter(&self) {

@@ -100,12 +100,8 @@ impl JobOptions {
     }
 }
 
-/// On a GPU a job's bits are not the CPU's, so it is another job.
-pub fn job_id(Compiled { identity, .. }: &Compiled, device: DeviceKind) -> String {
-    match device {
-        DeviceKind::Cpu => identity.clone(),
-        _ => blake3::hash(format!("{identity} on {}", device.name()).as_bytes()).to_string(),
-    }
+pub fn job_id(compiled: &Compiled, device: DeviceKind) -> String {
+    crate::library::session::gpus::id_on(&compiled.identity, device)
 }
 
 /// Refuses all that can be known to fail before any process starts.

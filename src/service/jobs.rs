@@ -30,6 +30,7 @@ use super::{Service, blocking, next, tensors::pieces, unexpected};
 use crate::{
     launch::OutFolder,
     library::session::follow::Followed,
+    library::session::gpus::kind_of,
     results::{check_storable, file_names},
     saved_job,
 };
@@ -163,7 +164,7 @@ impl Service {
         let (service, device) = (self.clone(), request.device.clone());
         let mut order = blocking(move || service.read_job(request)).await?;
         if let (Order::Enqueue { id, job, .. }, false) = (&mut order, device.is_empty()) {
-            self.contact.choose_device(&device, id, Arc::make_mut(job)).await?;
+            self.contact.choose_device(kind_of(&device)?, id, Arc::make_mut(job)).await?;
         }
         self.change_job(order).await
     }

@@ -9,7 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use croton::{DType, ErrorKind, Job, Phase, Result, Session, Shared, accumulator, function, input};
+use croton::{
+    ConnectBuilder, DType, ErrorKind, Job, Phase, Result, Session, Shared, accumulator, function,
+    input, op, sgd,
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -128,6 +131,14 @@ impl Cluster {
         self.job(id)["steps"].as_u64().unwrap()
     }
 
+    fn load(&self) -> Result<Job> {
+        Job::load(self.folder.path().join("job.toml"))
+    }
+
+    fn joining(&self) -> ConnectBuilder {
+        ConnectBuilder::new(self.folder.path().join("state/cluster.json"))
+    }
+
     fn connect(&self) -> Result<Session> {
         croton::connect(self.folder.path().join("state/cluster.json"))
     }
@@ -163,16 +174,37 @@ fn the_queue_outlives_its_clients_and_its_coordinator() {
 }
 
 #[test]
-fn a_job_for_a_gpu_needs_a_worker_with_one() {
+fn a_job_for_a_gpu_needs_a_worker_with_one() -> Result<()> {
     let cluster = Cluster::start(1);
     cluster.refuses("submit job.toml --device cuda", "croton worker --device cuda");
     cluster.refuses("submit job.toml --device cuda:1", "leave out the number");
     cluster.refuses("submit job.toml --device tpu", "cpu, cuda or opencl");
+    let on_cuda = cluster.joining().device("cuda").connect()?;
+    assert_fails(on_cuda.run(&cluster.load()?), ErrorKind::Unsupported, &["--device cuda"]);
+    assert_fails(cluster.joining().device("tpu").connect(), ErrorKind::Value, &["cuda or opencl"]);
+    Ok(())
+}
+
+#[test]
+fn a_session_asks_for_stages() -> Result<()> {
+    let cluster = Cluster::start(2);
+    let x = input("x", DType::Float32, &[None, Some(2)]);
+    let loss = op!(linear(op!(tanh(op!(linear(&x, 8, "a")))), 8, "b")).pow(2).mean(..);
+    let train = Phase::new("train").data(&x, [[1.0, 2.0]; 4]).batch(4).minimize(&loss, sgd(0.1));
+    let job = Job::builder([train]).shards(2).build()?;
+    let staged = cluster.joining().stages(2).connect()?.run(&job)?;
+    assert_eq!(staged.digest(), Session::default().run(&job)?.digest());
+    // In one stage, each worker would hold all 96 floats.
+    let result: Value = serde_json::from_str(&staged.to_json()).unwrap();
+    let held = result["workers"].as_array().unwrap().iter().map(|own| &own["variable_bytes"]);
+    assert_eq!(BTreeSet::from_iter(held.flat_map(Value::as_u64)), [24 * 4, 72 * 4].into());
+    assert_fails(cluster.joining().stages(0).connect(), ErrorKind::Value, &["`stages`"]);
+    Ok(())
 }
 
 #[test]
 #[ignore = "needs OpenCL or CUDA"]
-fn jobs_for_a_gpu_and_for_the_cpu_each_keep_to_their_workers() {
+fn jobs_for_a_gpu_and_for_the_cpu_each_keep_to_their_workers() -> Result<()> {
     let (mut cluster, gpu) = (Cluster::start(1), crate::gpu::name());
     cluster.workers.push(cluster.spawn(&format!("worker --device {gpu} --name w1")));
     eventually("both joined", || cluster.json("status")["workers"][1].is_object());
@@ -180,10 +212,17 @@ fn jobs_for_a_gpu_and_for_the_cpu_each_keep_to_their_workers() {
         let options = format!("job.toml --set shards=2 --device {device}");
         let submitted = cluster.json(&format!("submit {options} --wait"));
         assert_eq!(submitted["digest"], cluster.json(&format!("run {options}"))["digest"]);
+        let job = Job::loader(cluster.folder.path().join("job.toml")).set("shards=2").load()?;
+        let joined = cluster.joining().device(device).connect()?;
+        assert_eq!(submitted["digest"], joined.run(&job)?.digest());
         for worker in submitted["workers"].as_array().unwrap() {
             assert_eq!(worker["rows"], if worker["device"] == *shown { 15 } else { 0 });
         }
     }
+    // On each device, all three are one job, with one folder.
+    assert_eq!(cluster.json("status")["jobs"].as_array().unwrap().len(), 2);
+    assert_eq!(fs::read_dir(cluster.folder.path().join("runs")).unwrap().count(), 2);
+    Ok(())
 }
 
 #[test]

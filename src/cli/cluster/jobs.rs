@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use croton_device::describe_device;
+use croton_device::{DeviceId, describe_device};
 use croton_graph::{error, job::Job, registry::Registry};
 use croton_proto::{
     Submission,
@@ -25,7 +25,11 @@ use crate::{
         say,
     },
     launch::{Observer, OutFolder},
-    library::session::{client::Contact, follow::Followed, gpus::tie_to_gpu},
+    library::session::{
+        client::Contact,
+        follow::Followed,
+        gpus::{id_on, kind_of},
+    },
     results::file_names,
 };
 
@@ -69,14 +73,17 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
     let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let name = args.job.name();
     let (mut id, mut job, contact) = (compiled.identity, compiled.job, args.target.contact());
-    if args.own_gpu {
-        let own = args.device.parse().and_then(describe_device).map_err(Failure::Refused)?;
-        tie_to_gpu(own.detail, &mut id, &mut job);
-    } else {
-        block_on(async {
-            contact.choose_device(&args.device, &mut id, &mut job).await.map_err(failure)
-        })?;
-    }
+    block_on(async {
+        let placed = async {
+            if !args.own_gpu {
+                return contact.choose_device(kind_of(&args.device)?, &mut id, &mut job).await;
+            }
+            let device: DeviceId = args.device.parse()?;
+            id = id_on(&id, device.kind);
+            contact.tie_to_gpu(&[describe_device(device)?.detail], &id, &mut job).await
+        };
+        placed.await.map_err(failure)
+    })?;
     let job = Arc::new(job);
     let out = args.wait.then(|| {
         let out = args.out.clone().unwrap_or_else(|| default_out(&name, &id));

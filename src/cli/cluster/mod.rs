@@ -55,7 +55,7 @@ pub enum Command {
 }
 
 /// The cluster was reached and said no, or it was not reached.
-fn failure(error: impl Into<Error>) -> Failure {
+pub(super) fn failure(error: impl Into<Error>) -> Failure {
     let error = error.into();
     if error.kind == ErrorKind::Interrupted {
         Failure::Failed(error)

@@ -14,7 +14,10 @@ use super::{Target, failure, unexpected};
 use crate::{
     Value,
     cli::{Ended, Failure, print, report},
-    library::{session::Cluster, value::Leniency},
+    library::{
+        session::{Cluster, Workers},
+        value::Leniency,
+    },
     results,
 };
 
@@ -60,7 +63,7 @@ fn read(args: &Get) -> Result<(Array, Option<u64>), Failure> {
             Err(unexpected())
         };
     }
-    let cluster = Cluster::new(args.target.contact(), None, None).map_err(failure)?;
+    let cluster = Cluster::new(args.target.contact(), Workers::ANY, None).map_err(failure)?;
     let entry = entry(&cluster, &args.name).map_err(failure)?.ok_or_else(unexpected)?;
     Ok((entry.shown(&args.name).map_err(failure)?, Some(entry.version)))
 }
@@ -110,7 +113,7 @@ fn parse(text: &str) -> Result<Value> {
 
 pub fn set(Set { name, value, if_version, target }: &Set, as_json: bool) -> Ended {
     let set = || -> crate::Result<Answer> {
-        let (value, cluster) = (parse(value)?, Cluster::new(target.contact(), None, None)?);
+        let (value, cluster) = (parse(value)?, Cluster::new(target.contact(), Workers::ANY, None)?);
         let known = match entry(&cluster, name) {
             Err(error) if error.kind() == crate::ErrorKind::NotFound && if_version.is_none() => {
                 None

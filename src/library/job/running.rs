@@ -7,6 +7,7 @@ use std::{
 };
 
 use croton_coordinator::{Setup, core::Settings, store::MemoryStore};
+use croton_device::DeviceKind;
 use croton_graph::{job::Compiled, ops::guarded};
 use croton_proto::{Notice, Submission, route::Route};
 use tokio::sync::{Notify, mpsc};
@@ -20,7 +21,7 @@ use crate::{
         error::failure,
         lock,
         session::{
-            Cluster,
+            Cluster, Workers,
             client::Contact,
             follow::Followed,
             runtime::{runtime, wait},
@@ -60,28 +61,19 @@ pub struct RunningJob(Arc<Watch>);
 impl RunningJob {
     pub(crate) fn start(job: &Job, cluster: Option<Arc<Cluster>>) -> Result<Self> {
         let config = job.bindings.device.config().clone();
-        let at_home = Layout::new(1, vec![config.device], config.threads, config.linker);
-        let Compiled { job: own, identity: id, .. } = &*job.compiled;
-        let submission = match cluster.as_ref().map(|cluster| cluster.layout.as_ref()) {
-            // A standing cluster's machines are not this one.
-            Some(None) => Submission::new(id.clone(), Arc::new(own.clone())),
-            layout => prepare(&job.compiled, layout.flatten().unwrap_or(&at_home))?,
-        };
         let (runtime, watch, claim) =
             (runtime()?, Arc::new(Watch::default()), Claim::on(&job.bindings)?);
-        let mut followed = Followed::Attached(submission.clone());
-        if let Some(contact) =
-            cluster.iter().find(|own| own.layout.is_none()).map(|own| own.contact.clone())
-        {
-            let Submission { id, job, stages, .. } = submission.clone();
-            followed = Followed::Listed(id.clone(), job.clone());
-            // Once this returns, the job outlives the program.
-            let (answer, answered) = sync_channel(1);
-            runtime.spawn(async move {
-                answer.send(contact.enqueue(&id, "program", &job, stages, |_| ()).await)
-            });
-            wait(&answered)?;
-        }
+        let attach = |layout: &Layout| {
+            prepare(&job.compiled, layout).map(|own| (Followed::Attached(own.clone()), own))
+        };
+        let (followed, submission) = match cluster.as_deref() {
+            None => attach(&Layout::new(1, vec![config.device], config.threads, config.linker))?,
+            Some(Cluster { workers: Workers::Local(layout), .. }) => attach(layout)?,
+            Some(Cluster { workers: Workers::Standing { device, stages }, contact, .. }) => {
+                let own = enqueue(contact.clone(), &job.compiled, *device, *stages)?;
+                (Followed::Listed(own.id.clone(), own.job.clone()), own)
+            }
+        };
         let own = watch.clone();
         let follow = move || {
             let end = guarded(|| {
@@ -108,6 +100,11 @@ impl RunningJob {
         lock(&self.0.progress).clone()
     }
 
+    /// Whether it has ended, in any way.
+    pub fn done(&self) -> bool {
+        lock(&self.0.end).is_some()
+    }
+
     /// Asks it to stop. It then ends as `Interrupted`, and sets no variable.
     pub fn cancel(&self) {
         self.0.cancel.notify_one();
@@ -127,6 +124,25 @@ impl RunningJob {
         let waited = self.0.ended.wait_timeout_while(lock(&self.0.end), time, |end| end.is_none());
         waited.unwrap_or_else(PoisonError::into_inner).0.clone()
     }
+}
+
+/// Once this returns, the job outlives the program.
+fn enqueue(
+    contact: Contact,
+    compiled: &Compiled,
+    device: DeviceKind,
+    stages: Option<usize>,
+) -> Result<Submission> {
+    let (mut id, mut job) = (compiled.identity.clone(), compiled.job.clone());
+    let enqueued = async move {
+        contact.choose_device(device, &mut id, &mut job).await?;
+        let job = Arc::new(job);
+        contact.enqueue(&id, "program", &job, stages, |_| ()).await?;
+        Ok(Submission::new(id, job))
+    };
+    let (answer, answered) = sync_channel(1);
+    runtime()?.spawn(async move { _ = answer.send(enqueued.await) });
+    wait(&answered)
 }
 
 /// A job's hold on its variables.

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError, RwLock, Weak, mpsc::sync_channel},
 };
 
+use croton_device::DeviceKind;
 use croton_graph::ensure;
 use croton_proto::{
     Token,
@@ -27,11 +28,22 @@ use crate::{
     },
 };
 
+pub(crate) enum Workers {
+    /// This process started them.
+    Local(Layout),
+    /// Other clients share them. Of those, the session's jobs ask for these.
+    Standing { device: DeviceKind, stages: Option<usize> },
+}
+
+impl Workers {
+    /// For a client that submits no job.
+    pub const ANY: Self = Self::Standing { device: DeviceKind::Cpu, stages: None };
+}
+
 pub(crate) struct Cluster {
     pub id: u64,
     pub contact: Contact,
-    /// The processes, if this one started them. Otherwise other clients share the cluster.
-    pub layout: Option<Layout>,
+    pub workers: Workers,
     /// For the functions that name none.
     pub linker: Option<Linker>,
     client: String,
@@ -44,11 +56,7 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(
-        contact: Contact,
-        layout: Option<Layout>,
-        linker: Option<Linker>,
-    ) -> Result<Arc<Self>> {
+    pub fn new(contact: Contact, workers: Workers, linker: Option<Linker>) -> Result<Arc<Self>> {
         let (client, (errands, queue)) = (Token::unique_name()?, mpsc::unbounded_channel());
         runtime()?.spawn(client::serve(contact.clone(), client.clone(), queue));
         let (id, is_open, members, released) =
@@ -56,7 +64,7 @@ impl Cluster {
         Ok(Arc::new(Self {
             id,
             contact,
-            layout,
+            workers,
             linker,
             client,
             errands,
@@ -66,9 +74,13 @@ impl Cluster {
         }))
     }
 
+    fn is_standing(&self) -> bool {
+        matches!(self.workers, Workers::Standing { .. })
+    }
+
     /// The name under which other clients find it too, if they may.
     fn public_name<'a>(&self, cell: &'a Cell) -> Option<&'a str> {
-        cell.name.as_deref().filter(|_| self.layout.is_none() && !cell.is_private)
+        cell.name.as_deref().filter(|_| self.is_standing() && !cell.is_private)
     }
 
     /// Its name at the coordinator.
@@ -165,7 +177,7 @@ impl Cluster {
             .iter()
             .for_each(|cell| cell.put(&home, cell.content_of(values.next().unwrap_or_default())));
         entries?;
-        if self.layout.is_none() {
+        if self.is_standing() {
             cells.retain(|cell| self.public_name(cell).is_none());
             let private = [self.keys(&cells), std::mem::take(&mut *lock(&self.released))].concat();
             self.put(Question::Remove(private))?;

@@ -1,43 +1,79 @@
 //! Tying a job to the GPUs of a standing cluster, which need not be like this machine's.
 
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::BTreeMap};
 
-use croton_device::DeviceId;
+use croton_device::{DeviceId, DeviceKind};
 use croton_graph::{ensure, job::Job};
-use croton_proto::jobs::{Account, Order};
+use croton_proto::jobs::{Account, Order, Standing};
 
 use super::client::Contact;
-use crate::{Result, library::error::failure};
+use crate::{ErrorKind, Result, library::error::failure};
 
-/// The job's bits follow from the model, and so does its new id.
-pub fn tie_to_gpu(model: String, id: &mut String, job: &mut Job) {
-    *id = blake3::hash(format!("{id} on {model}").as_bytes()).to_string();
-    job.move_to_gpu(model);
+/// On a GPU a job's bits are not the CPU's, so it is another job. The model is no part of its id,
+/// since a launcher needs that before any GPU is at hand.
+pub fn id_on(identity: &str, device: DeviceKind) -> String {
+    match device {
+        DeviceKind::Cpu => identity.into(),
+        _ => blake3::hash(format!("{identity} on {}", device.name()).as_bytes()).to_string(),
+    }
+}
+
+/// The kind of device that a cluster's job asks for by this name.
+pub fn kind_of(name: &str) -> Result<DeviceKind> {
+    let remedy = "leave out the number, and give it to `croton worker`";
+    let device: DeviceId = name.parse()?;
+    ensure!(!name.contains(':'), Value, "a cluster's job cannot ask for `{name}`; {remedy}");
+    Ok(device.kind)
 }
 
 impl Contact {
-    /// Moves a job to the model that most of the workers with this kind of device have.
-    pub async fn choose_device(&self, kind: &str, id: &mut String, job: &mut Job) -> Result<()> {
-        let device: DeviceId = kind.parse()?;
-        let remedy = "leave out the number, and give it to `croton worker`";
-        ensure!(!kind.contains(':'), Value, "a cluster's job cannot ask for `{kind}`; {remedy}");
-        if device.is_cpu() {
+    /// Moves a job to the workers with this kind of device, and gives it its id there.
+    pub async fn choose_device(
+        &self,
+        kind: DeviceKind,
+        id: &mut String,
+        job: &mut Job,
+    ) -> Result<()> {
+        if kind == DeviceKind::Cpu {
             return Ok(());
         }
-        let mut models = BTreeMap::<String, usize>::new();
+        let (name, mut workers) = (kind.name(), BTreeMap::<String, usize>::new());
         if let Account::Status(status) = self.order(Order::Status).await? {
-            let of_the_kind = status.workers.into_iter().filter(|own| own.device.starts_with(kind));
+            let of_the_kind = status.workers.into_iter().filter(|own| own.device.starts_with(name));
             of_the_kind
                 .flat_map(|own| own.gpu)
-                .for_each(|gpu| *models.entry(gpu).or_default() += 1);
+                .for_each(|gpu| *workers.entry(gpu).or_default() += 1);
         }
-        let (model, _) = models.into_iter().max_by_key(|(_, workers)| *workers).ok_or_else(|| {
-            failure!(
-                Unsupported,
-                "no worker has a {kind} device; first start one with `croton worker --device {kind}`"
-            )
-        })?;
-        tie_to_gpu(model, id, job);
+        ensure!(
+            !workers.is_empty(),
+            Unsupported,
+            "no worker has a {name} device; first start one with `croton worker --device {name}`"
+        );
+        let mut models = Vec::from_iter(workers.keys().cloned());
+        models.sort_by_key(|model| Reverse(workers[model]));
+        *id = id_on(id, kind);
+        self.tie_to_gpu(&models, id, job).await
+    }
+
+    /// A new job takes the first of `models`. One that the cluster has keeps the model it began on.
+    pub async fn tie_to_gpu(&self, models: &[String], id: &str, job: &mut Job) -> Result<()> {
+        let (began_on, is_done) = match self.order(Order::Follow(id.into())).await {
+            Ok(Account::Following(listing, known)) => {
+                (known.gpu.clone(), listing.standing == Standing::Done)
+            }
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => (None, false),
+        };
+        let model = began_on.unwrap_or_else(|| models[0].clone());
+        if !is_done && !models.contains(&model) {
+            return Err(failure!(
+                Conflict,
+                "the job began on {model}, but the workers have {}, which may give other bits; start \
+                 a worker with its GPU, or `croton cancel` and `croton remove` it to start over",
+                models.join(" and ")
+            ));
+        }
+        job.move_to_gpu(model);
         Ok(())
     }
 }

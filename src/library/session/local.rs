@@ -16,7 +16,7 @@ use croton_proto::{ClusterFile, Request, route::Route};
 use tokio::sync::oneshot;
 
 use super::{
-    Cluster, Session,
+    Cluster, Session, Workers,
     client::Contact,
     runtime::{runtime, wait},
 };
@@ -169,7 +169,7 @@ impl LocalBuilder {
         let processes = Processes { leash: Some(leash), has_ended };
         wait(&is_ready)?;
         contact.has_answered.store(true, Relaxed);
-        Ok(Session::over(Cluster::new(contact, Some(layout), named)?, Some(processes)))
+        Ok(Session::over(Cluster::new(contact, Workers::Local(layout), named)?, Some(processes)))
     }
 }
 

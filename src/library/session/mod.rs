@@ -2,6 +2,7 @@
 
 pub(crate) mod client;
 mod cluster;
+mod connect;
 pub(crate) mod follow;
 pub(crate) mod gpus;
 pub(crate) mod local;
@@ -12,17 +13,16 @@ use std::{
     cell::RefCell,
     fmt,
     marker::PhantomData,
-    path::Path,
     sync::{Arc, Mutex},
 };
 
-pub(crate) use cluster::Cluster;
+pub(crate) use cluster::{Cluster, Workers};
+pub use connect::{ConnectBuilder, connect};
 use croton_graph::ensure;
-use croton_proto::{calls::Question, route::Route};
 pub use local::{LocalBuilder, local};
 
-use self::{client::Contact, local::Processes};
-use super::{error::failure, lock};
+use self::local::Processes;
+use super::lock;
 use crate::{Job, Outcome, Result, RunningJob};
 
 /// Where functions and jobs run, and where shared variables live. Clones are the same session.
@@ -34,19 +34,6 @@ use crate::{Job, Outcome, Result, RunningJob};
 /// session is closed or dropped, it comes back to this process with its last value.
 #[derive(Clone, Default)]
 pub struct Session(Option<Arc<Open>>);
-
-/// Joins the standing cluster that a coordinator's `cluster.json` describes.
-///
-/// There, a named variable or accumulator is shared with every client that uses its name: the first
-/// creates it, and the others take the value that it has. It stays when they leave, as do their jobs.
-pub fn connect(cluster_file: impl AsRef<Path>) -> Result<Session> {
-    let path = cluster_file.as_ref();
-    let path = std::path::absolute(path)
-        .map_err(|cause| failure!(Data, "cannot find {}: {cause}", path.display()))?;
-    let cluster = Cluster::new(Contact::new(Route::File(path)), None, None)?;
-    cluster.ask(Question::Get(Vec::new()))?;
-    Ok(Session::over(cluster, None))
-}
 
 struct Open {
     cluster: Arc<Cluster>,
@@ -131,10 +118,10 @@ impl Session {
 
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.as_ref().map(|open| &open.cluster.layout) {
+        match self.0.as_ref().map(|open| &open.cluster.workers) {
             None => f.write_str("Session(in this process)"),
-            Some(Some(layout)) => write!(f, "Session({} local workers)", layout.workers),
-            Some(None) => f.write_str("Session(on a standing cluster)"),
+            Some(Workers::Local(layout)) => write!(f, "Session({} local workers)", layout.workers),
+            Some(Workers::Standing { .. }) => f.write_str("Session(on a standing cluster)"),
         }
     }
 }

@@ -89,6 +89,12 @@ def test_clients_of_a_standing_cluster_share_named_variables(python):
                 n = ct.shared(0, name="n")
                 ct.function([], updates={n: n + 1})()
             assert n.item() == expected
+        x = ct.input("x", "float64", [None])
+        job = ct.Job([ct.Phase({x: [1.0]}, accumulate={"sum": x.sum()})])
+        with pytest.raises(ct.UnsupportedError, match="no worker has a cuda device"):
+            ct.connect(file, device="cuda").run(job)
+        with pytest.raises(ValueError, match="`stages`"):
+            ct.connect(file, stages=0)
     finally:
         for server in servers:
             server.kill()

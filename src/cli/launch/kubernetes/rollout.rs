@@ -17,8 +17,9 @@ use super::{
 };
 use crate::{
     cli::{
-        Ended, Failure,
+        Ended, Failure, block_on,
         cluster::{
+            failure,
             jobs::{enqueue, fetch_from},
             order, unexpected,
         },
@@ -26,7 +27,7 @@ use crate::{
         run::SHORT_ID,
         say,
     },
-    library::session::{client::Contact, gpus::tie_to_gpu},
+    library::session::client::Contact,
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -128,11 +129,12 @@ impl Rollout<'_> {
     }
 
     fn submit(&self, contact: &Contact, local: Local) -> Result<Listing, Failure> {
-        let Local { mut id, mut job } = local;
+        let Local { id, mut job } = local;
         if !self.manifests.args.common.device.device.first.is_cpu() {
             self.apply_workers().map_err(Failure::Failed)?;
             let gpu = || Ok(status(contact)?.workers.into_iter().find_map(|worker| worker.gpu));
-            tie_to_gpu(self.wait_for("a worker, to learn its GPU", gpu)?, &mut id, &mut job);
+            let models = [self.wait_for("a worker, to learn its GPU", gpu)?];
+            block_on(async { contact.tie_to_gpu(&models, &id, &mut job).await.map_err(failure) })?;
         }
         self.enqueue(contact, &id, job)
     }
