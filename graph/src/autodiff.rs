@@ -13,7 +13,33 @@ pub fn gradients(loss: &Expr, targets: &[Expr]) -> Result<Vec<Option<Expr>>> {
         "grad needs one float to differentiate, but got {}; reduce it with mean or sum",
         loss.ty()
     );
-    pull_back(&[(loss.clone(), 1.0.beside(loss)?)], targets)
+    let is_target = |value: &Expr| targets.iter().any(|target| target.id() == value.id());
+    let logs = Expr::history(std::slice::from_ref(loss)).into_iter().filter_map(|node| {
+        let bypassed = node.bypassed.get().filter(|all| all.iter().any(is_target))?;
+        Some((Expr::outputs_of(node).remove(0), bypassed))
+    });
+    let (logs, bypassed): (Vec<_>, Vec<_>) = logs.unzip();
+    let mut found = pull_back(&[(loss.clone(), 1.0.beside(loss)?)], &[targets, &logs].concat())?;
+
+    // What a logarithm went around still gets its share, and passes none of that on.
+    for (arriving, bypassed) in found.split_off(targets.len()).into_iter().zip(bypassed) {
+        let Some(arriving) = arriving else { continue };
+        let seed = [(bypassed[0].clone(), arriving.div(&bypassed[0])?)];
+        for (total, target) in found.iter_mut().zip(targets) {
+            if bypassed.iter().any(|value| value.id() == target.id())
+                && let Some(share) = pull_back(&seed, std::slice::from_ref(target))?.remove(0)
+            {
+                *total = Some(total.as_ref().map_or(Ok(share.clone()), |own| own.add(share))?);
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// [`gradients`], with zeros where no differentiable path leads from the target to `loss`.
+pub fn gradients_or_zeros(loss: &Expr, targets: &[Expr]) -> Result<Vec<Expr>> {
+    let found = gradients(loss, targets)?.into_iter().zip(targets);
+    found.map(|(found, target)| found.map_or_else(|| 0.0.beside(target), Ok)).collect()
 }
 
 /// Carries each (value, its gradient) of `seeds` back to `targets`.

@@ -50,15 +50,26 @@ pub(crate) struct Application {
     pub(crate) inputs: Vec<Expr>,
     pub(crate) types: Vec<TensorType>,
     pub(crate) origin: OnceLock<Arc<Origin>>,
+    /// For a logarithm that is taken from logits: the operand that the user wrote, and then all
+    /// between that and the logits. They are no inputs, but a gradient may be asked by them.
+    pub(crate) bypassed: OnceLock<Vec<Expr>>,
+}
+
+impl Application {
+    fn unlink(&mut self, orphans: &mut Vec<Expr>) {
+        orphans.append(&mut self.inputs);
+        orphans.extend(self.bypassed.take().into_iter().flatten());
+    }
 }
 
 impl Drop for Application {
     /// Unlinks a long history in a loop, where the default would recurse.
     fn drop(&mut self) {
-        let mut orphans = std::mem::take(&mut self.inputs);
+        let mut orphans = Vec::new();
+        self.unlink(&mut orphans);
         while let Some(expr) = orphans.pop() {
             if let Some(mut last_use) = Arc::into_inner(expr.node) {
-                orphans.append(&mut last_use.inputs);
+                last_use.unlink(&mut orphans);
             }
         }
     }
@@ -83,6 +94,7 @@ impl Expr {
             inputs: inputs.iter().copied().cloned().collect(),
             types,
             origin: OnceLock::new(),
+            bypassed: OnceLock::new(),
         });
         Ok(Self::outputs_of(&node))
     }

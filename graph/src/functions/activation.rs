@@ -10,7 +10,7 @@ use super::{
 use crate::{
     Expr, Operand, Result, error,
     ops::{
-        BinaryOp, CompareOp, Composite, Elementwise, Movement, Op, ReduceOp, Source,
+        CompareOp, Composite, ReduceOp,
         UnaryOp::{Abs, Erf, Exp, Expm1, Log, Log1p, Neg, Tanh},
     },
     registry::define_ops,
@@ -112,39 +112,6 @@ pub fn log_softmax(x: &Expr, axis: i64) -> Result<Expr> {
         },
         |_, y, g| g.sub(y.unary(Exp)?.mul(spread(g, ReduceOp::Sum, &axes)?)?),
     )
-}
-
-/// The input and attributes of `expr`, if it is the composite `name`.
-fn made_by<'a>(name: &str, expr: &'a Expr) -> Option<(&'a Expr, &'a [i64])> {
-    match (expr.op(), expr.inputs()) {
-        (Op::Composite(op), [x]) if op.name == name => Some((x, &op.attributes)),
-        _ => None,
-    }
-}
-
-fn is_ones(mut expr: &Expr) -> bool {
-    while let Op::Movement(Movement::Reshape(_) | Movement::Broadcast(_)) = expr.op() {
-        expr = &expr.inputs()[0];
-    }
-    let Op::Source(Source::Constant(array)) = expr.op() else { return false };
-    array.count() == 1 && array.to_vec::<f64>() == [1.0]
-}
-
-/// The logarithm, taken from the logits where `p` is a probability that may have rounded to 0.
-pub(super) fn stable_log(p: &Expr) -> Result<Expr> {
-    if let Some((x, &[axis])) = made_by("softmax", p) {
-        return log_softmax(x, axis);
-    }
-    if let Some((x, _)) = made_by("sigmoid", p) {
-        return softplus(&x.unary(Neg)?)?.unary(Neg);
-    }
-    if let (Op::Elementwise(Elementwise::Binary(BinaryOp::Sub)), [one, q]) = (p.op(), p.inputs())
-        && let Some((x, _)) = made_by("sigmoid", q)
-        && is_ones(one)
-    {
-        return softplus(x)?.unary(Neg);
-    }
-    p.unary(Log)
 }
 
 define_ops! {

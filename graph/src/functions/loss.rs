@@ -5,7 +5,7 @@ use super::{
     resolve_axis, softplus,
 };
 use crate::{
-    Expr, Result, ensure,
+    Expr, Kind, Result, ensure,
     ops::{CompareOp, Indexing, ReduceOp, UnaryOp},
     registry::define_ops,
     show_shape,
@@ -42,6 +42,9 @@ pub fn cross_entropy(logits: &Expr, labels: &Expr, axis: Option<i64>) -> Result<
 /// Both in one shape, and in the prediction's dtype: int64 targets must not make it float64.
 fn paired(op: &str, prediction: &Expr, target: &Term) -> Result<[Expr; 2]> {
     let dtype = float_dtype(prediction.dtype());
+    for own in [dtype, target.dtype()] {
+        ensure!(own.kind() != Kind::Complex, DType, "{op} is not defined on {own}");
+    }
     align(op, [(&prediction.into(), dtype), (target, dtype)])
 }
 

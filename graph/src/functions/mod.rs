@@ -19,6 +19,7 @@ mod random;
 mod reduction;
 pub mod rewrite;
 mod shape;
+mod stable_log;
 mod state;
 mod statistics;
 mod term;

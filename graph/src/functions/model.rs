@@ -10,8 +10,8 @@ use super::{
     rewrite::{Rewriter, inputs_of, needs_batch},
 };
 use crate::{
-    Array, DType, Expr, Len, Operand, Result, TensorType, autodiff, ensure, error,
-    limits::MAX_BUILD_WORK, ops::Input, philox, registry::define_ops, show_shape,
+    Array, DType, Expr, Len, Result, TensorType, autodiff, ensure, error, limits::MAX_BUILD_WORK,
+    ops::Input, philox, registry::define_ops, show_shape,
 };
 
 /// A shared variable.
@@ -46,6 +46,8 @@ pub struct Model {
     pub(super) state_updates: Vec<StateUpdate>,
     /// The variable that stands for each name that an op asks for, where the two differ.
     aliases: HashMap<String, String>,
+    /// What layers read in place of these variables.
+    given: HashMap<String, Expr>,
     stateful_uses: usize,
     site: String,
     draws: HashMap<String, u64>,
@@ -71,6 +73,11 @@ impl Model {
     /// model's first.
     pub fn alias(&mut self, aliases: HashMap<String, String>) {
         (self.aliases, self.stateful_uses) = (aliases, 0);
+    }
+
+    /// Has layers read `value` in place of a variable.
+    pub fn give(&mut self, name: String, value: Expr) {
+        self.given.insert(name, value);
     }
 
     /// Names the place that the next random keys belong to, so that a draw added in one place
@@ -143,9 +150,13 @@ impl Model {
             "`{name}` would be {ty}, but a variable cannot depend on the batch's length; give \
              the input an axis of features, as `x[:, None]` does"
         );
-        let Some(Declared { value, .. }) =
-            self.variable(self.aliases.get(name).map_or(name, |own| own))
-        else {
+        let own = self.aliases.get(name).map_or(name, |own| own);
+        if let Some(given) = self.given.get(own) {
+            let fits = given.ty() == ty;
+            ensure!(fits, Shape, "`{name}` must be {ty}, but its given is {}", given.ty());
+            return Ok(given.clone());
+        }
+        let Some(Declared { value, .. }) = self.variable(own) else {
             return self.declare(name, initial, is_trainable);
         };
         ensure!(
@@ -231,8 +242,7 @@ pub(super) fn by_mode(mode: Option<&Term>, in_training: &Expr, otherwise: &Expr)
 
 /// The gradient of a scalar. It is zero where `loss` does not depend on `target`.
 pub fn grad(loss: &Expr, target: &Expr) -> Result<Expr> {
-    let found = autodiff::gradients(loss, std::slice::from_ref(target))?.pop().flatten();
-    found.map_or_else(|| 0.0.beside(target), Ok)
+    Ok(autodiff::gradients_or_zeros(loss, std::slice::from_ref(target))?.remove(0))
 }
 
 /// Nodes that a gradient adds for each node that it passes, roughly.

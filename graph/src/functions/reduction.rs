@@ -121,21 +121,39 @@ pub fn logsumexp(x: &Expr, axes: &Axes, keepdims: bool) -> Result<Expr> {
     })
 }
 
+/// NumPy's `dtype=`: what `x` is cast to first, and so what the result has.
+fn in_dtype(
+    x: &Expr,
+    dtype: Option<DType>,
+    op: impl FnOnce(&Expr) -> Result<Expr>,
+) -> Result<Expr> {
+    match dtype {
+        Some(dtype) => op(&x.cast(dtype)?)?.cast(dtype),
+        None => op(x),
+    }
+}
+
 define_ops! {
-    /// The sum along one axis, a list of them, or all. Integers widen to 64 bits.
-    sum(x: Expr, axis: Axes = None, keepdims: bool = False)
-        => reduce(ReduceOp::Sum, &x, &axis, keepdims);
+    /// The sum along one axis, a list of them, or all. Integers widen to 64 bits, unless a `dtype`
+    /// is given: `x` is cast to that first, and the result has it.
+    sum(x: Expr, axis: Axes = None, keepdims: bool = False, dtype: Option<DType> = None)
+        => in_dtype(&x, dtype, |x| reduce(ReduceOp::Sum, x, &axis, keepdims));
     /// The product. Integers widen to 64 bits.
-    prod(x: Expr, axis: Axes = None, keepdims: bool = False)
-        => reduce(ReduceOp::Prod, &x, &axis, keepdims);
+    prod(x: Expr, axis: Axes = None, keepdims: bool = False, dtype: Option<DType> = None)
+        => in_dtype(&x, dtype, |x| reduce(ReduceOp::Prod, x, &axis, keepdims));
     /// The mean.
-    mean(x: Expr, axis: Axes = None, keepdims: bool = False) => mean(&x, &axis, keepdims);
+    mean(x: Expr, axis: Axes = None, keepdims: bool = False, dtype: Option<DType> = None)
+        => in_dtype(&x, dtype, |x| mean(x, &axis, keepdims));
     /// The variance: squared deviations from the mean, over the count less `ddof`.
-    var(x: Expr, axis: Axes = None, ddof: u32 = 0, keepdims: bool = False)
-        => var(&x, &axis, ddof, keepdims);
+    var(
+        x: Expr, axis: Axes = None, ddof: u32 = 0, keepdims: bool = False,
+        dtype: Option<DType> = None
+    ) => in_dtype(&x, dtype, |x| var(x, &axis, ddof, keepdims));
     /// The square root of `var`.
-    std(x: Expr, axis: Axes = None, ddof: u32 = 0, keepdims: bool = False)
-        => std(&x, &axis, ddof, keepdims);
+    std(
+        x: Expr, axis: Axes = None, ddof: u32 = 0, keepdims: bool = False,
+        dtype: Option<DType> = None
+    ) => in_dtype(&x, dtype, |x| std(x, &axis, ddof, keepdims));
     /// The smallest element. Ties share the gradient evenly.
     min(x: Expr, axis: Axes = None, keepdims: bool = False)
         => reduce(ReduceOp::Min, &x, &axis, keepdims);
@@ -153,7 +171,8 @@ define_ops! {
     argmax(x: Expr, axis: Option<i64> = None, keepdims: bool = False)
         => arg_extreme(true, &x, axis, keepdims);
     /// Running sums; with no axis, of the flattened tensor.
-    cumsum(x: Expr, axis: Option<i64> = None) => cumsum(&x, axis);
+    cumsum(x: Expr, axis: Option<i64> = None, dtype: Option<DType> = None)
+        => in_dtype(&x, dtype, |x| cumsum(x, axis));
     /// `log(sum(exp(x)))`, without overflow.
     logsumexp(x: Expr, axis: Axes = None, keepdims: bool = False) => logsumexp(&x, &axis, keepdims);
 }

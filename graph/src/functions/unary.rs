@@ -2,9 +2,9 @@
 
 use std::f64::consts::{LOG2_E, LOG10_E};
 
-use super::{Term, activation::stable_log, binary, compare, float_dtype};
+use super::{Term, binary, compare, float_dtype, stable_log::stable_log};
 use crate::{
-    DType, Expr, Result,
+    DType, Expr, Result, ensure,
     ops::{BinaryOp, CompareOp, UnaryOp},
     registry::define_ops,
 };
@@ -31,6 +31,21 @@ pub fn unary(op: UnaryOp, x: &Term) -> Result<Term> {
     let operand = x.expr_as(dtype)?;
     let result = if op == UnaryOp::Log { stable_log(&operand)? } else { operand.unary(op)? };
     Term::result_of(&[x], result)
+}
+
+/// By NumPy's formula, which scales, rounds and scales back.
+fn round(x: &Term, decimals: i64) -> Result<Term> {
+    let is_whole = !x.dtype().is_float();
+    if decimals == 0 || is_whole && decimals > 0 {
+        return unary(UnaryOp::Round, x);
+    }
+    ensure!(decimals.unsigned_abs() <= 22, Value, "`decimals` is from -22 to 22, not {decimals}");
+    // Up to there, powers of ten are exact.
+    let scale = Term::Float((0..decimals.abs()).fold(1.0, |scale, _| scale * 10.0));
+    let [there, back] =
+        if decimals > 0 { [BinaryOp::Mul, BinaryOp::Div] } else { [BinaryOp::Div, BinaryOp::Mul] };
+    let rounded = binary(back, &unary(UnaryOp::Round, &binary(there, x, &scale)?)?, &scale)?;
+    Term::result_of(&[x], rounded.expr_as(x.dtype())?)
 }
 
 /// The logarithm in the base whose logarithm of e is `log_of_e`.
@@ -78,8 +93,8 @@ define_ops! {
     floor(x: Term) => unary(UnaryOp::Floor, &x);
     /// Rounds up.
     ceil(x: Term) => unary(UnaryOp::Ceil, &x);
-    /// Rounds to the nearest whole number, and a half to the even one.
-    round(x: Term) => unary(UnaryOp::Round, &x);
+    /// Rounds to this many decimal places, and a half to the even digit.
+    round(x: Term, decimals: i64 = 0) => round(&x, decimals);
     /// The square root.
     sqrt(x: Term) => unary(UnaryOp::Sqrt, &x);
     /// `x * x`.
@@ -88,8 +103,8 @@ define_ops! {
     exp(x: Term) => unary(UnaryOp::Exp, &x);
     /// `exp(x) - 1`, accurate near 0.
     expm1(x: Term) => unary(UnaryOp::Expm1, &x);
-    /// The natural logarithm. That of `softmax(x)`, `sigmoid(x)` or `1 - sigmoid(x)` is computed
-    /// from `x`, and stays finite.
+    /// The natural logarithm. That of `softmax(x)`, `sigmoid(x)` or `1 - sigmoid(x)`, or of
+    /// elements picked from those, is computed from `x`, and stays finite.
     log(x: Term) => unary(UnaryOp::Log, &x);
     /// `log(1 + x)`, accurate near 0.
     log1p(x: Term) => unary(UnaryOp::Log1p, &x);

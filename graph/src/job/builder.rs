@@ -1,24 +1,24 @@
 //! From a [`JobSpec`] to a [`Job`]: the checks that span phases, and each phase's batches.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use super::{
-    Accumulator, After, Dataset, Goal, Job, JobSpec, Keep, Phase, PhaseSpec, Role, SOURCE_ROW,
-    Variable, When, default_shards,
+    Accumulator, After, Goal, Job, JobSpec, Keep, Phase, PhaseSpec, Role, When, check_columns,
+    check_rows, default_shards, find_dataset,
     names::{check_name, check_written},
     phase::{declared, next_value},
     share_labels,
     spec::{Checked, Under, require, total_steps_symbol},
+    variables::{Variables, graph_of},
 };
 use crate::{
     DType, Expr, Graph, Kind, Len, Operand, Result, TensorType, ensure, error,
     functions::{
-        Model, Term,
+        Term,
         rewrite::{Rewriter, needs_batch},
     },
     limits::{MAX_NODES, MAX_PHASES, MAX_SHARDS},
     ops::{Input, Precision, UnaryOp},
-    registry::one_of,
 };
 
 /// A phase that updates nothing takes batches of about this much input, up to this many rows.
@@ -34,52 +34,6 @@ fn default_batch(row_bytes: usize, summaries: &[Vec<Expr>]) -> usize {
     let bytes = parts.fold(0, usize::saturating_add).saturating_mul(INPUT_PER_SUMMARY);
     let bytes = bytes.clamp(DEFAULT_BATCH_BYTES, LARGEST_DEFAULT_BATCH_BYTES);
     (bytes / row_bytes.max(1)).clamp(1, DEFAULT_BATCH_ROWS)
-}
-
-/// A graph in which each input appears once.
-fn graph_of(outputs: &[Expr]) -> Result<Graph> {
-    Graph::new(&Rewriter::new(&|_| None).rebuild(outputs)?)
-}
-
-/// The job's variables, which phases share by name.
-#[derive(Default)]
-struct Variables {
-    list: Vec<Variable>,
-    positions: HashMap<String, usize>,
-    /// Those whose types are settled, since some graph uses them.
-    used: BTreeSet<usize>,
-}
-
-impl Variables {
-    fn add(&mut self, name: &str, initial: &Expr, is_optimizer_state: bool) -> Result<usize> {
-        if let Some(&position) = self.positions.get(name) {
-            return Ok(position);
-        }
-        let initializer = graph_of(std::slice::from_ref(initial))?;
-        self.positions.insert(name.into(), self.list.len());
-        self.list.push(Variable { name: name.into(), initializer, is_optimizer_state });
-        Ok(self.list.len() - 1)
-    }
-
-    /// The position of a variable that a graph built over `model` reads or sets as a `ty`.
-    fn claim(&mut self, model: &Model, name: &str, ty: &TensorType) -> Result<usize> {
-        let position = self.positions.get(name).copied();
-        let position = position.ok_or_else(|| error!(Value, "there is no variable `{name}`"))?;
-        let variable = &mut self.list[position];
-        if let (true, Some(own)) = (self.used.insert(position), model.variable(name)) {
-            variable.initializer = graph_of(std::slice::from_ref(&own.initial))?;
-        }
-        let known = variable.ty();
-        ensure!(known == ty, Shape, "`{name}` is {known} in another phase, but {ty} in this one");
-        Ok(position)
-    }
-
-    fn claim_inputs(&mut self, model: &Model, graph: &Graph) -> Result<()> {
-        graph.inputs().try_for_each(|(input, ty)| match input {
-            Input::Variable(name) => self.claim(model, name, ty).map(drop),
-            _ => Ok(()),
-        })
-    }
 }
 
 /// Sorts phases as they first run.
@@ -285,67 +239,6 @@ impl JobSpec<'_> {
         let score = if goal == Goal::Min { score.unary(UnaryOp::Neg)? } else { score };
         Ok(Keep { score: self.after_each_epoch(&score, variables)? })
     }
-}
-
-pub(super) fn find_dataset(datasets: &[Dataset], name: &str) -> Result<usize> {
-    datasets.iter().position(|dataset| dataset.name == name).ok_or_else(|| {
-        let remedy = match datasets {
-            [] => format!("; add a `[data.{name}]` table"),
-            _ => one_of(name, datasets.iter().map(|dataset| dataset.name.as_str())),
-        };
-        error!(Value, "there is no dataset `{name}`{remedy}")
-    })
-}
-
-pub(super) fn check_rows(dataset: &Dataset) -> Checked<()> {
-    let Dataset { name: set, rows, columns } = dataset;
-    // A split's own column has the length of the user's, so those are the ones to name.
-    let mut columns = columns.iter().filter(|(name, _)| *name != SOURCE_ROW);
-    for (name, column) in columns.clone() {
-        let own = column.shape.first();
-        require!(own.is_some(), name, "column `{name}` is a single number, and has no rows");
-        require!(
-            own == Some(rows),
-            name,
-            "the columns of `{set}` must have the same number of rows, but `{name}` has {} and \
-             `{}` has {rows}",
-            column.shape[0],
-            columns.find(|(_, other)| other.rows() == *rows).map_or(name, |(name, _)| name)
-        );
-    }
-    ensure!(*rows > 0, Data, "the dataset `{set}` has no rows");
-    Ok(())
-}
-
-/// The type that a graph sees each column as.
-pub(super) fn column_types(dataset: &Dataset) -> BTreeMap<&str, TensorType> {
-    let types = dataset.columns.iter().map(|(name, column)| {
-        let row = column.shape.iter().skip(1).map(|&len| Len::from(len));
-        let shape: Vec<_> = [Len::batch()].into_iter().chain(row).collect();
-        (name.as_str(), TensorType::new(column.dtype, shape))
-    });
-    types.collect()
-}
-
-/// Checks that the dataset has what the graph reads, and gives the bytes of that in one row.
-fn check_columns(graph: &Graph, dataset: &Dataset) -> Result<usize> {
-    let (types, set, mut bytes) = (column_types(dataset), &dataset.name, 0usize);
-    for (input, ty) in graph.inputs() {
-        match input {
-            Input::Column(name) => {
-                let own = types.get(&**name).ok_or_else(|| {
-                    error!(Data, "this phase needs {input}, which the dataset `{set}` lacks")
-                })?;
-                ensure!(own == ty, Data, "this phase needs {input} as {ty}, but `{set}` has {own}");
-                bytes = bytes.saturating_add(ty.with_length(0, Len::new(1)).bytes()?);
-            }
-            Input::Accumulator(_) | Input::Parameter(_) => {
-                return Err(error!(Value, "{input} cannot be read during a pass"));
-            }
-            _ => {}
-        }
-    }
-    Ok(bytes)
 }
 
 /// Gives every graph the job's `total_steps` and precision. Its gradients are already in it.

@@ -14,6 +14,7 @@ mod schedule;
 mod spec;
 mod starts;
 mod validate;
+mod variables;
 
 pub use accumulation::{Accumulation, Measure};
 pub use data::*;

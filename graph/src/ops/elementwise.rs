@@ -218,8 +218,6 @@ fn unary_gradient(op: UnaryOp, x: &Expr, y: &Expr, g: &Expr) -> Result<Option<Ex
 fn binary_gradient(op: BinaryOp, node: &Backward<'_>, input: usize) -> Result<Option<Expr>> {
     use BinaryOp::*;
     let (a, b, y, g) = (&node.inputs[0], &node.inputs[1], &node.outputs[0], &node.gradients[0]);
-    let one_if_zero =
-        |test: &Expr, or: Expr| test.compare(CompareOp::Eq, 0.0)?.select(1.0.beside(&or)?, or);
     Ok(Some(match (op, input) {
         (Add, _) | (Sub | Mod, 0) => g.clone(),
         (Sub, _) => g.unary(UnaryOp::Neg)?,
@@ -227,15 +225,26 @@ fn binary_gradient(op: BinaryOp, node: &Backward<'_>, input: usize) -> Result<Op
         (Div, 0) => g.div(b)?,
         (Div, _) => g.mul(y.div(b)?)?.unary(UnaryOp::Neg)?,
         (Mod, _) => g.mul(a.binary(FloorDiv, b)?)?.unary(UnaryOp::Neg)?,
-        // A zero base or exponent would otherwise give zero times infinity.
-        (Pow, 0) => g.mul(b.mul(a.binary(Pow, one_if_zero(b, b.sub(1.0)?)?)?)?)?,
-        (Pow, _) => g.mul(y.mul(one_if_zero(a, a.clone())?.unary(UnaryOp::Log)?)?)?,
+        (Pow, 0) => g.mul(b.mul(a.binary(Pow, lowered_exponent(a, b)?)?)?)?,
+        (Pow, _) => {
+            // A zero base would otherwise give zero times infinity.
+            let base = a.compare(CompareOp::Eq, 0.0)?.select(1.0.beside(a)?, a)?;
+            g.mul(y.mul(base.unary(UnaryOp::Log)?)?)?
+        }
         (Min | Max, _) => {
             let share = a.compare(CompareOp::Eq, b)?.select(g.mul(0.5)?, g)?;
             node.inputs[input].compare(CompareOp::Eq, y)?.select(share, 0.0)?
         }
         (FloorDiv | And | Or | Xor, _) => return Ok(None),
     }))
+}
+
+/// The `b - 1` of `b * a ** (b - 1)`. Where that would be zero times infinity it is 0, and nowhere
+/// else, or the derivative of this by `b` would be wrong.
+fn lowered_exponent(a: &Expr, b: &Expr) -> Result<Expr> {
+    let inverse = 1.0.beside(a)?.div(a)?.unary(UnaryOp::Abs)?;
+    let is_finite = inverse.compare(CompareOp::Lt, f64::INFINITY)?;
+    is_finite.binary(BinaryOp::Or, b.compare(CompareOp::Ne, 0.0)?)?.select(b.sub(1.0)?, 0.0)
 }
 
 impl Expr {

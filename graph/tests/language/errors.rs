@@ -117,6 +117,11 @@ fn mistakes_in_the_graph_come_with_a_remedy() {
         y = "x => this string is never closed
         y = 2x => `2x` is not a number
         y = x $ 1 => '$' has no meaning here
+        y = 1,, => expected an expression
+        (a, b = 1, 2) => expected `,` or `)`
+        a, b = x => expected a list of 2
+        y = mse_loss(x, cast(x, "complex64")) => mse_loss is not defined on complex64
+        y = round(x, 400) => `decimals` is from -22 to 22
         y += 1 => expected `=`
         a, b, c = x.shape => expected a list of 3"#;
     check(table, |graph| refusal(&job_text(graph, COUNTS), &[]));

@@ -81,7 +81,8 @@ fn gradients_match_finite_differences() {
 
 #[test]
 fn extreme_logits_give_an_exact_loss_and_gradient() {
-    for loss in ["cross_entropy(z, 0)", "-log(softmax(z))[0]"] {
+    let picked = ["-log(softmax(z)[0])", "-sum(log(take_along_axis(softmax(z[None]), [[0]])))"];
+    for loss in ["cross_entropy(z, 0)", "-log(softmax(z))[0]"].into_iter().chain(picked) {
         let graph = format!("z = array([0.0, 1000.0])\nloss = {loss}");
         assert_eq!(value(&graph, "loss"), Array::scalar(1000f32));
         assert_eq!(value(&graph, "grad(loss, z)"), Array::vector(vec![-1f32, 1.0]));
@@ -114,6 +115,36 @@ fn a_weight_used_twice_gets_both_gradients() {
     let graph = "W = array([[0.4, -0.2], [0.7, 0.3]], 'float64')\nf = sum([1.1, -0.7] @ W @ W)";
     let both = value(graph, "concat([f[None], grad(f, W).reshape(-1)])").to_vec();
     assert_close("f and dW", &both, &[-0.44, 0.17, 1.05, -0.57, -1.13], 1e-12);
+}
+
+#[test]
+fn a_probability_has_a_gradient_though_its_log_goes_around_it() {
+    let graph = "z = array([0.0, log(3)], 'float64')
+        p, s = softmax(z), sigmoid(z)
+        first, rest = p[0], 1 - s";
+    for (gradient, expected) in [
+        ("grad(sum(log(p)), p)", &[4.0, 4.0 / 3.0][..]),
+        ("grad(sum(p * log(p)), p)", &[1.0 + 0.25f64.ln(), 1.0 + 0.75f64.ln()]),
+        ("grad(log(first), p)", &[4.0, 0.0]),
+        ("grad(log(first), first)", &[4.0]),
+        ("grad(log(first), z)", &[0.75, -0.75]),
+        ("grad(sum(log(s) + 2 * log(rest)), s)", &[2.0 - 4.0, 4.0 / 3.0 - 8.0]),
+        ("grad(sum(log(rest)), rest)", &[2.0, 4.0]),
+    ] {
+        assert_close(gradient, &value(graph, gradient).to_vec(), expected, 1e-12);
+    }
+}
+
+#[test]
+fn a_power_has_its_derivatives_at_exponent_zero() {
+    let graph = "a, b = array([2.0, 0.5, 0.0, nan]), zeros(4)
+        by_a, by_b = grad(sum(a ** b), a), grad(sum(a ** b), b)";
+    assert_eq!(value(graph, "by_a").to_vec::<f64>(), [0.0; 4]);
+    assert_eq!(value(graph, "grad(sum(by_a), a)[:3]").to_vec::<f64>(), [0.0; 3]);
+    // The mixed derivative is a ** (b - 1) * (1 + b * log(a)).
+    for mixed in ["grad(sum(by_a), b)[:2]", "grad(sum(by_b), a)[:2]"] {
+        assert_eq!(value(graph, mixed).to_vec::<f64>(), [0.5, 2.0], "{mixed}");
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use croton_graph::{
     functions::{Model, Term},
     job::{self, Accumulation, Dataset, Minimize, PhaseSpec},
     ops::Input,
-    registry::FromArgument,
+    registry::{Argument, FromArgument},
 };
 
 use super::phase::{Measured, Phase};
@@ -17,7 +17,8 @@ use crate::{
         error::failure,
         state::Names,
         tensor::{
-            node::{Kind, Node, Op, Rule, Slot},
+            node::{Kind, Node},
+            op::{Op, Rule, Slot},
             trace::{Purpose, Tracer},
         },
     },
@@ -91,8 +92,12 @@ impl Lowering {
                 };
                 let operands = self.tracer.trace(&node.operands)?;
                 let (positional, mut keywords) = Slot::fill_all(positional, keywords, &operands)?;
+                // Python passes every default, and an accumulator lacks these two parameters.
                 keywords.retain(|(name, value)| {
-                    name != "keepdims" || bool::from_argument(value) != Ok(false)
+                    !matches!(
+                        (name.as_str(), value),
+                        ("keepdims", Argument::Term(Term::Bool(false))) | ("dtype", Argument::None)
+                    )
                 });
                 Accumulation::of_call(&op.name, positional, keywords)
                     .map_err(|error| op.blame(error.into()))

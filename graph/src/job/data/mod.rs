@@ -1,5 +1,6 @@
 //! Datasets as plain data: what a user asks for, and the columns that a [`Resolver`] finds.
 
+mod checks;
 mod column;
 mod labels;
 mod norb;
@@ -9,6 +10,7 @@ mod written;
 
 use std::collections::BTreeMap;
 
+pub(super) use checks::{check_columns, check_rows, column_types, find_dataset};
 pub use column::{Column, ColumnSource, Stamp};
 pub use labels::{Labels, Words, share_labels};
 pub use norb::{NorbSet, SmallNorb};
@@ -38,7 +40,7 @@ impl Dataset {
 
     /// Checks that it has rows, and equally many in each column.
     pub fn check(&self) -> Result<()> {
-        Ok(super::builder::check_rows(self)?)
+        Ok(check_rows(self)?)
     }
 
     /// What stands for `row` in a split, whose rows are not where they were.

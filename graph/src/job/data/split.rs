@@ -8,7 +8,7 @@ use super::{Column, ColumnSource, Dataset, Resolver, SOURCE_ROW};
 use crate::{
     DType, Expr, Graph, Len, Result, TensorType, ensure, error,
     functions::rewrite::Rewriter,
-    job::builder::column_types,
+    job::column_types,
     ops::{Input, Op, Pieces, Source},
     plan::simplify,
 };

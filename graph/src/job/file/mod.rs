@@ -21,9 +21,7 @@ pub(crate) use scopes::prelude;
 pub use snippet::{evaluate, filter_of};
 
 use super::{
-    Goal, Job, JobSpec, PhaseSpec, Refusal, Resolver,
-    builder::{check_rows, find_dataset},
-    share_labels,
+    Goal, Job, JobSpec, PhaseSpec, Refusal, Resolver, check_rows, find_dataset, share_labels,
     spec::Under,
 };
 use crate::{

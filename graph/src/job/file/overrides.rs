@@ -1,12 +1,9 @@
 //! `--set KEY=VALUE`.
 
-use super::{
-    document::{Item, Table, Toml, Value},
-    strings,
-};
+use super::document::{Item, Table, Toml, Value};
 use crate::{
     error,
-    language::{At, Located, Span},
+    language::{At, Located, Span, Text},
 };
 
 /// More than any key of a job has.
@@ -42,7 +39,7 @@ pub(super) fn apply(document: &mut Item, setting: &str, base: usize) -> Located<
     }
     let (key, key_span) = (item.key.clone(), path[path.len() - 1].1);
     *item = value.value(&key, key_span).unwrap_or_else(|_| Item {
-        value: Value::Text(strings::verbatim(value.text, value.base)),
+        value: Value::Text(Text::plain(value.text, value.base)),
         span: Span::shifted(0..value.text.len(), value.base),
         key,
         key_span,

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     DType, Expr, Len, Result, TensorType, error,
     functions::{Term, training},
-    job::{Dataset, builder::column_types, total_steps},
+    job::{Dataset, column_types, total_steps},
     language::{At, Host, Interpreter, Located, Span, Statement},
     limits::MAX_SCHEMAS,
     ops::Input,

@@ -4,7 +4,7 @@ use super::scopes::prelude;
 use crate::{
     Expr, Result, TensorType, ensure, error,
     functions::{Model, Starts, Term},
-    job::{Dataset, builder::column_types},
+    job::{Dataset, column_types},
     language::{At, Host, Interpreter, Located, Sources, Syntax, Text, parse_expression},
     limits::MAX_JOB_BYTES,
     ops::Input,

@@ -8,10 +8,7 @@ use super::{
 };
 use crate::{
     error,
-    job::{
-        Dataset, Resolver, Split,
-        builder::{column_types, find_dataset},
-    },
+    job::{Dataset, Resolver, Split, column_types, find_dataset},
     language::{At, Host, Located},
     registry::one_of,
 };

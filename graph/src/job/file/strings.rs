@@ -36,9 +36,3 @@ pub(super) fn locate(value: &str, written: &str, base: usize) -> Text {
     places.push(Span { start: offset(rest), end: offset(rest) });
     Text { value: value.into(), places }
 }
-
-/// A string that stands at `base` exactly as it is.
-pub(super) fn verbatim(value: &str, base: usize) -> Text {
-    let places = (0..=value.len()).map(|at| Span::shifted(at..value.len().min(at + 1), base));
-    Text { value: value.into(), places: places.collect() }
-}
