@@ -7,8 +7,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent / "croton"
 WIDTH = 100
-# The package has its own `shared` and `grad`, and NumPy has `load`.
-LEFT_OUT = {"shared", "grad", "load"}
+# The package has its own.
+LEFT_OUT = {"shared", "grad"}
 HEAD = '''"""The ops. python/write_ops.py writes this file from the op registry."""
 
 from __future__ import annotations

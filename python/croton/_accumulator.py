@@ -23,6 +23,11 @@ class Accumulator:
         _known[number] = self
 
     @property
+    def kind(self) -> str:
+        """Such as "mean"."""
+        return self._kind
+
+    @property
     def name(self) -> str | None:
         """Its name in messages and in a job's results."""
         return self._name

@@ -1,5 +1,6 @@
 """Calls of the registry's ops, by name."""
 
+import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -52,6 +53,7 @@ def _shape(value: object) -> object:
 _BY_NAME: dict[str, Callable[[Any], object]] = {
     "dtype": dtype,
     "shape": _shape,
+    "path": os.fspath,
     "arrays": _operands,
     "values": lambda values: values,
 }

@@ -195,7 +195,7 @@ class SmallNorb:
         self._counts = {"ntrain": ntrain, "nvalid": nvalid, "ntest": ntest}
         options = {
             "dir": dir,
-            "mono": mode == "mono",
+            "mode": mode,
             "downsample": downsample,
             "normalize": bool(normalize),
             "dtype": None if dtype is None else _dtypes.name_of(dtype),

@@ -148,15 +148,19 @@ class Tensor:
         """A second handle on the same storage: a write through one shows in the other."""
         return wrap(self._handle.as_shape(_values.lengths(shape)))
 
-    def reshape(self, *shape: Any) -> "Tensor":
+    def reshape(self, shape: Any, *rest: Any) -> "Tensor":
         """The same elements in another shape. One length may be -1."""
-        return _ops.reshape(self, shape[0] if len(shape) == 1 else shape)
+        return _ops.reshape(self, (shape, *rest) if rest else shape)
 
-    def transpose(self, *order: Any, dtype: DTypeLike | None = None) -> "Tensor":
+    def transpose(self, order: Any = None, *rest: Any, dtype: DTypeLike | None = None) -> "Tensor":
         """With its axes in the given order, or reversed, and in another dtype if one is given."""
-        if len(order) == 2 and not isinstance(order[0], int | np.integer):
-            return self.transpose(order[0], dtype=order[1])
-        moved = _ops.transpose(self, order[0] if len(order) == 1 else order or None)
+        if isinstance(order, int | np.integer):
+            order = (order, *rest)
+        elif len(rest) == 1 and dtype is None:
+            (dtype,) = rest
+        elif rest:
+            raise TypeError("`transpose` takes an order, and perhaps one dtype")
+        moved = _ops.transpose(self, order)
         return moved if dtype is None else moved.cast(dtype)
 
     @property

@@ -21,6 +21,15 @@ fn keys(given: &Bound<'_, PyAny>) -> PyResult<Vec<ColumnKey>> {
     given.try_iter()?.map(|own| key(&own?)).collect()
 }
 
+/// One character, or a job file's name for one.
+fn delimiter(given: &Bound<'_, PyAny>) -> PyResult<char> {
+    match given.extract()? {
+        "tab" => Ok('\t'),
+        "space" | "whitespace" => Ok(' '),
+        _ => given.extract(),
+    }
+}
+
 /// Applies each option, and names one whose value does not fit.
 fn configured<T>(
     start: T,
@@ -46,7 +55,7 @@ fn file_option(own: DataFile, name: &str, value: &Bound<'_, PyAny>) -> PyResult<
         "pad" => own.pad(value.extract()?),
         "window" => value.extract().map(|(window, stride)| own.window(window, stride))?,
         "encoding" => own.encoding(value.extract()?),
-        "delimiter" => own.delimiter(value.extract()?),
+        "delimiter" => own.delimiter(delimiter(value)?),
         "decimal" => own.decimal(value.extract()?),
         "header" => own.header(value.extract()?),
         "skip" => own.skip(value.extract()?),
@@ -139,7 +148,7 @@ fn norb_option(
 ) -> PyResult<croton::SmallNorb> {
     Ok(match name {
         "dir" => own.dir(value.extract::<PathBuf>()?),
-        "mono" => own.mono(value.extract()?),
+        "mode" => own.mode(value.extract()?),
         "downsample" => own.downsample(value.extract()?),
         "normalize" => own.normalize(value.extract()?),
         "dtype" => own.dtype(parse_dtype(value.extract()?)?),

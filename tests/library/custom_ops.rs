@@ -89,10 +89,15 @@ fn misuse_and_faulty_ops_are_errors() -> Result<()> {
     assert_fails(op!(shift(&x)).check(), ErrorKind::Value, &["no op `shift`"]);
     assert_fails(op!(ops => shift(&x, by = "a")).to_array(), ErrorKind::Value, &["`by`", "number"]);
     assert_fails(
-        grad(&op!(ops => shift(&x)).sum(..), &x).to_array(),
+        grad(&op!(ops => shift(&x)).sum(..), &x).check(),
         ErrorKind::Unsupported,
-        &["no gradient"],
+        &["shift", "no gradient"],
     );
+    let open = input("open", Float64, &[None]);
+    let shifted = op!(ops => shift(&open));
+    assert_fails(grad(&shifted.sum(..), &open).check(), ErrorKind::Unsupported, &["no gradient"]);
+    grad(&(op!(stop_gradient(&shifted)) * &open).sum(..), &open).check()?;
+    grad(&(&shifted * &x).sum(..), &x).check()?;
     assert_fails(ops.clone().with(portable_shift()), ErrorKind::Value, &["already"]);
     assert_fails(
         Registry::default().with(portable_shift().destroys(0, "y")),

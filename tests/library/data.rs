@@ -67,7 +67,7 @@ fn small_norb_has_the_published_splits() -> Result<()> {
     let first = |norb: &SmallNorb, set| norb.load(set)?.indices().map(|all| all[..3].to_vec());
     assert_eq!(first(&norb, NorbSet::Train)?, [481, 7322, 19936]);
     assert_eq!(first(&norb, NorbSet::Valid)?, [21735, 12003, 23998]);
-    let norb = norb.valid_variant(9).mono(true).downsample(2).normalize(true);
+    let norb = norb.valid_variant(9).mode("mono").downsample(2).normalize(true);
     assert_eq!(first(&norb, NorbSet::Train)?, [15822, 17528, 17857]);
     assert_eq!(first(&norb, NorbSet::Valid)?, [455, 2396, 1503].map(|at| 19_440 + at));
     assert!(norb.load(NorbSet::Test).is_err());

@@ -113,6 +113,32 @@ fn givens_replace_inputs_variables_and_anything_between() {
 }
 
 #[test]
+fn givens_replace_a_layers_variables() {
+    in_each_session(|| {
+        let _scope = Scope::new().enter();
+        let (x, other) = (input("x", Float32, &[None, Some(2)]), input("w", Float32, &[None; 2]));
+        let y = op!(linear(&x, 1, name = "fc"));
+        let [weight, bias] = ["fc.weight", "fc.bias"].map(|name| Scope::current().create_var(name));
+        let (before, loss) = (values(&weight), y.pow(2).sum(..));
+        let with_others = |outputs: &[&Tensor]| {
+            function(&[&x, &other], outputs).given(&weight, &other).given(&bias, 0.5).build()
+        };
+        let arguments = [[[1.0, 2.0]], [[3.0, 4.0]]];
+        assert_eq!(floats(&with_others(&[&y])?.call(arguments)?[0]), [11.5]);
+        let slope = with_others(&[&grad(&loss, &weight)])?.call(arguments)?;
+        assert_eq!((floats(&slope[0]), values(&weight)), (vec![23.0, 46.0], before));
+
+        let misshapen = with_others(&[&y])?.call([vec![[1.0, 2.0]], vec![[3.0, 4.0]; 2]]);
+        assert_fails(misshapen, ErrorKind::Shape, &["fc.weight", "given"]);
+        let circular = function(&[&x], &[&y]).given(&weight, 1).given(&bias, y.sum(0)).build();
+        assert_fails(circular, ErrorKind::Value, &["another given"]);
+        let cut = function(&[&x], &[&grad(&loss, &weight)]).given(&y, &y * 2).build();
+        assert_fails(cut, ErrorKind::Unsupported, &["givens"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn random_numbers_differ_by_call_and_by_function_and_follow_the_seed() {
     let draws = in_each_session(|| {
         let noise = op!(uniform([3]));
@@ -172,6 +198,17 @@ fn every_linker_gives_the_same_bits_and_check_finds_a_nan() {
             ErrorKind::Value,
             &["log at", "NaN", "[1]"],
         );
+        // Of three sources of NaN, only the last reaches the result.
+        let known = op!(where(op!(isnan(&x)), 0, &x));
+        let logs = op!(where(known.greater(0), op!(log(&known)), 0));
+        let masked = function(&[&x], &[&(logs + op!(sqrt(known + 2))).sum(..)]);
+        let masked = masked.linker(Linker::Check).build()?;
+        let found = masked.call([croton::Array::from(vec![f32::NAN, -2.0, -1.0])])?;
+        assert_eq!(found[0].item::<f32>()?, 2f32.sqrt() + 1.0);
+        let failed = masked.call([croton::Array::from(vec![f32::NAN, -1.0, -3.0])]);
+        assert_fails(failed, ErrorKind::Value, &["sqrt at", "NaN", "[2]"]);
+        let missing = with("check")?.call([croton::Array::from(vec![1.0, f32::NAN])]);
+        assert_fails(missing, ErrorKind::Value, &["NaN", "[1] of"]);
         Ok(expected)
     });
     assert_fails("vm".parse::<Linker>(), ErrorKind::Value, &["vm", "auto"]);

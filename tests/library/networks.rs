@@ -106,6 +106,24 @@ fn every_registered_op_is_there_with_its_keywords() -> Result<()> {
 }
 
 #[test]
+fn state_gradients_and_files_are_ops_like_any_other() -> Result<()> {
+    let (_scope, folder) = (Scope::new().enter(), tempfile::tempdir().unwrap());
+    let path = folder.path().join("w.npy");
+    croton::Array::from(vec![2.0, 3.0]).save(&path)?;
+    let mut net = Network::new();
+    net.add("load", [("path", path.to_str().unwrap()), ("Out", "w")])?;
+    net.add("dot", [("a", "w"), ("b", "x"), ("Out", "y")])?;
+    let slope = net.add("grad", [("loss", "y"), ("x", "x")])?.remove(0);
+    let mean = net.add("example_wise_mean", [("x", "y")])?.remove(0);
+    for (x, expected) in [([1.0, 0.0], 2.0), ([0.0, 2.0], 4.0)] {
+        Scope::current().create_var("x").set_value(x)?;
+        net.run(None)?;
+        assert_eq!((values(&slope), values(&mean)), (vec![2.0, 3.0], vec![expected]));
+    }
+    Ok(())
+}
+
+#[test]
 fn misuse_names_the_op_and_the_keyword() -> Result<()> {
     let mut net = Network::new();
     assert_fails(

@@ -20,7 +20,7 @@ pub(crate) fn files() -> Files {
 }
 
 /// Workers are sent paths as text.
-fn text_of(path: &Path) -> Result<String> {
+pub(crate) fn text_of(path: &Path) -> Result<String> {
     let text = path.to_str().map(String::from);
     text.ok_or_else(|| failure!(Data, "{} is not UTF-8; rename it", path.display()))
 }

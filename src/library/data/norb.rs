@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use croton_data::NorbFiles;
-use croton_graph::job;
+use croton_graph::{ensure, job};
 
 use super::{Dataset, files, text_of};
 use crate::{DType, Result};
@@ -26,6 +26,7 @@ use crate::{DType, Result};
 #[must_use]
 pub struct SmallNorb {
     dir: Option<PathBuf>,
+    mode: Option<String>,
     options: job::SmallNorb,
 }
 
@@ -56,9 +57,9 @@ impl SmallNorb {
         self
     }
 
-    /// Whether to keep camera 0 alone.
-    pub fn mono(self, mono: bool) -> Self {
-        self.with(|options| options.mono = mono)
+    /// `"stereo"`, which is the default, or `"mono"`, which keeps camera 0 alone.
+    pub fn mode(self, mode: &str) -> Self {
+        Self { mode: Some(mode.into()), ..self }
     }
 
     /// Keeps every `step`-th pixel, on both axes.
@@ -133,7 +134,10 @@ impl SmallNorb {
             NorbSet::Test => job::NorbSet::Test,
         };
         let dir = self.dir.as_deref().map(text_of).transpose()?;
-        let options = job::SmallNorb { dir, ..self.options.clone() };
+        let mode = self.mode.as_deref().unwrap_or("stereo");
+        let is_known = matches!(mode, "stereo" | "mono");
+        ensure!(is_known, Value, "`mode` is \"stereo\" or \"mono\", not {mode:?}");
+        let options = job::SmallNorb { dir, mono: mode == "mono", ..self.options.clone() };
         read(NorbFiles::open(&files(), &options, set)?, set)
     }
 }

@@ -168,7 +168,7 @@ impl FunctionBuilder {
                 self.givens.iter().map(|(other, _)| other).filter(|other| !other.is(old));
             let history = Node::history([new], |_| true);
             ensure!(
-                !others.any(|other| history.iter().any(|node| other.is(node))),
+                !others.any(|other| history.iter().any(|node| node.is_or_declares(other))),
                 Value,
                 "given {nth} uses a tensor that another given replaces; write its value in directly"
             );
@@ -177,9 +177,13 @@ impl FunctionBuilder {
         for grad in used.iter().filter(|node| node.op().is_some_and(|op| op.name == "grad")) {
             let under_loss = Node::history(&grad.operands[..1], |node| !self.is_given(node));
             let replaced = under_loss.into_iter().filter(|node| self.is_given(node));
-            let behind = Node::history(replaced.flat_map(|node| &node.operands), |_| true);
+            let behind = Node::history(replaced.clone().flat_map(|node| &node.operands), |_| true);
+            let is_hidden = |target: &Arc<Node>| {
+                behind.iter().any(|node| node.is_or_declares(target))
+                    || replaced.clone().any(|node| !node.is(target) && node.is_or_declares(target))
+            };
             ensure!(
-                !grad.operands[1..].iter().any(|target| behind.iter().any(|node| target.is(node))),
+                !grad.operands[1..].iter().any(is_hidden),
                 Unsupported,
                 "a gradient passes through a tensor that the givens replace; replace an input instead"
             );
@@ -194,7 +198,8 @@ impl FunctionBuilder {
         self.check_changes()?;
         let used = Node::history(self.roots(), |node| !self.is_given(node));
         self.check_givens(&used)?;
-        let givens = self.givens.iter().filter(|(old, _)| used.iter().any(|node| old.is(node)));
+        let givens =
+            self.givens.iter().filter(|(old, _)| used.iter().any(|node| node.is_or_declares(old)));
         let givens: Vec<_> = givens.cloned().collect();
         let in_givens = Node::history(givens.iter().map(|(_, new)| new), |_| true);
         let used: Vec<_> =

@@ -6,7 +6,6 @@ use std::{
     sync::Arc,
 };
 
-use croton_data::Files;
 use croton_graph::{
     self as graph, Expr, Graph,
     call::Feed,
@@ -18,7 +17,10 @@ use croton_graph::{
 use super::{Bindings, Job, Phase, lower::Lowering, phase::Measured};
 use crate::{
     Device, Result, Value,
-    library::{error::failure, state::Names},
+    library::{
+        data::{files, text_of},
+        state::{Cell, Names},
+    },
     results, saved_job,
 };
 
@@ -181,7 +183,7 @@ impl JobBuilder {
                 .chain(phase.after.iter().flat_map(|after| after.variables.iter().copied()))
         });
         let changed: Vec<_> = changed.map(|index| &job.variables[index].name).collect();
-        let is_set = |name: &String, cell: &crate::library::state::Cell| {
+        let is_set = |name: &String, cell: &Cell| {
             changed.contains(&name) || cell.is_unstarted() || self.init.is_some()
         };
         bindings.variables = cells.into_iter().filter(|(name, cell)| is_set(name, cell)).collect();
@@ -210,10 +212,8 @@ impl JobBuilder {
 }
 
 fn start_from(job: &mut graph::job::Job, path: &Path, skip: &[String]) -> Result<()> {
-    let file = path
-        .to_str()
-        .ok_or_else(|| failure!(Data, "{} is not UTF-8; rename it", path.display()))?;
-    let (mut starts, _) = Files::new(".").load_named(file)?;
+    let file = &text_of(path)?;
+    let (mut starts, _) = files().load_named(file)?;
     let is_skipped = |name: &str| skip.iter().any(|pattern| matches(pattern, name));
     starts.retain(|name, _| !is_skipped(name));
     check_starts(file, &starts, &job.variables, is_skipped)?;

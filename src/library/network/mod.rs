@@ -10,7 +10,9 @@ use croton_graph::{Expr, Scalar, ensure};
 
 use self::step::{Action, Argument, Port, Step};
 use super::{error::failure, state::Content};
-use crate::{Buffer, IntoDevice, Registry, Result, Scope, Shared, Tensor, Value, function};
+use crate::{
+    Buffer, Device, Function, IntoDevice, Registry, Result, Scope, Shared, Tensor, Value, function,
+};
 
 /// Ops that are wired together by variables' names, and run over the current [`Scope`].
 ///
@@ -37,6 +39,8 @@ pub struct Network {
     /// The outputs that were left out, and temporaries. No scope has them.
     generated: Vec<Shared>,
     is_sealed: bool,
+    /// What its last run compiled, which holds the state of any stateful op.
+    compiled: Option<(Scope, Device, Function)>,
 }
 
 /// What each port holds, as the steps go by.
@@ -192,19 +196,32 @@ impl Network {
     }
 
     /// Computes its outputs from the current scope's variables, as one fused function in the current
-    /// session. `device` is where that runs in this process.
+    /// session. `device` is where that runs in this process. A stateful op starts anew in a run with
+    /// another scope or device than the last.
     pub fn run(&mut self, device: impl IntoDevice) -> Result<()> {
         self.complete_add_op();
         let (device, outputs) = (device.into_device()?, self.expressions(Vec::new())?);
-        let mut all = function(&[], &Vec::from_iter(outputs.iter().map(|(_, tensor)| tensor)));
-        all.device = Some(device.clone());
-        for ((port, _), value) in outputs.iter().zip(all.build()?.run()?) {
+        let scope = Scope::current();
+        let all = match &self.compiled {
+            Some((last_scope, last_device, all))
+                if (last_scope, last_device) == (&scope, &device) =>
+            {
+                all.clone()
+            }
+            _ => {
+                let mut all = function(&[], &Vec::from_iter(outputs.iter().map(|(_, own)| own)));
+                all.device = Some(device.clone());
+                all.build()?
+            }
+        };
+        for ((port, _), value) in outputs.iter().zip(all.run()?) {
             let cell = port.variable().cell;
             match cell.check_next(&value.0.ty()) {
                 Ok(()) => cell.set(Some(value.0), None)?,
                 Err(_) => cell.replace(Content::Value(Buffer::new(&device, value.0)))?,
             }
         }
+        self.compiled = Some((scope, device, all));
         Ok(())
     }
 }

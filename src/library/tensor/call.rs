@@ -12,9 +12,11 @@ use croton_graph::{
 use super::{
     history::bounded,
     intrinsic::Intrinsic,
-    node::{Node, Op, Place, Rule, Slot},
+    node::Node,
+    op::{Op, Rule, Slot},
+    place::Place,
 };
-use crate::{Buffer, Device, Registry, Result, Tensor, Value, library::error::failure};
+use crate::{Array, Buffer, Device, Registry, Result, Tensor, Value, library::error::failure};
 
 /// Calls any op of the [op reference], spelt as in a job file. With `registry =>` in front, the op
 /// may be one of that registry's custom ones.
@@ -154,17 +156,32 @@ impl Call {
     /// All of the op's results.
     pub fn apply_all(self) -> Result<Vec<Tensor>> {
         let Self { name, place, definition, positional, keywords } = self;
-        if name == "grad"
-            && keywords.is_empty()
-            && let [Value::Tensor(loss), Value::Tensor(target)] = &positional[..]
-        {
-            return super::gradient::gradients(loss, &[target], place);
+        // These two need more than their operands' types.
+        let given = |nth: usize, keyword: &str| {
+            let by_name = || keywords.iter().find(|own| own.0 == keyword).map(|own| &own.1);
+            positional.get(nth).or_else(by_name)
+        };
+        match (name.as_str(), positional.len() + keywords.len()) {
+            ("grad", 2) => {
+                if let (Some(Value::Tensor(loss)), Some(Value::Tensor(x))) =
+                    (given(0, "loss"), given(1, "x"))
+                {
+                    return super::gradient::gradients(loss, &[x], place);
+                }
+            }
+            ("load", 1) => {
+                if let Some(Value::Text(path)) = given(0, "path") {
+                    return Ok(vec![Tensor::from_value(Array::load(path)?)]);
+                }
+            }
+            _ => {}
         }
         let mut operands =
             Operands::beside(positional.iter().chain(keywords.iter().map(|own| &own.1)));
         let rule = || {
-            let has_own_form = matches!(name.as_str(), "shared" | "load" | "grad");
-            ensure!(!has_own_form, Value, "in a program, call the library's function of that name");
+            ensure!(name != "grad", Value, "it takes two tensors, `loss` and `x`");
+            ensure!(name != "load", Value, "it takes one text, `path`");
+            ensure!(name != "shared", Value, "in a program, call the function of that name");
             let positional = positional.iter().map(|value| operands.slot(value, 0));
             let positional = positional.collect::<Result<_>>()?;
             let keywords =

@@ -10,7 +10,8 @@ use croton_graph::{self as graph, Expr, Len, ensure, show_shape};
 use super::{
     call::built,
     intrinsic::{Intrinsic, Item},
-    node::{Node, Place},
+    node::Node,
+    place::Place,
     read::evaluate,
 };
 use crate::{Buffer, Result, Tensor, Value, op};

@@ -1,7 +1,7 @@
 //! The ops that only a program can write, and so are not in the registry.
 
 use croton_graph::{
-    Expr, Len, Operand, autodiff,
+    Expr, Len, autodiff,
     functions::{self, Slice, Subscript, resolve_axis},
     registry::{Argument, FromArgument, List},
 };
@@ -64,10 +64,8 @@ impl Intrinsic {
 }
 
 fn gradients(all: &[Expr]) -> Result<Argument> {
-    let found = autodiff::gradients(&all[0], &all[1..])?.into_iter().zip(&all[1..]);
-    let found = found.map(|(found, target)| found.map_or_else(|| 0.0.beside(target), Ok));
-    let found = found.map(|gradient| gradient.map(Argument::from));
-    Ok(Argument::List(List::new(found.collect::<Result<_, _>>()?)?))
+    let found = autodiff::gradients_or_zeros(&all[0], &all[1..])?;
+    Ok(Argument::List(List::new(found.into_iter().map(Argument::from).collect())?))
 }
 
 fn index(mut operands: Vec<Expr>, items: &[Item]) -> Result<Argument> {

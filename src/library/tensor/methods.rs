@@ -2,7 +2,7 @@
 
 use std::ops::RangeFull;
 
-use super::{call::built, intrinsic::Intrinsic, node::Place};
+use super::{call::built, intrinsic::Intrinsic, place::Place};
 use crate::{Call, DType, Tensor, Value, op};
 
 /// The axes of a reduction: `..` for all, one integer, or several.

@@ -8,12 +8,14 @@ mod initializer;
 mod intrinsic;
 mod methods;
 pub(crate) mod node;
+pub(crate) mod op;
 mod operators;
 pub(crate) mod packed;
 pub(crate) mod place;
 pub(crate) mod read;
 mod symbols;
 pub(crate) mod trace;
+mod write;
 
 use std::{
     fmt,
@@ -30,8 +32,10 @@ use ndarray::{ArrayD, ArrayRef, Dimension};
 pub use symbols::{epoch, example_wise_mean, input, row, step, total_steps, training};
 
 use self::{
-    node::{Kind, Node, Place},
+    node::{Kind, Node},
+    place::Place,
     read::evaluate,
+    write::sources_of,
 };
 use super::{error::failure, lock};
 use crate::{Array, Buffer, DType, Device, Element, IntoDevice, Result, Value};
@@ -253,54 +257,6 @@ impl Tensor {
         let view = Some(View { shape: shape.to_vec(), last: Mutex::default() });
         Self { seq_id: fits.seq_id, storage: self.storage.clone(), view }
     }
-
-    /// Overwrites it from an array or a tensor with as many elements, converting them, or fills it
-    /// with a number. Tensors that were computed from it keep their values.
-    pub fn set(&self, value: impl Into<Value>) -> Result<&Self> {
-        let value = value.into();
-        self.overwrite(&value, |ty, _| {
-            let (shape, new) = (ty.fixed_shape()?, value.to_array(Some(ty.dtype))?);
-            if let (true, Some(only)) = (new.shape().is_empty(), new.scalars().next()) {
-                return Ok((croton_graph::Array::full(ty.dtype, &shape, only), false));
-            }
-            let (needed, given) = (ty.count().fixed()?, new.count());
-            ensure!(
-                needed == given,
-                Shape,
-                "set needs {needed} elements for {ty}, but got {given}"
-            );
-            Ok((new.reshape(shape)?, false))
-        })
-    }
-
-    /// `write` gives the storage's next value, and whether any of the old one is left in it.
-    fn overwrite(
-        &self,
-        value: &Value,
-        write: impl FnOnce(&croton_graph::TensorType, &Arc<Node>) -> Result<(croton_graph::Array, bool)>,
-    ) -> Result<&Self> {
-        let old = lock(&self.storage).clone();
-        let is_variable = matches!(old.kind, Kind::Variable(_));
-        ensure!(!is_variable, Value, "a shared variable is written with `set_value`, or an update");
-        let (array, keeps_some) = write(&old.ty()?, &old)?;
-        let buffer = Buffer::new(&old.device.clone().unwrap_or_default(), array);
-        *lock(&self.storage) =
-            Node::holding(buffer, sources_of(value, keeps_some.then_some(&old)))?;
-        Ok(self)
-    }
-}
-
-fn sources_of(value: &Value, also: Option<&Arc<Node>>) -> Vec<std::sync::Weak<Node>> {
-    let mut nodes = Vec::from_iter(also.cloned());
-    let mut pending = vec![value];
-    while let Some(value) = pending.pop() {
-        match value {
-            Value::Tensor(tensor) => nodes.push(tensor.node()),
-            Value::List(items) => pending.extend(items),
-            _ => {}
-        }
-    }
-    history::sources(&nodes)
 }
 
 impl Clone for Tensor {

@@ -14,13 +14,11 @@ use std::{
 use croton_graph::{
     Expr, TensorType,
     functions::Term,
-    ops::{Attribute, Input},
-    registry::{Argument, Definition, FromArgument, List},
+    ops::Input,
+    registry::{Argument, FromArgument, List},
 };
-use serde::{Deserialize, Serialize};
 
-pub(crate) use super::place::Place;
-use super::{history::Load, intrinsic::Intrinsic, trace::Tracer};
+use super::{history::Load, op::Op, trace::Tracer};
 use crate::{
     Buffer, Device, Error, Result,
     library::{interrupt, lock, state::Cell},
@@ -44,54 +42,6 @@ pub(crate) enum Kind {
     Fixed,
     Op(Box<Op>),
     Failed,
-}
-
-pub(crate) struct Op {
-    pub name: String,
-    pub place: Place,
-    pub rule: Rule,
-    /// What its random numbers come from when it is read, if it draws any.
-    pub key: Option<u64>,
-    /// Those that it declares, by the names that it asks for.
-    pub variables: Vec<(String, Arc<Cell>)>,
-}
-
-pub(crate) enum Rule {
-    Call { definition: Box<Definition>, positional: Vec<Slot>, keywords: Vec<(String, Slot)> },
-    Intrinsic(Intrinsic),
-}
-
-/// An argument, with holes for the node's operands.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Slot {
-    Fixed(Attribute),
-    Operand(usize),
-    List(Vec<Slot>),
-}
-
-pub(crate) type Arguments = (Vec<Argument>, Vec<(String, Argument)>);
-
-impl Slot {
-    fn fill(&self, operands: &[Argument]) -> Result<Argument> {
-        Ok(match self {
-            Self::Fixed(constant) => constant.to_argument()?,
-            Self::Operand(index) => operands[*index].clone(),
-            Self::List(items) => {
-                let items = items.iter().map(|item| item.fill(operands));
-                Argument::List(List::new(items.collect::<Result<_>>()?)?)
-            }
-        })
-    }
-
-    pub fn fill_all(
-        positional: &[Self],
-        keywords: &[(String, Self)],
-        operands: &[Argument],
-    ) -> Result<Arguments> {
-        let keywords = keywords.iter().map(|(name, slot)| Ok((name.clone(), slot.fill(operands)?)));
-        let positional = positional.iter().map(|slot| slot.fill(operands));
-        Ok((positional.collect::<Result<_>>()?, keywords.collect::<Result<_>>()?))
-    }
 }
 
 pub(crate) struct Node {
@@ -238,6 +188,12 @@ impl Node {
         self.op().into_iter().flat_map(|op| &op.variables).map(|(_, cell)| cell).chain(own)
     }
 
+    /// Whether it is `other`, or a layer that has `other` for a variable.
+    pub fn is_or_declares(&self, other: &Self) -> bool {
+        let has = |cell: &Arc<Cell>| self.cells().any(|own| own.id == cell.id);
+        self.is(other) || matches!(&other.kind, Kind::Variable(cell) if has(cell))
+    }
+
     fn recorded(&self) -> Result<Argument> {
         match &self.kind {
             Kind::Variable(cell) => Ok(placeholder(cell.known_type()?)?.into()),
@@ -280,20 +236,6 @@ impl Node {
             }
         }
         seen.into_values().collect()
-    }
-}
-
-impl Op {
-    pub fn new(name: &str, place: Place, rule: Rule) -> Self {
-        Self { name: name.into(), place, rule, key: None, variables: Vec::new() }
-    }
-
-    pub fn intrinsic(own: Intrinsic, place: Place) -> Self {
-        Self::new(own.name(), place, Rule::Intrinsic(own))
-    }
-
-    pub fn blame(&self, error: Error) -> Error {
-        error.within(format_args!("{} at {}", self.name, self.place))
     }
 }
 

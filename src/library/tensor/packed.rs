@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     intrinsic::Intrinsic,
-    node::{Kind, Node, Op, Place, Rule, Slot},
+    node::{Kind, Node},
+    op::{Op, Rule, Slot},
+    place::Place,
     read::evaluate,
 };
 use crate::{

@@ -13,7 +13,8 @@ use croton_graph::{
 };
 
 use super::{
-    node::{Kind, Node, Op, Rule, Slot, placeholder},
+    node::{Kind, Node, placeholder},
+    op::{Op, Rule, Slot},
     symbols::ROW,
 };
 use crate::{
@@ -49,8 +50,6 @@ pub(crate) struct Tracer {
     pub values: Vec<Buffer>,
     bound: HashMap<u64, Argument>,
     built: HashMap<u64, Argument>,
-    /// The variables that are replaced by something else.
-    given: Vec<Arc<Cell>>,
 }
 
 /// How many ops deep the op looks into its operands' histories.
@@ -65,8 +64,8 @@ fn reach(op: &Op) -> usize {
 
 impl Tracer {
     pub fn new(purpose: Purpose, names: Names) -> Self {
-        let (model, draws, variables, unset, values, bound, built, given) = Default::default();
-        Self { purpose, model, names, draws, variables, unset, values, bound, built, given }
+        let (model, draws, variables, unset, values, bound, built) = Default::default();
+        Self { purpose, model, names, draws, variables, unset, values, bound, built }
     }
 
     /// The type that a node has over operands of these types.
@@ -106,9 +105,11 @@ impl Tracer {
 
     /// Has `node` stand for `value`, and forgets what was traced without that.
     pub fn bind(&mut self, node: &Node, value: Expr) {
+        if let Kind::Variable(cell) = &node.kind {
+            self.model.give(self.names.of(cell), value.clone());
+        }
         self.bound.insert(node.id, value.into());
         self.built.clone_from(&self.bound);
-        self.given.extend(node.cells().filter(|_| node.op().is_none()).cloned());
     }
 
     pub fn expr(&mut self, root: &Arc<Node>) -> Result<Expr> {
@@ -156,6 +157,9 @@ impl Tracer {
 
     fn build(&mut self, node: &Arc<Node>) -> Result<Argument> {
         Ok(match &node.kind {
+            Kind::Value(..) | Kind::Input(_) if self.purpose == Purpose::Typing => {
+                node.stand_in()?
+            }
             Kind::Value(source, _) => {
                 self.value((**source).as_ref().map_err(Clone::clone)?)?.into()
             }
@@ -183,7 +187,7 @@ impl Tracer {
     }
 
     /// Of a node whose operands are traced.
-    pub fn operands(&self, node: &Node) -> Vec<Argument> {
+    fn operands(&self, node: &Node) -> Vec<Argument> {
         node.operands.iter().map(|operand| self.built[&operand.id].clone()).collect()
     }
 
@@ -227,8 +231,6 @@ impl Tracer {
         for (asked, cell) in &op.variables {
             let can_run = !cell.is_state || self.purpose != Purpose::Reading;
             ensure!(can_run, Unsupported, "it has state, so it runs only in a function or a job");
-            let is_given = self.given.iter().any(|given| Arc::ptr_eq(given, cell));
-            ensure!(!is_given, Unsupported, "its variable `{asked}` cannot be among the givens");
             let name = self.names.of(cell);
             if cell.is_state && cell.ty().is_none() {
                 self.variables.insert(name.clone(), cell.clone());

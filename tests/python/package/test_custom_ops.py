@@ -66,6 +66,8 @@ def test_failures_reach_the_caller_and_change_nothing():
         ct.custom_op(lambda x: w.numpy(), name="reading")(w).numpy()
     with pytest.raises(ct.UnsupportedError, match="raised"):
         ct.function([], raised(w), linker="fast")()
+    with pytest.raises(ct.UnsupportedError, match="failing has no gradient"):
+        ct.grad(failing(w).sum(), w)
     with pytest.raises(ValueError, match="already an op"):
         ct.custom_op(lambda x: x, name="relu")
     assert w.item() == 1

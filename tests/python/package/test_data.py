@@ -26,6 +26,13 @@ def test_a_tables_columns(wine):
     assert [kind.labels[code] for code in kind.read()] == list(frame["kind"])
 
 
+def test_a_job_files_names_work_here(tmp_path):
+    (tmp_path / "t.txt").write_text("1,5\t2\n3,5\t4\n")
+    assert_array_equal(ct.Column(tmp_path / "t.txt", delimiter="tab"), [[1.5, 2], [3.5, 4]])
+    np.save(tmp_path / "w.npy", np.int8([1, 2]))
+    assert_array_equal(ct.load(tmp_path / "w.npy").numpy(), np.int8([1, 2]), strict=True)
+
+
 def test_windows_of_bytes(tmp_path):
     (tmp_path / "book.txt").write_text("abcdefg")
     windows = ct.Column(tmp_path / "book.txt", format="bytes", window=3, stride=2)

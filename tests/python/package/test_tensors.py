@@ -101,6 +101,7 @@ def test_only_as_shape_shares_storage():
 def test_shapes_and_axes():
     t = of(A)
     assert t.reshape(-1, 2).shape == t.reshape((3, -1)).shape == t.transpose(1, 0).shape == (3, 2)
+    assert t.reshape(shape=(3, 2)).shape == t.transpose(order=(1, 0)).shape == (3, 2)
     assert_array_equal(t.transpose([1, 0], "int8"), A.T.astype("int8"), strict=True)
     assert_array_equal(t.sum(axes=(0, 1), keepdims=True), [[15]])
     assert_array_equal(t.max(np.int64(1)), [2, 5])

@@ -1,0 +1,74 @@
+//! One op as a user wrote it, with holes for its operands.
+
+use std::sync::Arc;
+
+use croton_graph::{
+    ops::Attribute,
+    registry::{Argument, Definition, List},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{intrinsic::Intrinsic, place::Place};
+use crate::{Error, Result, library::state::Cell};
+
+pub(crate) struct Op {
+    pub name: String,
+    pub place: Place,
+    pub rule: Rule,
+    /// What its random numbers come from when it is read, if it draws any.
+    pub key: Option<u64>,
+    /// Those that it declares, by the names that it asks for.
+    pub variables: Vec<(String, Arc<Cell>)>,
+}
+
+pub(crate) enum Rule {
+    Call { definition: Box<Definition>, positional: Vec<Slot>, keywords: Vec<(String, Slot)> },
+    Intrinsic(Intrinsic),
+}
+
+/// An argument, with holes for the node's operands.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Slot {
+    Fixed(Attribute),
+    Operand(usize),
+    List(Vec<Slot>),
+}
+
+pub(crate) type Arguments = (Vec<Argument>, Vec<(String, Argument)>);
+
+impl Slot {
+    fn fill(&self, operands: &[Argument]) -> Result<Argument> {
+        Ok(match self {
+            Self::Fixed(constant) => constant.to_argument()?,
+            Self::Operand(index) => operands[*index].clone(),
+            Self::List(items) => {
+                let items = items.iter().map(|item| item.fill(operands));
+                Argument::List(List::new(items.collect::<Result<_>>()?)?)
+            }
+        })
+    }
+
+    pub fn fill_all(
+        positional: &[Self],
+        keywords: &[(String, Self)],
+        operands: &[Argument],
+    ) -> Result<Arguments> {
+        let keywords = keywords.iter().map(|(name, slot)| Ok((name.clone(), slot.fill(operands)?)));
+        let positional = positional.iter().map(|slot| slot.fill(operands));
+        Ok((positional.collect::<Result<_>>()?, keywords.collect::<Result<_>>()?))
+    }
+}
+
+impl Op {
+    pub fn new(name: &str, place: Place, rule: Rule) -> Self {
+        Self { name: name.into(), place, rule, key: None, variables: Vec::new() }
+    }
+
+    pub fn intrinsic(own: Intrinsic, place: Place) -> Self {
+        Self::new(own.name(), place, Rule::Intrinsic(own))
+    }
+
+    pub fn blame(&self, error: Error) -> Error {
+        error.within(format_args!("{} at {}", self.name, self.place))
+    }
+}
