@@ -20,14 +20,14 @@ __all__ = [
     "embedding", "equal", "erf", "example_wise_mean", "exp", "expand_dims", "expm1", "eye",
     "flatten", "flip", "floor", "floor_divide", "full", "full_like", "gelu", "greater",
     "greater_equal", "histogram", "huber_loss", "invert", "isfinite", "isinf", "isnan", "l1_loss",
-    "layer_norm", "leaky_relu", "less", "less_equal", "linear", "log", "log10", "log1p", "log2",
-    "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mod", "moveaxis", "mse_loss",
-    "multiply", "negative", "normal", "not_equal", "one_hot", "ones", "ones_like", "outer", "pad",
-    "power", "prod", "relu", "reshape", "round", "scaled_dot_product_attention", "sigmoid", "sign",
-    "silu", "sin", "softmax", "softplus", "sqrt", "square", "squeeze", "stack", "std",
-    "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tanh", "transpose",
-    "tril", "triu", "uniform", "var", "where", "zeros", "zeros_like",
+    "layer_norm", "leaky_relu", "less", "less_equal", "linear", "load", "log", "log10", "log1p",
+    "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
+    "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mod", "moveaxis",
+    "mse_loss", "multiply", "negative", "normal", "not_equal", "one_hot", "ones", "ones_like",
+    "outer", "pad", "power", "prod", "relu", "reshape", "round", "scaled_dot_product_attention",
+    "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt", "square", "squeeze", "stack",
+    "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tanh",
+    "transpose", "tril", "triu", "uniform", "var", "where", "zeros", "zeros_like",
 ]
 
 
@@ -181,9 +181,9 @@ def ceil(x: Operand) -> Tensor:
     return _calls.call("ceil", x)
 
 
-def round(x: Operand) -> Tensor:
-    """Rounds to the nearest whole number, and a half to the even one."""
-    return _calls.call("round", x)
+def round(x: Operand, decimals: Any = 0) -> Tensor:
+    """Rounds to this many decimal places, and a half to the even digit."""
+    return _calls.call("round", x, decimals=decimals)
 
 
 def sqrt(x: Operand) -> Tensor:
@@ -207,8 +207,8 @@ def expm1(x: Operand) -> Tensor:
 
 
 def log(x: Operand) -> Tensor:
-    """The natural logarithm. That of `softmax(x)`, `sigmoid(x)` or `1 - sigmoid(x)` is computed
-    from `x`, and stays finite."""
+    """The natural logarithm. That of `softmax(x)`, `sigmoid(x)` or `1 - sigmoid(x)`, or of elements
+    picked from those, is computed from `x`, and stays finite."""
     return _calls.call("log", x)
 
 
@@ -272,19 +272,41 @@ def astype(x: Operand, dtype: DTypeLike) -> Tensor:
     return _calls.call("astype", x, dtype)
 
 
-def sum(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
-    """The sum along one axis, a list of them, or all. Integers widen to 64 bits."""
-    return _calls.call("sum", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+def sum(
+    x: Operand,
+    axis: Any = None,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    *,
+    axes: Any = None,
+) -> Tensor:
+    """The sum along one axis, a list of them, or all. Integers widen to 64 bits, unless a `dtype`
+    is given: `x` is cast to that first, and the result has it."""
+    return _calls.call("sum", x, axis=_calls.either(axis, axes), keepdims=keepdims, dtype=dtype)
 
 
-def prod(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+def prod(
+    x: Operand,
+    axis: Any = None,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    *,
+    axes: Any = None,
+) -> Tensor:
     """The product. Integers widen to 64 bits."""
-    return _calls.call("prod", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+    return _calls.call("prod", x, axis=_calls.either(axis, axes), keepdims=keepdims, dtype=dtype)
 
 
-def mean(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
+def mean(
+    x: Operand,
+    axis: Any = None,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    *,
+    axes: Any = None,
+) -> Tensor:
     """The mean."""
-    return _calls.call("mean", x, axis=_calls.either(axis, axes), keepdims=keepdims)
+    return _calls.call("mean", x, axis=_calls.either(axis, axes), keepdims=keepdims, dtype=dtype)
 
 
 def var(
@@ -292,11 +314,19 @@ def var(
     axis: Any = None,
     ddof: Any = 0,
     keepdims: bool = False,
+    dtype: DTypeLike | None = None,
     *,
     axes: Any = None,
 ) -> Tensor:
     """The variance: squared deviations from the mean, over the count less `ddof`."""
-    return _calls.call("var", x, axis=_calls.either(axis, axes), ddof=ddof, keepdims=keepdims)
+    return _calls.call(
+        "var",
+        x,
+        axis=_calls.either(axis, axes),
+        ddof=ddof,
+        keepdims=keepdims,
+        dtype=dtype,
+    )
 
 
 def std(
@@ -304,11 +334,19 @@ def std(
     axis: Any = None,
     ddof: Any = 0,
     keepdims: bool = False,
+    dtype: DTypeLike | None = None,
     *,
     axes: Any = None,
 ) -> Tensor:
     """The square root of `var`."""
-    return _calls.call("std", x, axis=_calls.either(axis, axes), ddof=ddof, keepdims=keepdims)
+    return _calls.call(
+        "std",
+        x,
+        axis=_calls.either(axis, axes),
+        ddof=ddof,
+        keepdims=keepdims,
+        dtype=dtype,
+    )
 
 
 def min(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
@@ -341,9 +379,9 @@ def argmax(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = 
     return _calls.call("argmax", x, axis=_calls.either(axis, axes), keepdims=keepdims)
 
 
-def cumsum(x: Operand, axis: Any = None) -> Tensor:
+def cumsum(x: Operand, axis: Any = None, dtype: DTypeLike | None = None) -> Tensor:
     """Running sums; with no axis, of the flattened tensor."""
-    return _calls.call("cumsum", x, axis=axis)
+    return _calls.call("cumsum", x, axis=axis, dtype=dtype)
 
 
 def logsumexp(x: Operand, axis: Any = None, keepdims: bool = False, *, axes: Any = None) -> Tensor:
@@ -529,6 +567,11 @@ def arange(
 def eye(N: Any, M: Any = None, k: Any = 0, dtype: DTypeLike = "float32") -> Tensor:
     """An `N` by `M` matrix with ones on diagonal `k`; square by default."""
     return _calls.call("eye", N, M=M, k=k, dtype=dtype)
+
+
+def load(path: Any) -> Tensor:
+    """The array in a file, as a constant. The path is relative, like those of the data."""
+    return _calls.call("load", path)
 
 
 def uniform(
