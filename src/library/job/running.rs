@@ -12,10 +12,10 @@ use croton_graph::{job::Compiled, ops::guarded};
 use croton_proto::{Notice, Submission, route::Route};
 use tokio::sync::{Notify, mpsc};
 
-use super::{Bindings, Job, Outcome, Pass};
+use super::{Job, Outcome, Pass, claim::Claim};
 use crate::{
     Result,
-    cli::options::prepare,
+    cli::options::{job_id, prepare},
     launch::{Layout, OutFolder},
     library::{
         error::failure,
@@ -26,7 +26,6 @@ use crate::{
             follow::Followed,
             runtime::{runtime, wait},
         },
-        state::{Cell, home},
     },
     results::file_names,
 };
@@ -54,24 +53,25 @@ struct Watch {
 /// A job that was submitted. It goes on if this is dropped.
 ///
 /// Until it ends, it owns the variables that it will set: they can be read, and a write fails as a
-/// `Conflict`.
+/// `Conflict`, for every client of a cluster.
 #[derive(Clone)]
 pub struct RunningJob(Arc<Watch>);
 
 impl RunningJob {
     pub(crate) fn start(job: &Job, cluster: Option<Arc<Cluster>>) -> Result<Self> {
         let config = job.bindings.device.config().clone();
-        let (runtime, watch, claim) =
-            (runtime()?, Arc::new(Watch::default()), Claim::on(&job.bindings)?);
-        let attach = |layout: &Layout| {
-            prepare(&job.compiled, layout).map(|own| (Followed::Attached(own.clone()), own))
+        let (runtime, watch) = (runtime()?, Arc::new(Watch::default()));
+        let attach = |layout: &Layout| -> Result<_> {
+            let own = prepare(&job.compiled, layout)?;
+            Ok((Claim::on(&job.bindings, &own.id)?, Followed::Attached(own.clone()), own))
         };
-        let (followed, submission) = match cluster.as_deref() {
+        let (claim, followed, submission) = match cluster.as_deref() {
             None => attach(&Layout::new(1, vec![config.device], config.threads, config.linker))?,
             Some(Cluster { workers: Workers::Local(layout), .. }) => attach(layout)?,
             Some(Cluster { workers: Workers::Standing { device, stages }, contact, .. }) => {
+                let claim = Claim::on(&job.bindings, &job_id(&job.compiled, *device))?;
                 let own = enqueue(contact.clone(), &job.compiled, *device, *stages)?;
-                (Followed::Listed(own.id.clone(), own.job.clone()), own)
+                (claim, Followed::Listed(own.id.clone(), own.job.clone()), own)
             }
         };
         let own = watch.clone();
@@ -143,39 +143,6 @@ fn enqueue(
     let (answer, answered) = sync_channel(1);
     runtime()?.spawn(async move { _ = answer.send(enqueued.await) });
     wait(&answered)
-}
-
-/// A job's hold on its variables.
-struct Claim(Bindings);
-
-impl Claim {
-    fn on(bindings: &Bindings) -> Result<Self> {
-        let home = home()?;
-        bindings.variables.iter().try_for_each(|(_, cell)| cell.check_free())?;
-        bindings.variables.iter().for_each(|(_, cell)| cell.give_to_a_job(true));
-        drop(home);
-        Ok(Self(bindings.clone()))
-    }
-
-    fn settle(self, outcome: Outcome) -> Result<Outcome> {
-        let values = self
-            .0
-            .variables
-            .iter()
-            .filter_map(|(name, cell)| Some((cell, outcome.variables().get(name)?.0.clone())));
-        Cell::set_all(values)?;
-        for (feed, cell) in &self.0.feeds {
-            let parts = outcome.summaries().iter().filter(|part| part.name == feed.name);
-            cell.feed(feed.clone(), parts.map(|part| part.value.clone()).collect())?;
-        }
-        Ok(outcome)
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        self.0.variables.iter().for_each(|(_, cell)| cell.give_to_a_job(false));
-    }
 }
 
 /// Runs a coordinator and a worker in this process, for this one job.
