@@ -20,7 +20,7 @@ use tempfile::TempDir;
 use tonic::Streaming;
 
 use super::{Service, blocking, next, unexpected};
-use crate::{results::check_storable, saved_job};
+use crate::{library::session::gpus::kind_of, results::check_storable, saved_job};
 
 pub(super) fn describe(listing: &Listing) -> v1::Job {
     let (state, error) = match &listing.standing {
@@ -131,7 +131,7 @@ impl Service {
         let (service, device) = (self.clone(), request.device.clone());
         let mut order = blocking(move || service.read_job(request)).await?;
         if let (Order::Enqueue { id, job, .. }, false) = (&mut order, device.is_empty()) {
-            self.contact.choose_device(&device, id, Arc::make_mut(job)).await?;
+            self.contact.choose_device(kind_of(&device)?, id, Arc::make_mut(job)).await?;
         }
         self.change_job(order).await
     }
