@@ -39,7 +39,7 @@ mod tests {
         let mut race = Race::default();
         let mut runs_of_second = |micros: [u64; 2]| {
             let run = |nth: usize| {
-                let (routine, hiccup) = (race.next(), if nth % 7 == 0 { 100 } else { 0 });
+                let (routine, hiccup) = (race.next(), if nth.is_multiple_of(7) { 100 } else { 0 });
                 race.record(routine, Duration::from_micros(micros[routine] + hiccup));
                 routine
             };
