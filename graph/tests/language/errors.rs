@@ -139,6 +139,7 @@ fn mistakes_in_the_keys_come_with_a_remedy() {
         version=2 && novelty=1 => the job is in version 2
         phase=[] => `[[phase]]`
         phase.1.batch=1 => `phase` has no item `1`
+        phase.other.batch=1 => or named as the phases are
         graph.x=1 => `graph` is not a table
         data.d.y=three => `y` has 3 and `x` has 2
         data.d.x=empty => the dataset `d` has no rows

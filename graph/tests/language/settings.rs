@@ -83,7 +83,7 @@ fn batches_and_shards_have_defaults() {
 #[test]
 fn overrides_take_toml_or_bare_strings() {
     let settings =
-        ["epochs = 3", "phase.0.optimizer.kind=sgd", "phase.1.write.\"b.npy\"=y == guess"];
+        ["epochs = 3", "phase.train.optimizer.kind=sgd", "phase.1.write.\"b.npy\"=y == guess"];
     let job = images().compile_with(CLASSIFIER, &settings).unwrap().job;
     assert_eq!(job.epochs, 3);
     assert!(job.variables.iter().all(|variable| !variable.is_optimizer_state));

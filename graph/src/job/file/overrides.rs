@@ -26,10 +26,15 @@ pub(super) fn apply(document: &mut Item, setting: &str, base: usize) -> Located<
             }),
             Value::List(items) => {
                 let (name, count) = (&item.key, items.len());
-                key.parse().ok().and_then(|index: usize| items.get_mut(index)).ok_or_else(|| {
-                    let size = format!("it is a list of {count}, counted from 0");
-                    error!(Value, "`{name}` has no item `{key}`: {size}").at(*key_span)
-                })?
+                let named = || items.iter().position(|own| phase_name(own) == Some(key));
+                key.parse().ok().or_else(named).and_then(|index| items.get_mut(index)).ok_or_else(
+                    || {
+                        let or_named =
+                            if name == "phase" { ", or named as the phases are" } else { "" };
+                        let size = format!("it is a list of {count}, counted from 0{or_named}");
+                        error!(Value, "`{name}` has no item `{key}`: {size}").at(*key_span)
+                    },
+                )?
             }
             _ => {
                 let error = error!(Value, "`{}` is not a table, so it has no `{key}`", item.key);
@@ -45,6 +50,14 @@ pub(super) fn apply(document: &mut Item, setting: &str, base: usize) -> Located<
         key_span,
     });
     Ok(())
+}
+
+fn phase_name(item: &Item) -> Option<&str> {
+    let Value::Table(keys) = &item.value else { return None };
+    match &keys.get("name").or(keys.get("data"))?.value {
+        Value::Text(name) => Some(&name.value),
+        _ => None,
+    }
 }
 
 /// The parts of the key, any of which may be in quotes, and the value.
