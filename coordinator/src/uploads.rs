@@ -14,6 +14,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::store::Store;
 
+const FOLDER: &str = "uploads";
 /// In which nothing outlasts the coordinator that made it.
 const SCRATCH: &str = "scratch";
 /// How long an upload that no job has used is taken to wait for one.
@@ -32,7 +33,7 @@ pub struct Arriving {
 impl Uploads {
     /// For the coordinator that holds the state folder. The folder is made at its first use.
     pub fn open(state: &Path) -> Result<Self> {
-        let uploads = Self(std::path::absolute(state).map_err(unusable)?.join("uploads"));
+        let uploads = Self(std::path::absolute(state).map_err(unusable)?.join(FOLDER));
         match fs::remove_dir_all(uploads.0.join(SCRATCH)) {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(unusable(cause)),
             _ => Ok(uploads),
@@ -105,6 +106,19 @@ pub(crate) fn files_of(job: &Job) -> impl Iterator<Item = &Path> {
     job.datasets.iter().flat_map(|dataset| dataset.columns.values()).flat_map(|own| own.paths())
 }
 
+/// The state folder may have moved since the job was stored.
+pub(crate) fn point_at_those_in(state: &Path, job: &mut Job) {
+    for (path, _) in job.files_mut() {
+        let name =
+            path.file_name().filter(|_| path.parent().is_some_and(|own| own.ends_with(FOLDER)));
+        let hash = name.filter(|name| blake3::Hash::from_hex(name.as_encoded_bytes()).is_ok());
+        if let Some(here) = hash.map(|own| state.join(FOLDER).join(own)).filter(|own| own.is_file())
+        {
+            *path = here;
+        }
+    }
+}
+
 /// Deletes those of the uploads that no listed job reads. It takes the store so that no job is listed
 /// meanwhile.
 pub(crate) fn delete_unread(mut uploads: BTreeSet<PathBuf>, store: &mut dyn Store) -> Result<()> {
@@ -113,7 +127,6 @@ pub(crate) fn delete_unread(mut uploads: BTreeSet<PathBuf>, store: &mut dyn Stor
             break;
         }
         let job = store.job(&listing.id)?;
-        // By name, since the state folder may since have been reached by another path.
         let read = BTreeSet::from_iter(files_of(&job).map(Path::file_name));
         uploads.retain(|upload| !read.contains(&upload.file_name()));
     }

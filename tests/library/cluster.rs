@@ -283,6 +283,21 @@ fn files_outside_the_roots_are_uploaded_once_and_kept_while_a_job_reads_them() {
 }
 
 #[test]
+fn a_job_keeps_its_uploads_when_the_state_folder_moves() {
+    let mut cluster = Cluster::start(0);
+    let folder = cluster.folder.path().to_owned();
+    fs::write(folder.join("mine.csv"), "x\n7\n8\n9\n").unwrap();
+    let id = cluster.submit("--set data.d.x.file=mine.csv");
+    cluster.coordinator = None;
+    fs::rename(folder.join("state"), folder.join("moved")).unwrap();
+    let _coordinator = cluster.spawn("coordinator --state moved");
+    let _worker = cluster.spawn("worker --cluster moved/cluster.json");
+    let there = cluster.json(&format!("fetch {id} --wait --cluster moved/cluster.json"));
+    let alone = cluster.json("run job.toml --set data.d.x.file=mine.csv --out alone");
+    assert_eq!(there["digest"], alone["digest"]);
+}
+
+#[test]
 fn a_job_that_fails_harms_no_other() {
     let cluster = Cluster::start(1);
     let other = cluster.submit(ENDLESS);

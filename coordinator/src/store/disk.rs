@@ -26,6 +26,7 @@ use super::{
 use crate::{
     ledger::{Changes, Ledger},
     state::{Chunk, CommitId, State},
+    uploads,
 };
 
 const LOG: &str = "log.sqlite";
@@ -276,9 +277,10 @@ impl Store for DiskStore {
     }
 
     fn job(&mut self, id: &str) -> Result<Job> {
-        let job = catalogue::job(&self.folder_of(id)).map_err(|cause| {
+        let mut job = catalogue::job(&self.folder_of(id)).map_err(|cause| {
             error!(Data, "cannot read the stored job: {cause}; remove it, and submit it again")
         })?;
+        uploads::point_at_those_in(&self.folder, &mut job);
         job.validate().map(|()| job)
     }
 
