@@ -101,6 +101,8 @@ pub struct State {
     pub accumulators: BTreeMap<String, Array>,
     pub written: Vec<Chunk>,
     pub best: Option<Best>,
+    /// The epoch of that. It outlasts the copy, which goes once the variables are back.
+    pub kept_epoch: Option<u64>,
     /// Finished passes.
     pub passes: u64,
     pub tally: Tally,
@@ -141,6 +143,7 @@ impl State {
             accumulators: BTreeMap::new(),
             written: Vec::new(),
             best: None,
+            kept_epoch: None,
             passes: 0,
             tally: Tally { phases: phases.collect(), ..Tally::default() },
         })
@@ -237,7 +240,7 @@ impl State {
                     .filter(|&index| !job.variables[index].is_optimizer_state);
                 let variables =
                     model.map(|index| (index, self.variables[index].value.clone())).collect();
-                self.best = Some(Best { score, variables });
+                (self.best, self.kept_epoch) = (Some(Best { score, variables }), Some(epoch));
             }
         }
         let stops = match &job.stop {

@@ -51,7 +51,7 @@ macro_rules! unchanged {
     )+};
 }
 
-unchanged!(u64, bool, String, Option<String>);
+unchanged!(u64, bool, String, Option<u64>, Option<String>);
 
 /// Every float in a message is a time.
 impl Wire<f64> for f64 {
@@ -154,7 +154,7 @@ structs! {
     PhaseTotal { name, rows, seconds }
     WorkerTotal { name, device, rows, variable_bytes }
     Rows { phase, epoch, written }
-    Outcome { steps, seconds, recoveries, variables, accumulators, summaries, passes, phases, workers }
+    Outcome { steps, seconds, recoveries, kept_epoch, variables, accumulators, summaries, passes, phases, workers }
 }
 
 /// Converts enums: first the variants with a value, then those without.

@@ -41,10 +41,12 @@ class Outcome:
     """The time that its passes took."""
     recoveries: int
     """How often it went back to a commit, after losing a process or a link."""
+    kept_epoch: int | None
+    """If the job has a `keep`, the epoch whose variables it kept, from 0."""
 
     def __init__(self, handle: _croton.Outcome) -> None:
         self._outcome = handle
-        self.digest, self.steps, self.seconds, self.recoveries = handle.summary()
+        self.digest, self.steps, self.seconds, self.recoveries, self.kept_epoch = handle.summary()
 
     @cached_property
     def variables(self) -> dict[str, Array]:

@@ -244,9 +244,10 @@ pub struct Outcome(croton::Outcome);
 
 #[pymethods]
 impl Outcome {
-    /// Its digest, steps, seconds and recoveries.
-    fn summary(&self) -> (&str, u64, f64, u64) {
-        (self.0.digest(), self.0.steps(), self.0.seconds(), self.0.recoveries())
+    /// Its digest, steps, seconds, recoveries and kept epoch.
+    fn summary(&self) -> (&str, u64, f64, u64, Option<u64>) {
+        let own = &self.0;
+        (own.digest(), own.steps(), own.seconds(), own.recoveries(), own.kept_epoch())
     }
 
     fn variables(&self) -> ByName {

@@ -112,6 +112,10 @@ pub fn show_results(results: Results, out: &OutFolder, as_json: bool) -> Ended {
     let mut lines = Vec::from_iter(
         accumulators.map(|Named { name, value }| vec![name.clone(), show_value(value)]),
     );
+    if let Some(epoch) = results.outcome.kept_epoch {
+        // Counted from 1, as in the lines of progress.
+        lines.push(vec!["kept".into(), format!("the variables of epoch {}", epoch + 1)]);
+    }
     lines.push(vec!["digest".into(), results.digest]);
     lines.push(vec!["results".into(), out.path().display().to_string()]);
     print_aligned(&lines);

@@ -59,6 +59,7 @@ pub fn results(Results { digest, outcome }: &Results) -> Value {
         "steps": outcome.steps,
         "seconds": outcome.seconds,
         "recoveries": outcome.recoveries,
+        "kept_epoch": outcome.kept_epoch,
         "accumulators": listed(&outcome.accumulators),
         "phases": phases.collect::<Map<_, _>>(),
         "workers": workers.collect::<Vec<_>>(),

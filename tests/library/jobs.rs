@@ -135,6 +135,7 @@ fn after_stop_keep_and_schedules_take_tensors_or_text() {
             (outcome.steps(), values(&centre), values(&n), values(&w)),
             (4, vec![3.0], vec![2.0], vec![-1.5])
         );
+        assert_eq!(outcome.kept_epoch(), Some(1));
         Ok(outcome.digest().to_owned())
     });
 }

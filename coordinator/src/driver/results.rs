@@ -62,6 +62,7 @@ async fn outcome(store: &Storekeeper, id: String, job: &Job, state: State) -> Re
         steps: state.step,
         seconds: state.tally.phases.iter().map(|phase| phase.seconds).sum(),
         recoveries: state.tally.recoveries,
+        kept_epoch: state.kept_epoch,
         variables: store.with(join).await?,
         accumulators,
         summaries,

@@ -40,6 +40,7 @@ pub(super) struct StateRecord {
     accumulators: BTreeMap<String, usize>,
     written: Vec<ChunkRecord>,
     best: Option<BestRecord>,
+    kept_epoch: Option<u64>,
     passes: u64,
     pass_seconds: f64,
     recoveries: u64,
@@ -168,6 +169,7 @@ impl StateRecord {
                     .map(|(index, value)| (name(*index), keep(value.clone())))
                     .collect(),
             }),
+            kept_epoch: state.kept_epoch,
             passes: state.passes,
             pass_seconds: state.tally.pass_seconds,
             recoveries: state.tally.recoveries,
@@ -262,6 +264,7 @@ impl StateRecord {
                 .collect::<Result<_>>()?,
             written: self.written.iter().map(chunk).collect::<Result<_>>()?,
             best,
+            kept_epoch: self.kept_epoch,
             passes: self.passes,
             tally: Tally {
                 pass_seconds: self.pass_seconds,

@@ -41,6 +41,7 @@ struct Stage {
     keys: Vec<u64>,
     accumulators: BTreeMap<String, Array>,
     best: Option<Best>,
+    kept_epoch: Option<u64>,
     /// In earlier passes.
     rows_counted: usize,
 }
@@ -53,6 +54,7 @@ impl Stage {
             keys: Vec::new(),
             accumulators: self.accumulators.clone(),
             best: self.best.clone(),
+            kept_epoch: self.kept_epoch,
             rows_counted: self.rows_counted,
         }
     }
@@ -84,6 +86,7 @@ impl Oracle {
             keys: Vec::new(),
             accumulators: BTreeMap::new(),
             best: None,
+            kept_epoch: None,
             rows_counted: 0,
         };
         let mut oracle = Self { workload, stages: Vec::new(), passes: Vec::new() };
@@ -105,6 +108,7 @@ impl Oracle {
             if job.keep.is_some() && now.best.as_ref().is_none_or(|best| score > best.score) {
                 let kept = |index: usize| (index, now.models[0].variables[index].value.clone());
                 now.best = Some(Best { score, variables: [WEIGHTS, KNOB].map(kept).into() });
+                now.kept_epoch = Some(epoch);
             }
             if epoch + 1 == job.epochs || job.stop.is_some() && score < STOP_BELOW {
                 break;
@@ -201,7 +205,11 @@ impl Oracle {
         assert_eq!((state.step, state.version), (model.step, model.version), "the step is wrong");
         assert!(state.variables == model.variables, "the variables are wrong");
         assert_eq!(state.accumulators, stage.accumulators, "the accumulators are wrong");
-        assert_eq!(state.best, stage.best, "the best epoch is wrong");
+        assert_eq!(
+            (&state.best, state.kept_epoch),
+            (&stage.best, stage.kept_epoch),
+            "the best epoch is wrong"
+        );
     }
 
     pub fn check_commit(&self, commit: &Commit) {

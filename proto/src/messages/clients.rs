@@ -105,6 +105,8 @@ pub struct Outcome {
     pub steps: u64,
     pub seconds: f64,
     pub recoveries: u64,
+    /// The epoch that `keep` chose.
+    pub kept_epoch: Option<u64>,
     /// Without the optimizers' state.
     pub variables: Vec<Named>,
     /// Each phase's last values, as `PHASE.NAME`.

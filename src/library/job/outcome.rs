@@ -94,6 +94,11 @@ impl Outcome {
         self.0.results.outcome.recoveries
     }
 
+    /// If the job has a `keep`, the epoch whose variables it kept, from 0.
+    pub fn kept_epoch(&self) -> Option<u64> {
+        self.0.results.outcome.kept_epoch
+    }
+
     /// The model's final variables, by name.
     pub fn variables(&self) -> &BTreeMap<String, Array> {
         &self.0.variables
