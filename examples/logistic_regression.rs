@@ -19,7 +19,7 @@ fn main() -> Result<()> {
     let x = input("x", DType::Float64, &[None, Some(2)]);
     let y = input("y", DType::Float64, &[None]);
     let logits = x.matmul(&w) + &b;
-    let loss = op!(binary_cross_entropy_with_logits(&logits, &y)).mean(..);
+    let loss = op!(binary_cross_entropy_with_logits(&logits, &y));
     let slopes = grads(&loss, &[&w, &b]);
     let train = function(&[&x, &y], &[&loss])
         .update(&w, &w - 0.5 * &slopes[0])

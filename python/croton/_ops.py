@@ -24,10 +24,11 @@ __all__ = [
     "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
     "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mod", "moveaxis",
     "mse_loss", "multiply", "negative", "normal", "not_equal", "one_hot", "ones", "ones_like",
-    "outer", "pad", "power", "prod", "relu", "reshape", "round", "scaled_dot_product_attention",
-    "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt", "square", "squeeze", "stack",
-    "std", "stop_gradient", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tanh",
-    "transpose", "tril", "triu", "uniform", "var", "where", "zeros", "zeros_like",
+    "outer", "pad", "pow", "power", "prod", "relu", "reshape", "round",
+    "scaled_dot_product_attention", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt",
+    "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tanh", "transpose", "tril", "triu", "uniform", "var", "where", "zeros",
+    "zeros_like",
 ]
 
 
@@ -66,6 +67,11 @@ def power(a: Operand, b: Operand) -> Tensor:
     return _calls.call("power", a, b)
 
 
+def pow(a: Operand, b: Operand) -> Tensor:
+    """`power`, under the name that NumPy 2 and PyTorch share."""
+    return _calls.call("pow", a, b)
+
+
 def minimum(a: Operand, b: Operand) -> Tensor:
     """The smaller of each pair, or NaN if either is."""
     return _calls.call("minimum", a, b)
@@ -76,9 +82,15 @@ def maximum(a: Operand, b: Operand) -> Tensor:
     return _calls.call("maximum", a, b)
 
 
-def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """`x`, raised to `min` and then lowered to `max`."""
-    return _calls.call("clip", x, min=min, max=max)
+def clip(
+    x: Operand,
+    a_min: Operand | None = None,
+    a_max: Operand | None = None,
+    min: Operand | None = None,
+    max: Operand | None = None,
+) -> Tensor:
+    """`x`, raised to `min` and then lowered to `max`. As in NumPy, each bound has two names."""
+    return _calls.call("clip", x, a_min=a_min, a_max=a_max, min=min, max=max)
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
@@ -466,12 +478,6 @@ def stack(arrays: Iterable[Operand], axis: Any = 0) -> Tensor:
     return _calls.call("stack", arrays, axis=axis)
 
 
-def pad(x: Operand, pad_width: Any, constant_values: Operand = 0) -> Tensor:
-    """Surrounds `x` with a constant. The width is a number, a pair `[before, after]`, or a pair for
-    each axis."""
-    return _calls.call("pad", x, pad_width, constant_values=constant_values)
-
-
 def flip(x: Operand, axis: Any = None) -> Tensor:
     """Reverses the order along the given axes, or all."""
     return _calls.call("flip", x, axis=axis)
@@ -485,6 +491,18 @@ def tril(x: Operand, k: Any = 0) -> Tensor:
 def triu(x: Operand, k: Any = 0) -> Tensor:
     """Zeros what is below diagonal `k` of the last two axes."""
     return _calls.call("triu", x, k=k)
+
+
+def pad(
+    x: Operand,
+    pad_width: Any,
+    mode: Any = "constant",
+    constant_values: Operand | None = None,
+) -> Tensor:
+    """Surrounds `x` with a constant, by default 0. The width is a number, a pair `[before, after]`,
+    or a pair for each axis. The modes `edge`, `reflect`, `symmetric` and `wrap` copy its own
+    elements instead."""
+    return _calls.call("pad", x, pad_width, mode=mode, constant_values=constant_values)
 
 
 def take(x: Operand, indices: Operand, axis: Any = None) -> Tensor:
@@ -673,30 +691,46 @@ def scaled_dot_product_attention(
     )
 
 
-def cross_entropy(logits: Operand, labels: Operand, axis: Any = None) -> Tensor:
-    """Minus the log of the probability that `softmax(logits)` gives each label. Labels are classes
-    from 0, or probabilities shaped like the logits. Above rank 2 it needs `axis`."""
-    return _calls.call("cross_entropy", logits, labels, axis=axis)
+def cross_entropy(
+    logits: Operand,
+    labels: Operand,
+    axis: Any = None,
+    reduction: Any = "none",
+) -> Tensor:
+    """Minus the log of the probability that `softmax(logits)` gives each label: one loss for each,
+    unless `reduction` is `"mean"` or `"sum"`. Labels are classes from 0, or probabilities shaped
+    like the logits. Above rank 2 it needs `axis`."""
+    return _calls.call("cross_entropy", logits, labels, axis=axis, reduction=reduction)
 
 
-def binary_cross_entropy_with_logits(logits: Operand, target: Operand) -> Tensor:
-    """The cross-entropy between `sigmoid(logits)` and targets from 0 to 1, for each element."""
-    return _calls.call("binary_cross_entropy_with_logits", logits, target)
+def binary_cross_entropy_with_logits(
+    logits: Operand,
+    target: Operand,
+    reduction: Any = "mean",
+) -> Tensor:
+    """The mean cross-entropy between `sigmoid(logits)` and targets from 0 to 1. `reduction` may be
+    `"sum"` too, or `"none"` for one loss per element."""
+    return _calls.call("binary_cross_entropy_with_logits", logits, target, reduction=reduction)
 
 
-def mse_loss(input: Operand, target: Operand) -> Tensor:
-    """The squared difference, for each element."""
-    return _calls.call("mse_loss", input, target)
+def mse_loss(input: Operand, target: Operand, reduction: Any = "mean") -> Tensor:
+    """The mean squared difference."""
+    return _calls.call("mse_loss", input, target, reduction=reduction)
 
 
-def l1_loss(input: Operand, target: Operand) -> Tensor:
-    """The absolute difference, for each element."""
-    return _calls.call("l1_loss", input, target)
+def l1_loss(input: Operand, target: Operand, reduction: Any = "mean") -> Tensor:
+    """The mean absolute difference."""
+    return _calls.call("l1_loss", input, target, reduction=reduction)
 
 
-def huber_loss(input: Operand, target: Operand, delta: Any = 1.0) -> Tensor:
-    """Half the squared difference up to `delta`, and a straight line beyond, for each element."""
-    return _calls.call("huber_loss", input, target, delta=delta)
+def huber_loss(
+    input: Operand,
+    target: Operand,
+    reduction: Any = "mean",
+    delta: Any = 1.0,
+) -> Tensor:
+    """The mean of half the squared difference up to `delta`, and of a straight line beyond."""
+    return _calls.call("huber_loss", input, target, reduction=reduction, delta=delta)
 
 
 def linear(x: Operand, out_features: Any, name: str, bias: bool = True) -> Tensor:

@@ -119,6 +119,15 @@ pub fn clip(x: &Term, min: Option<&Term>, max: Option<&Term>) -> Result<Term> {
     Ok(x)
 }
 
+fn bound(name: &str, older: Option<Term>, newer: Option<Term>) -> Result<Option<Term>> {
+    ensure!(
+        older.is_none() || newer.is_none(),
+        Value,
+        "clip takes `a_{name}` or `{name}`, not both"
+    );
+    Ok(older.or(newer))
+}
+
 define_ops! {
     /// `a + b`.
     add(a: Term, b: Term) => binary(BinaryOp::Add, &a, &b);
@@ -134,13 +143,17 @@ define_ops! {
     mod(a: Term, b: Term) => binary(BinaryOp::Mod, &a, &b);
     /// `a ** b`. Constant powers from -4 to 4 are multiplications, and 0.5 is `sqrt`.
     power(a: Term, b: Term) => binary(BinaryOp::Pow, &a, &b);
+    /// `power`, under the name that NumPy 2 and PyTorch share.
+    pow(a: Term, b: Term) => binary(BinaryOp::Pow, &a, &b);
     /// The smaller of each pair, or NaN if either is.
     minimum(a: Term, b: Term) => binary(BinaryOp::Min, &a, &b);
     /// The larger of each pair, or NaN if either is.
     maximum(a: Term, b: Term) => binary(BinaryOp::Max, &a, &b);
-    /// `x`, raised to `min` and then lowered to `max`.
-    clip(x: Term, min: Option<Term> = None, max: Option<Term> = None)
-        => clip(&x, min.as_ref(), max.as_ref());
+    /// `x`, raised to `min` and then lowered to `max`. As in NumPy, each bound has two names.
+    clip(
+        x: Term, a_min: Option<Term> = None, a_max: Option<Term> = None,
+        min: Option<Term> = None, max: Option<Term> = None
+    ) => clip(&x, bound("min", a_min, min)?.as_ref(), bound("max", a_max, max)?.as_ref());
     /// `a` where the condition holds, and `b` elsewhere.
     where(condition: Term, a: Term, b: Term) => select(&condition, &a, &b);
     /// `a == b`.

@@ -62,7 +62,7 @@ pub(super) fn along(x: &Expr, axis: Option<i64>) -> Result<(Expr, usize)> {
 }
 
 /// `shape` with a length of 1 on `axes`.
-pub(super) fn with_ones(shape: &[Len], axes: &[usize]) -> Vec<Len> {
+pub(crate) fn with_ones(shape: &[Len], axes: &[usize]) -> Vec<Len> {
     let length = |axis| if axes.contains(&axis) { Len::new(1) } else { shape[axis].clone() };
     (0..shape.len()).map(length).collect()
 }

@@ -7,7 +7,7 @@ use super::{
     reduction::in_float,
 };
 use crate::{
-    Expr, Kind, Len, Result, ensure, error,
+    Expr, Len, Result, ensure, error,
     ops::Window,
     registry::{Argument, FromArgument, OneOrMore, define_ops},
 };
@@ -58,7 +58,6 @@ pub struct Filtering {
 
 fn check_images(op: &str, x: &Expr) -> Result<()> {
     let ty = x.ty();
-    ensure!(ty.dtype.kind() != Kind::Complex, DType, "{op} is not defined on {}", ty.dtype);
     let remedy = if ty.rank() == 3 { "; `x[:, None]` gives images one channel" } else { "" };
     ensure!(ty.rank() == 4, Shape, "{op} needs [n, channels, height, width], but got {ty}{remedy}");
     Ok(())

@@ -10,7 +10,7 @@ use super::{
     uniform,
 };
 use crate::{
-    DType, Expr, Kind, Len, Operand, Result, ensure,
+    DType, Expr, Len, Operand, Result, ensure,
     ops::{Indexing, UnaryOp},
     registry::{OneOrMore, define_ops},
     show_shape,
@@ -20,7 +20,6 @@ pub(super) const DTYPE: DType = DType::Float32;
 
 fn features(layer: &str, x: &Expr, least_rank: usize) -> Result<Expr> {
     let ty = x.ty();
-    ensure!(ty.dtype.kind() != Kind::Complex, DType, "{layer} is not defined on {}", ty.dtype);
     let enough = ty.rank() >= least_rank;
     ensure!(enough, Shape, "{layer} needs a tensor of rank {least_rank} or more, but got {ty}");
     x.cast(DTYPE)

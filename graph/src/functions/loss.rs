@@ -1,13 +1,13 @@
-//! Losses. Each gives one loss per element or label, and leaves the mean to the caller.
+//! Losses. Each function gives one per element or label, and its op reduces them.
 
 use super::{
-    Term, axes::move_axes, broadcast::align, float_dtype, indexing::positions, log_softmax,
-    resolve_axis, softplus,
+    Axes, Term, axes::move_axes, broadcast::align, float_dtype, indexing::positions, log_softmax,
+    mean, reduce, resolve_axis, softplus,
 };
 use crate::{
-    Expr, Kind, Result, ensure,
+    Expr, Result, ensure, error,
     ops::{CompareOp, Indexing, ReduceOp, UnaryOp},
-    registry::define_ops,
+    registry::{define_ops, one_of},
     show_shape,
 };
 
@@ -42,9 +42,6 @@ pub fn cross_entropy(logits: &Expr, labels: &Expr, axis: Option<i64>) -> Result<
 /// Both in one shape, and in the prediction's dtype: int64 targets must not make it float64.
 fn paired(op: &str, prediction: &Expr, target: &Term) -> Result<[Expr; 2]> {
     let dtype = float_dtype(prediction.dtype());
-    for own in [dtype, target.dtype()] {
-        ensure!(own.kind() != Kind::Complex, DType, "{op} is not defined on {own}");
-    }
     align(op, [(&prediction.into(), dtype), (target, dtype)])
 }
 
@@ -78,18 +75,36 @@ pub fn binary_cross_entropy_with_logits(logits: &Expr, target: &Term) -> Result<
     softplus(&folded)?.sub(x.mul(weight)?)
 }
 
+fn reduced(losses: Expr, reduction: &str) -> Result<Expr> {
+    match reduction {
+        "none" => Ok(losses),
+        "mean" => mean(&losses, &Axes::All, false),
+        "sum" => reduce(ReduceOp::Sum, &losses, &Axes::All, false),
+        other => Err(error!(
+            Value,
+            "there is no reduction `{other}`{}",
+            one_of(other, ["none", "mean", "sum"])
+        )),
+    }
+}
+
 define_ops! {
-    /// Minus the log of the probability that `softmax(logits)` gives each label. Labels are
-    /// classes from 0, or probabilities shaped like the logits. Above rank 2 it needs `axis`.
-    cross_entropy(logits: Expr, labels: Expr, axis: Option<i64> = None)
-        => cross_entropy(&logits, &labels, axis);
-    /// The cross-entropy between `sigmoid(logits)` and targets from 0 to 1, for each element.
-    binary_cross_entropy_with_logits(logits: Expr, target: Term)
-        => binary_cross_entropy_with_logits(&logits, &target);
-    /// The squared difference, for each element.
-    mse_loss(input: Expr, target: Term) => mse_loss(&input, &target);
-    /// The absolute difference, for each element.
-    l1_loss(input: Expr, target: Term) => l1_loss(&input, &target);
-    /// Half the squared difference up to `delta`, and a straight line beyond, for each element.
-    huber_loss(input: Expr, target: Term, delta: f64 = 1.0) => huber_loss(&input, &target, delta);
+    /// Minus the log of the probability that `softmax(logits)` gives each label: one loss for each,
+    /// unless `reduction` is `"mean"` or `"sum"`. Labels are classes from 0, or probabilities shaped
+    /// like the logits. Above rank 2 it needs `axis`.
+    cross_entropy(logits: Expr, labels: Expr, axis: Option<i64> = None, reduction: String = "none")
+        => reduced(cross_entropy(&logits, &labels, axis)?, &reduction);
+    /// The mean cross-entropy between `sigmoid(logits)` and targets from 0 to 1. `reduction` may be
+    /// `"sum"` too, or `"none"` for one loss per element.
+    binary_cross_entropy_with_logits(logits: Expr, target: Term, reduction: String = "mean")
+        => reduced(binary_cross_entropy_with_logits(&logits, &target)?, &reduction);
+    /// The mean squared difference.
+    mse_loss(input: Expr, target: Term, reduction: String = "mean")
+        => reduced(mse_loss(&input, &target)?, &reduction);
+    /// The mean absolute difference.
+    l1_loss(input: Expr, target: Term, reduction: String = "mean")
+        => reduced(l1_loss(&input, &target)?, &reduction);
+    /// The mean of half the squared difference up to `delta`, and of a straight line beyond.
+    huber_loss(input: Expr, target: Term, reduction: String = "mean", delta: f64 = 1.0)
+        => reduced(huber_loss(&input, &target, delta)?, &reduction);
 }

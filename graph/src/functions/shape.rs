@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     DType, Expr, Len, Operand, Result, TensorType, ensure, error,
-    ops::{CompareOp, Stride},
+    ops::CompareOp,
     registry::{OneOrMore, define_ops},
     show_shape,
 };
@@ -102,31 +102,6 @@ pub fn stack(parts: &[Term], axis: i64) -> Result<Expr> {
     Expr::concat(&Vec::from_iter(&raised), resolve_axis(axis, raised[0].rank())?)
 }
 
-/// How much to add before and after each axis. A single pair serves every axis.
-#[derive(Clone, Debug)]
-pub struct Padding(pub Vec<[usize; 2]>);
-
-pub fn pad(x: &Expr, Padding(widths): &Padding, value: &Term) -> Result<Expr> {
-    let (rank, given) = (x.rank(), widths.len());
-    ensure!(given == 1 || given == rank, Shape, "pad needs 1 or {rank} pairs, but got {given}");
-    let with_zeros = |x: &Expr| {
-        let mut padded = x.clone();
-        for (axis, &[before, after]) in widths.iter().cycle().take(rank).enumerate() {
-            if [before, after] != [0, 0] {
-                let len = &(&x.shape()[axis] + &before.into()) + &after.into();
-                padded = padded.pad(Stride { axis, start: before.into(), step: 1 }, len)?;
-            }
-        }
-        Ok(padded)
-    };
-    let padded: Result<Expr> = with_zeros(x);
-    if value.as_float().is_some_and(|value| value.to_bits() == 0) {
-        return padded;
-    }
-    let inside = with_zeros(&Term::Bool(true).expr()?.broadcast_to(x.shape())?)?;
-    inside.select(padded?, value.expr_as(x.dtype())?.broadcast_to(inside.shape())?)
-}
-
 pub fn flip(x: &Expr, axes: &Axes) -> Result<Expr> {
     axes.resolve(x.rank())?.into_iter().try_fold(x.clone(), |x, axis| x.flip(axis))
 }
@@ -176,10 +151,6 @@ define_ops! {
     concatenate(arrays: Vec<Term>, axis: i64 = 0) => concat(&arrays, axis);
     /// Joins a list of tensors along a new axis.
     stack(arrays: Vec<Term>, axis: i64 = 0) => stack(&arrays, axis);
-    /// Surrounds `x` with a constant. The width is a number, a pair `[before, after]`, or a pair
-    /// for each axis.
-    pad(x: Expr, pad_width: Padding, constant_values: Term = 0)
-        => pad(&x, &pad_width, &constant_values);
     /// Reverses the order along the given axes, or all.
     flip(x: Expr, axis: Axes = None) => flip(&x, &axis);
     /// Zeros what is above diagonal `k` of the last two axes.

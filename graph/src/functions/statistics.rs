@@ -1,13 +1,10 @@
 //! What accumulators give over a whole pass, as ops on one tensor, and the running mean of calls.
 
 use super::{Model, StateUpdate, Term, reduction::mean_along};
-use crate::{
-    DType, Expr, Kind, Len, Operand, Result, ensure, job::Accumulation, registry::define_ops,
-};
+use crate::{DType, Expr, Len, Operand, Result, ensure, job::Accumulation, registry::define_ops};
 
 fn cov(x: &Expr, ddof: u32) -> Result<Expr> {
     let ty = x.ty();
-    ensure!(ty.dtype.kind() != Kind::Complex, DType, "{} has no covariance here", ty.dtype);
     let is_table = (1..=2).contains(&ty.rank());
     ensure!(is_table, Shape, "cov needs [rows] or [rows, columns], but got {ty}");
     let (rows, columns) = (&ty.shape[0], &ty.shape[1..]);
@@ -24,8 +21,7 @@ fn total(accumulation: Result<Accumulation>) -> Result<Expr> {
 }
 
 fn example_wise_mean(model: &mut Model, x: &Expr) -> Result<Expr> {
-    let (op, dtype) = ("example_wise_mean", x.dtype());
-    ensure!(dtype.kind() != Kind::Complex, DType, "{op} is not defined on {dtype}");
+    let op = "example_wise_mean";
     let x = x.cast(DType::Float64)?;
     let state = model.state(op, vec![0.0.beside(&x)?, Term::Int(0).expr()?])?;
     let (total, calls) = (state[0].add(&x)?, state[1].add(1.0)?);

@@ -4,7 +4,7 @@ use crate::{
     DType, Expr, Kind, Len, Result, TensorType,
     accumulator::Statistic,
     ensure,
-    functions::{Axes, count_along, sum_dtype},
+    functions::{Axes, count_along, sum_dtype, with_ones},
     ops::{CompareOp, ReduceOp, UnaryOp},
 };
 
@@ -52,6 +52,16 @@ impl Accumulation {
         };
         let shaped = &parts[if matches!(statistic, Statistic::Cov { .. }) { 2 } else { 0 }];
         Ok(Self { statistic, ty: shaped.ty().with_dtype(dtype), parts, for_few_rows })
+    }
+
+    /// With a length of 1 for each axis that it reduces. Not for `cov`, whose parts differ in shape.
+    pub(super) fn keeping_dims(mut self, x: &Expr, axes: &Axes) -> Result<Self> {
+        let shape = with_ones(x.shape(), &Batch::new(x, axes, false)?.axes);
+        let faster = self.for_few_rows.iter_mut().flat_map(|(_, parts)| parts);
+        for part in self.parts.iter_mut().chain(faster) {
+            *part = part.reshape(&shape)?;
+        }
+        Ok(Self { ty: TensorType::new(self.ty.dtype, shape), ..self })
     }
 
     /// The summary of a batch that has at most this many rows.
@@ -129,6 +139,8 @@ impl<'a> Batch<'a> {
 
     fn summary(&self, statistic: Statistic) -> Result<Vec<Expr>> {
         let dtype = self.x.dtype();
+        let is_defined = dtype.kind() != Kind::Complex || statistic == Statistic::Sum;
+        ensure!(is_defined, DType, "of the accumulators, only `sum` and `count` take {dtype}");
         Ok(match statistic {
             Statistic::Sum => vec![self.wide_sum(self.x)?],
             Statistic::Mean if self.has_rows && dtype == DType::Float64 => {
@@ -149,7 +161,6 @@ impl<'a> Batch<'a> {
                 self.refined_moments(&self.x.cast(DType::Float64)?)?
             }
             Statistic::Var { .. } | Statistic::Std { .. } => {
-                ensure!(dtype.kind() != Kind::Complex, DType, "{dtype} has no variance here");
                 let (count, x) = (self.count()?, self.x.cast(DType::Float64)?);
                 let mean = match self.has_rows {
                     true => self.total()?.cast(DType::Float64)?.div(count.cast(DType::Float64)?)?,
@@ -184,7 +195,6 @@ impl<'a> Batch<'a> {
 
     fn comoments(&self) -> Result<Vec<Expr>> {
         let ty = self.x.ty();
-        ensure!(ty.dtype.kind() != Kind::Complex, DType, "{} has no covariance here", ty.dtype);
         let is_table = self.axes == [0] && ty.rank() <= 2;
         ensure!(is_table, Shape, "cov needs [batch] or [batch, columns], but got {ty}");
         ensure!(self.present.is_none(), Value, "cov cannot skip NaN");
@@ -281,7 +291,6 @@ impl<'a> Batch<'a> {
 
     fn extreme(&self, op: ReduceOp, identity: f64) -> Result<Expr> {
         let dtype = self.x.dtype();
-        ensure!(dtype.kind() != Kind::Complex, DType, "{dtype} values have no order");
         let extreme = self.or_else(self.x, identity)?.reduce(op, &self.axes)?;
         extreme.cast(if dtype == DType::Bool { dtype } else { in_64_bits(dtype) })
     }

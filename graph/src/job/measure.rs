@@ -41,9 +41,9 @@ impl Accumulation {
             "cov" => &["x", "ddof=1"],
             "histogram" => &["x", "bins", "low", "high"],
             "confusion" => &["y", "guess", "classes"],
-            "count" => &["x=None", "axis=None", "skip_nan=False"],
-            "var" | "std" => &["x", "axis=None", "ddof=0", "skip_nan=False"],
-            _ => &["x", "axis=None", "skip_nan=False"],
+            "count" => &["x=None", "axis=None", "keepdims=False", "skip_nan=False"],
+            "var" | "std" => &["x", "axis=None", "ddof=0", "keepdims=False", "skip_nan=False"],
+            _ => &["x", "axis=None", "keepdims=False", "skip_nan=False"],
         };
         let signature = Signature::new(op, parameters);
         let mut given = signature.bind(positional, keywords)?;
@@ -65,6 +65,8 @@ impl Accumulation {
         if let Measure::Of(Statistic::Var { ddof } | Statistic::Std { ddof }) = &mut measure {
             *ddof = given.take()?;
         }
-        Self::new(measure, &x, &axes, given.take()?)
+        let keepdims = given.take()?;
+        let accumulation = Self::new(measure, &x, &axes, given.take()?)?;
+        if keepdims { accumulation.keeping_dims(&x, &axes) } else { Ok(accumulation) }
     }
 }

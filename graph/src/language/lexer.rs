@@ -9,7 +9,7 @@ use crate::{Result, error, functions::Term};
 pub(super) enum Token<'a> {
     Name(&'a str),
     Number(&'a str),
-    /// Without its quotes.
+    /// Without its quotes, and with its escapes as they were written.
     Quoted(&'a str),
     Symbol(&'static str),
     /// The end of a line, outside any brackets.
@@ -46,19 +46,70 @@ fn prefix(text: &str, belongs: impl Fn(char) -> bool) -> usize {
 fn number_length(text: &str) -> usize {
     let digits = |text| prefix(text, |c| is_word(c) || c == '.');
     let length = digits(text);
-    match text[..length].ends_with(['e', 'E']) && text[length..].starts_with(['+', '-']) {
+    let has_exponent = text[..length].ends_with(['e', 'E']) && radix(text) == 10;
+    match has_exponent && text[length..].starts_with(['+', '-']) {
         true => length + 1 + digits(&text[length + 1..]),
         false => length,
     }
 }
 
+fn radix(number: &str) -> u32 {
+    match number.get(..2) {
+        Some("0x" | "0X") => 16,
+        Some("0o" | "0O") => 8,
+        Some("0b" | "0B") => 2,
+        _ => 10,
+    }
+}
+
 pub(super) fn number(text: &str) -> Result<Term> {
-    let plain = text.replace('_', "");
-    if plain.bytes().all(|byte| byte.is_ascii_digit()) {
+    let (plain, radix) = (text.replace('_', ""), radix(text));
+    let digits = if radix == 10 { &plain } else { &plain[2..] };
+    if !digits.is_empty() && digits.chars().all(|digit| digit.is_digit(radix)) {
         let too_large = |_| error!(Value, "{text} is out of range for int64; write it as a float");
-        return plain.parse().map(Term::Int).map_err(too_large);
+        return i64::from_str_radix(digits, radix).map(Term::Int).map_err(too_large);
     }
     plain.parse().map(Term::Float).map_err(|_| error!(Value, "`{text}` is not a number"))
+}
+
+/// Up to the closing `quote`, if there is one on this line.
+fn quoted_length(text: &str, quote: char) -> Option<usize> {
+    let mut chars = text.char_indices().take_while(|own| own.1 != '\n');
+    loop {
+        match chars.next()? {
+            (at, own) if own == quote => return Some(at),
+            (_, '\\') => _ = chars.next(),
+            _ => {}
+        }
+    }
+}
+
+/// The value of a [`Token::Quoted`].
+pub(super) fn string(mut written: &str) -> Result<String> {
+    let mut value = String::new();
+    while let Some((plain, escape)) = written.split_once('\\') {
+        let coded = |length| {
+            let digits = escape.get(1..length).filter(|own| !own.starts_with('+'))?;
+            Some((char::from_u32(u32::from_str_radix(digits, 16).ok()?)?, length))
+        };
+        let meaning = match escape.chars().next() {
+            Some(own @ ('\\' | '\'' | '"')) => Some((own, 1)),
+            Some('n') => Some(('\n', 1)),
+            Some('r') => Some(('\r', 1)),
+            Some('t') => Some(('\t', 1)),
+            Some('x') => coded(3),
+            Some('u') => coded(5),
+            Some('U') => coded(9),
+            _ => None,
+        };
+        let known = r#"\' \" \n \r \t \xHH \uHHHH and \UHHHHHHHH"#;
+        let (meaning, length) = meaning.ok_or_else(|| {
+            error!(Value, r"a backslash in a string is written \\; the other escapes are {known}")
+        })?;
+        value.extend(plain.chars().chain([meaning]));
+        written = &escape[length..];
+    }
+    Ok(value + written)
 }
 
 /// The next token, if the next thing is one, and how many bytes that takes.
@@ -71,10 +122,8 @@ fn scan(rest: &str, first: char) -> Result<(Option<Token<'_>>, usize)> {
         '\\' if after.starts_with('\n') => (None, 2),
         '\\' if after.starts_with("\r\n") => (None, 3),
         '"' | '\'' => {
-            let length = prefix(after, |c| c != first && c != '\n');
-            if !after[length..].starts_with(first) {
-                return Err(error!(Value, "this string is never closed"));
-            }
+            let length = quoted_length(after, first);
+            let length = length.ok_or_else(|| error!(Value, "this string is never closed"))?;
             (Some(Token::Quoted(&after[..length])), length + 2)
         }
         _ if first.is_whitespace() => (None, first.len_utf8()),

@@ -251,7 +251,7 @@ impl<'a> Parser<'a> {
         let start = self.span();
         let literal = match self.peek() {
             Token::Number(text) => Some(lexer::number(text).at(start)?.into()),
-            Token::Quoted(text) => Some(Argument::Text(text.into())),
+            Token::Quoted(text) => Some(Argument::Text(lexer::string(text).at(start)?.into())),
             Token::Name(name) => constant(name),
             _ => None,
         };

@@ -3,7 +3,7 @@
 use std::{fmt, ops::Deref, sync::Arc};
 
 use crate::{
-    Array, DType, Expr, Result, Scalar, ensure, error,
+    Array, DType, Expr, Kind, Result, Scalar, ensure, error,
     functions::{Term, stack},
     limits::{MAX_LIST_ITEMS, MAX_RANK},
     with_element,
@@ -103,6 +103,15 @@ impl Argument {
         match self {
             Self::List(list) => list,
             only => std::slice::from_ref(only),
+        }
+    }
+
+    /// That of the first complex tensor in it.
+    pub(super) fn complex_dtype(&self) -> Option<DType> {
+        match self {
+            Self::Term(term) => Some(term.dtype()).filter(|dtype| dtype.kind() == Kind::Complex),
+            Self::List(list) => list.iter().find_map(Self::complex_dtype),
+            Self::None | Self::Text(_) => None,
         }
     }
 }

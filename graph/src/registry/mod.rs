@@ -55,8 +55,23 @@ impl Definition {
         keywords: Vec<(String, Argument)>,
         place: String,
     ) -> Result<Argument> {
+        let given = positional.iter().chain(keywords.iter().map(|own| &own.1));
+        self.check_dtypes(given)?;
         let result = (self.build)(context, &mut self.signature.bind(positional, keywords)?)?;
+        self.check_dtypes([&result])?;
         finish_all(&result, &self.signature.name, &place).map(|()| result)
+    }
+
+    fn check_dtypes<'a>(&self, values: impl IntoIterator<Item = &'a Argument>) -> Result<()> {
+        let op = &self.signature.name;
+        match values.into_iter().find_map(Argument::complex_dtype) {
+            Some(dtype) if self.custom.is_none() && !functions::takes_complex(op) => Err(error!(
+                DType,
+                "{op} is not defined on {dtype}; complex values can be moved, added, subtracted, \
+                 multiplied, divided and summed"
+            )),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -30,6 +30,18 @@ fn each_statistic_covers_the_whole_pass() {
 }
 
 #[test]
+fn keepdims_leaves_a_length_of_one_for_each_axis() {
+    let x = Array::new([3, 2], vec![1u8, 4, 2, 0, 6, 8]);
+    let phase = "batch = 2
+        accumulate.m = 'mean(x, 0, True)'
+        accumulate.v = 'var(cast(x, \"float64\"), keepdims=True)'";
+    let got = Memory(vec![("x", x)]).run(&job_text("", phase));
+    assert_eq!(got.values["d.m"], Array::new([1, 2], vec![3.0, 4.0]));
+    assert_eq!(got.values["d.v"].shape(), [1, 1]);
+    assert_close("var", &got.numbers("d.v"), &[47.5 / 6.0], 1e-15);
+}
+
+#[test]
 fn sums_neither_overflow_nor_cancel() {
     check(&Array::vector(vec![1u8; 256]), "sum(x)", DType::UInt64, &[256.0]);
     check(&Array::vector(vec![i64::MAX; 3]), "mean(x)", DType::Float64, &[i64::MAX as f64]);

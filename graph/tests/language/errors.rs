@@ -121,6 +121,19 @@ fn mistakes_in_the_graph_come_with_a_remedy() {
         (a, b = 1, 2) => expected `,` or `)`
         a, b = x => expected a list of 2
         y = mse_loss(x, cast(x, "complex64")) => mse_loss is not defined on complex64
+        y = mean(x, dtype="complex64") => mean is not defined on complex64
+        y = x == [cast(x[0, 0], "complex128")] => equal is not defined on complex128
+        y = mse_loss(x, x, "avg") => there is no reduction `avg`
+        y = clip(x, 0, min=1) => `a_min` or `min`, not both
+        y = pad(x, 1, 7) => `mode` of pad: expected a string
+        y = pad(x, 1, "reflected") => did you mean `reflect`?
+        y = pad(x, 1, "edge", 7) => only in the mode `constant`
+        y = pad(x[:, :0], 1, "wrap") => is empty, so pad it with a constant
+        y = load("a\w.npy") => a backslash in a string is written
+        y = load("\ud800") => a backslash in a string is written
+        y = "x\" => this string is never closed
+        y = 0x => `0x` is not a number
+        y = 0x8000_0000_0000_0000 => out of range for int64
         y = round(x, 400) => `decimals` is from -22 to 22
         y += 1 => expected `=`
         a, b, c = x.shape => expected a list of 3"#;

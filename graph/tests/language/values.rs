@@ -7,7 +7,7 @@ use croton_graph::{
     reference::{self, Alone},
 };
 
-use crate::harness::{assert_close, value};
+use crate::harness::{Memory, assert_close, job_text, value};
 
 /// The same as in expected.py.
 const OPERANDS: &str = "
@@ -46,6 +46,16 @@ fn statements_follow_python() {
               rows) * \\
              columns";
     assert_eq!(value(graph, "pi"), Array::scalar(25i64));
+}
+
+#[test]
+fn strings_have_pythons_escapes() {
+    let files = Memory(vec![
+        ("a\\'\"\tb\u{e9}\u{e9}\u{1f600}", Array::scalar(7u8)),
+        ("x", Array::vector(vec![0u8])),
+    ]);
+    let graph = r#"y = load("a\\'\"\tb\xe9\u00e9\U0001F600")"#;
+    assert_eq!(files.run(&job_text(graph, "accumulate.y = 'sum(y)'")).numbers("d.y"), [7.0]);
 }
 
 #[test]
