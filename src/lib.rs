@@ -41,6 +41,7 @@ mod dashboard;
 mod footprint;
 mod launch;
 mod library;
+mod loading;
 mod profile;
 mod results;
 mod saved_job;

@@ -8,7 +8,6 @@ mod display;
 mod heap;
 mod help;
 mod init;
-mod inputs;
 mod inspect;
 mod launch;
 pub mod options;

@@ -9,12 +9,12 @@ use tempfile::TempDir;
 use super::{
     Ended, Failure, block_on,
     display::{ProgressDisplay, show_value},
-    inputs::Inputs,
-    options::{self, JobOptions, LayoutOptions, TimingOptions},
+    options::{JobOptions, LayoutOptions, TimingOptions},
     print_aligned, report, say,
 };
 use crate::{
-    launch::{Finish, Layout, Observer, OutFolder, supervise},
+    launch::{Finish, Layout, Observer, OutFolder, prepare, supervise},
+    loading::Inputs,
     profile::Trace,
     results::{Results, file_names, json},
 };
@@ -73,7 +73,7 @@ pub fn default_out(name: &str, id: &str) -> PathBuf {
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let mut layout = args.layout.with(args.timing.settings(), args.job.stages);
     let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
-    let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
+    let submission = prepare(&compiled, &layout).map_err(Failure::Refused)?;
     let parts = args.profile.as_deref().map(|file| folder_for_parts(file, &inputs));
     let parts = parts.transpose().map_err(Failure::Refused)?;
     layout.profile = parts.as_ref().map(|folder| folder.path().into());

@@ -17,17 +17,12 @@ use croton_proto::Notice;
 use serde_json::{Map, Value};
 
 use super::{
-    Ended, Failure,
-    display::ProgressDisplay,
-    inputs::Inputs,
-    options::{self, LayoutOptions},
-    print, print_aligned, report,
-    run::run_to_the_end,
-    say,
-    source::SourceOptions,
+    Ended, Failure, display::ProgressDisplay, options::LayoutOptions, print, print_aligned, report,
+    run::run_to_the_end, say, source::SourceOptions,
 };
 use crate::{
-    launch::{Bystander, Observer, OutFolder, Role},
+    launch::{Bystander, Observer, OutFolder, Role, prepare},
+    loading::Inputs,
     results::json,
 };
 
@@ -71,7 +66,7 @@ pub fn run(args: &Args, as_json: bool) -> Ended {
     let job = job(column, &measures)
         .map_err(|cause| Failure::Refused(cause.within(&args.source.file)))?;
     let compiled = Compiled { job, identity: "stats".into(), values: Vec::new() };
-    let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
+    let submission = prepare(&compiled, &layout).map_err(Failure::Refused)?;
     let folder = tempfile::Builder::new().prefix("croton-stats-").tempdir().map_err(|cause| {
         Failure::Refused(error!(Data, "cannot make a folder to run in: {cause}; set TMPDIR"))
     })?;

@@ -8,14 +8,8 @@ use croton_graph::{error, job::Job, limits::MAX_STAGES, registry::Registry};
 use croton_proto::{Notice, Progress};
 use serde_json::json;
 
-use super::{
-    Ended, Failure,
-    options::{self, DeviceChoice, JobOptions},
-    print,
-    run::run_to_the_end,
-    say,
-};
-use crate::launch::{Layout, Observer, OutFolder, Role};
+use super::{Ended, Failure, options::JobOptions, print, run::run_to_the_end, say};
+use crate::launch::{DeviceChoice, Layout, Observer, OutFolder, Role, cores, prepare};
 
 /// Who is killed, in turn, at even distances through the job.
 const VICTIMS: [&[Role]; 4] = [
@@ -72,7 +66,7 @@ impl Observer for Killer {
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let (compiled, _) = args.job.compile(registry).map_err(Failure::Refused)?;
     let mut commit_interval = Settings::default().commit_interval;
-    let cores = options::cores();
+    let cores = cores();
     let mut runs = Vec::new();
     // A model that is given stages may need them all.
     let least = args.job.stages.unwrap_or(1);
@@ -86,7 +80,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
             commit_interval,
             ..Layout::new(workers, args.device.for_workers(workers), threads.max(1), Linker::Auto)
         };
-        let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
+        let submission = prepare(&compiled, &layout).map_err(Failure::Refused)?;
         let folder = tempfile::Builder::new().prefix("croton-verify-").tempdir();
         let folder = folder.map_err(|cause| {
             Failure::Refused(error!(Data, "cannot make a folder to run in: {cause}; set TMPDIR"))

@@ -3,9 +3,11 @@
 mod bystander;
 mod children;
 mod fleet;
+mod hardware;
 mod keeper;
 pub mod lease;
 mod out_folder;
+mod submission;
 mod supervisor;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
@@ -15,8 +17,10 @@ pub use children::{Role, is_child};
 use croton_coordinator::core::Settings;
 use croton_device::{DeviceId, Linker};
 pub use fleet::{Carrier, Fleet, Tunnel};
+pub use hardware::{DeviceChoice, cores};
 pub use keeper::{Happening, Keeper};
 pub use out_folder::{OutFolder, STATE};
+pub use submission::{id_on, prepare};
 pub use supervisor::{Finish, Observer, supervise};
 
 /// The processes to start. Only the kind of device changes a result.

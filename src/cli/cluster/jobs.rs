@@ -7,7 +7,7 @@ use std::{
 };
 
 use croton_device::{DeviceId, describe_device};
-use croton_graph::{error, job::Job, registry::Registry};
+use croton_graph::{ErrorKind, error, job::Job, registry::Registry};
 use croton_proto::{
     Submission,
     jobs::{Account, Listing, Order, Standing},
@@ -24,12 +24,8 @@ use crate::{
         run::{SHORT_ID, default_out, show_results},
         say,
     },
-    launch::{Observer, OutFolder},
-    library::session::{
-        client::Contact,
-        follow::Followed,
-        gpus::{id_on, kind_of},
-    },
+    launch::{Observer, OutFolder, id_on},
+    library::session::{client::Contact, follow::Followed, gpus::kind_of},
     results::file_names,
 };
 
@@ -51,6 +47,9 @@ pub struct Submit {
     /// Where the results go [default: runs/NAME-HASH]
     #[arg(long, value_name = "DIR", requires = "wait")]
     out: Option<PathBuf>,
+    /// Start over, and discard what the cluster and the folder hold of an earlier run
+    #[arg(long)]
+    fresh: bool,
 }
 
 #[derive(clap::Args)]
@@ -65,8 +64,16 @@ pub struct Fetch {
     out: Option<PathBuf>,
 }
 
-fn claim(out: &Path, id: &str, job: &Arc<Job>) -> Result<OutFolder, Failure> {
-    OutFolder::claim(out, &Submission::new(id.into(), job.clone()), false).map_err(Failure::Refused)
+fn claim(out: &Path, id: &str, job: &Arc<Job>, fresh: bool) -> Result<OutFolder, Failure> {
+    OutFolder::claim(out, &Submission::new(id.into(), job.clone()), fresh).map_err(Failure::Refused)
+}
+
+/// Refused if the job is under way, since another client may be waiting for it.
+fn forget(contact: &Contact, id: &str) -> Ended {
+    match order(contact, Order::Remove(id.into())) {
+        Err(Failure::Refused(error)) if error.kind == ErrorKind::NotFound => Ok(()),
+        removed => removed.map(drop),
+    }
 }
 
 pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
@@ -85,14 +92,13 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
         placed.await.map_err(failure)
     })?;
     let job = Arc::new(job);
-    let out = args.wait.then(|| {
-        let out = args.out.clone().unwrap_or_else(|| default_out(&name, &id));
-        inputs
-            .check_spared(file_names(&job).map(|name| out.join(name)))
-            .map_err(Failure::Refused)?;
-        claim(&out, &id, &job)
-    });
-    let out = out.transpose()?;
+    let out = args.wait.then(|| args.out.clone().unwrap_or_else(|| default_out(&name, &id)));
+    let results = out.iter().flat_map(|out| file_names(&job).map(|name| out.join(name)));
+    inputs.check_spared(results).map_err(Failure::Refused)?;
+    if args.fresh {
+        forget(&contact, &id)?;
+    }
+    let out = out.map(|out| claim(&out, &id, &job, args.fresh)).transpose()?;
     let account = Account::Job(enqueue(&contact, &id, &name, &job, args.job.stages)?);
     match out {
         Some(out) => {
@@ -143,7 +149,7 @@ pub fn fetch_from(
         )));
     }
     job.validate().map_err(Failure::Refused)?;
-    let out = claim(&out.map_or_else(|| default_out(&name, &id), PathBuf::from), &id, &job)?;
+    let out = claim(&out.map_or_else(|| default_out(&name, &id), PathBuf::from), &id, &job, false)?;
     wait(contact, Followed::Listed(id, job.clone()), job, &out, false, as_json)
 }
 

@@ -1,45 +1,13 @@
 //! The options that say on what, and at what pace, a job runs.
 
-use std::{num::NonZero, str::FromStr, time::Duration};
+use std::time::Duration;
 
 use clap::Args;
 use croton_coordinator::core::Settings;
-use croton_device::{DeviceId, Linker, count_devices, describe_device};
-use croton_graph::{Error, Result};
+use croton_device::Linker;
 
 use super::values::{MOST, count, seconds, size};
-use crate::launch::Layout;
-
-pub fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, NonZero::get)
-}
-
-#[derive(Clone, Copy)]
-pub struct DeviceChoice {
-    pub first: DeviceId,
-    pub is_numbered: bool,
-}
-
-impl FromStr for DeviceChoice {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        Ok(Self { first: text.parse()?, is_numbered: text.contains(':') })
-    }
-}
-
-impl DeviceChoice {
-    /// At least one. Only those of the first one's model give its bits.
-    pub fn for_workers(self, workers: usize) -> Vec<DeviceId> {
-        let Self { first, is_numbered } = self;
-        let count =
-            if is_numbered || workers == 1 { 1 } else { count_devices(first.kind).unwrap_or(1) };
-        let model = |device| describe_device(device).ok().map(|found| found.detail);
-        let others = (1..count).map(|index| DeviceId { index, ..first });
-        let alike = others.filter(|&other| model(other) == model(first));
-        [first].into_iter().chain(alike).take(workers).collect()
-    }
-}
+use crate::launch::{DeviceChoice, Layout, cores};
 
 #[derive(Args, Clone)]
 pub struct DeviceOptions {

@@ -1,9 +1,9 @@
-//! Options that several commands share, and what they load.
+//! Options that several commands share.
 
 mod job;
 mod layout;
 mod values;
 
-pub use job::{JobOptions, job_id, prepare};
-pub use layout::{DeviceChoice, DeviceOptions, LayoutOptions, TimingOptions, cores};
+pub use job::JobOptions;
+pub use layout::{DeviceOptions, LayoutOptions, TimingOptions};
 pub use values::count;

@@ -25,7 +25,7 @@ pub use phase::{Phase, When};
 pub use running::{Progress, RunningJob};
 
 use super::state::Cell;
-use crate::{Device, Registry, Result, cli::options::JobOptions, saved_job};
+use crate::{Device, Registry, Result, loading::JobSource, saved_job};
 
 /// Phases over datasets, with all that decides their result. It never changes once it is built, so
 /// running it again gives the same digest, in any session and on any number of workers.
@@ -123,8 +123,9 @@ impl JobLoader {
     /// Reads and checks the job.
     pub fn load(self) -> Result<Job> {
         let Self { path, data_dir, overrides, registry } = self;
-        let (compiled, _) = JobOptions { job: path, data_dir, overrides, stages: None }
-            .compile(registry.inner())?;
+        let source =
+            JobSource { path: &path, data_dir: data_dir.as_deref(), overrides: &overrides };
+        let (compiled, _) = source.compile(registry.inner())?;
         Ok(Job { compiled: Arc::new(compiled), bindings: Bindings::default() })
     }
 }

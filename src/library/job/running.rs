@@ -15,8 +15,7 @@ use tokio::sync::{Notify, mpsc};
 use super::{Job, Outcome, Pass, claim::Claim};
 use crate::{
     Result,
-    cli::options::{job_id, prepare},
-    launch::{Layout, OutFolder},
+    launch::{Layout, OutFolder, id_on, prepare},
     library::{
         error::failure,
         lock,
@@ -69,7 +68,7 @@ impl RunningJob {
             None => attach(&Layout::new(1, vec![config.device], config.threads, config.linker))?,
             Some(Cluster { workers: Workers::Local(layout), .. }) => attach(layout)?,
             Some(Cluster { workers: Workers::Standing { device, stages }, contact, .. }) => {
-                let claim = Claim::on(&job.bindings, &job_id(&job.compiled, *device))?;
+                let claim = Claim::on(&job.bindings, &id_on(&job.compiled.identity, *device))?;
                 let own = enqueue(contact.clone(), &job.compiled, *device, *stages)?;
                 (claim, Followed::Listed(own.id.clone(), own.job.clone()), own)
             }

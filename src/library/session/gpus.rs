@@ -7,16 +7,7 @@ use croton_graph::{ensure, job::Job};
 use croton_proto::jobs::{Account, Order, Standing};
 
 use super::client::Contact;
-use crate::{ErrorKind, Result, library::error::failure};
-
-/// On a GPU a job's bits are not the CPU's, so it is another job. The model is no part of its id,
-/// since a launcher needs that before any GPU is at hand.
-pub fn id_on(identity: &str, device: DeviceKind) -> String {
-    match device {
-        DeviceKind::Cpu => identity.into(),
-        _ => blake3::hash(format!("{identity} on {}", device.name()).as_bytes()).to_string(),
-    }
-}
+use crate::{ErrorKind, Result, launch::id_on, library::error::failure};
 
 /// The kind of device that a cluster's job asks for by this name.
 pub fn kind_of(name: &str) -> Result<DeviceKind> {

@@ -22,8 +22,7 @@ use super::{
 };
 use crate::{
     Linker, Result,
-    cli::options::{DeviceChoice, cores},
-    launch::{Happening, Keeper, Layout},
+    launch::{DeviceChoice, Happening, Keeper, Layout, cores},
     library::error::failure,
 };
 

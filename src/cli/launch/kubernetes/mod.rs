@@ -19,11 +19,12 @@ use super::{Common, shell::text};
 use crate::{
     cli::{
         Ended, Failure,
-        options::{count, job_id},
+        options::count,
         print, report,
         run::{SHORT_ID, default_out},
         say,
     },
+    launch::id_on,
     results::file_names,
 };
 
@@ -126,7 +127,7 @@ fn plan<'a>(args: &'a Args, registry: &Registry) -> Result<(Manifests<'a>, Optio
         return Ok((Manifests { args, name, claimed: Some(own), bytes: [0; 2] }, None));
     }
     let ((compiled, inputs), device) = (common.job.compile(registry)?, common.device.device.first);
-    let (id, job) = (job_id(&compiled, device.kind), compiled.job);
+    let (id, job) = (id_on(&compiled.identity, device.kind), compiled.job);
     let out = args.out.clone().unwrap_or_else(|| default_out(&common.job.name(), &id));
     inputs.check_spared(file_names(&job).map(|name| out.join(name)))?;
     let footprint = common.footprint(&job, args.workers())?;

@@ -22,11 +22,11 @@ use crate::{
         Ended, Failure,
         display::ProgressDisplay,
         launch::{own_command, shell::ask},
-        options::{self, JobOptions},
+        options::JobOptions,
         run::{run_to_the_end, show_results},
         say,
     },
-    launch::{Bystander, Carrier, Fleet, Layout, Observer, OutFolder, Role},
+    launch::{self, Bystander, Carrier, Fleet, Layout, Observer, OutFolder, Role},
     saved_job,
 };
 
@@ -167,7 +167,7 @@ fn job_as_launched(args: &Args, id: &str) -> JobOptions {
     let copy = as_launched(&args.folder.path(&job, id), id);
     if let Ok(bytes) = fs::read(&copy) {
         if !bytes.starts_with(saved_job::MAGIC) {
-            job.data_dir = Some(job.data_folder().into());
+            job.data_dir = Some(job.source().data_folder().into());
         }
         job.job = copy;
     }
@@ -185,7 +185,7 @@ fn prepare(args: &Args, id: &str, registry: &Registry) -> Result<(Submission, La
 
     let job = job_as_launched(args, id);
     let (compiled, inputs) = job.compile(registry)?;
-    let submission = options::prepare(&compiled, &layout)?;
+    let submission = launch::prepare(&compiled, &layout)?;
     ensure!(
         submission.id == id,
         Data,

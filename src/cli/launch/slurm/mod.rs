@@ -20,11 +20,11 @@ use super::{
 use crate::{
     cli::{
         Ended, Failure,
-        options::{count, job_id},
+        options::count,
         print, report,
         run::{FolderOptions, SHORT_ID},
     },
-    launch::{OutFolder, STATE},
+    launch::{OutFolder, STATE, id_on},
 };
 
 /// Time to commit and requeue, before the limit.
@@ -200,7 +200,7 @@ pub fn run(args: &Given<Args>, registry: &Registry, as_json: bool) -> Ended {
     let (compiled, inputs) = job.compile(registry).map_err(Failure::Refused)?;
     let workers = args.nodes * args.workers_per_node();
     args.common.footprint(&compiled.job, workers).map_err(Failure::Refused)?;
-    let id = job_id(&compiled, device.device.first.kind);
+    let id = id_on(&compiled.identity, device.device.first.kind);
     let out = args.folder.path(job, &id);
     let name = format!("{}-{}", args.common.plain_name(), &id[..SHORT_ID]);
     let options = args.sbatch_options(&name).map_err(Failure::Refused)?;

@@ -4,7 +4,7 @@ use croton_device::DeviceId;
 use croton_graph::{Result, error};
 use serde_json::Value;
 
-use crate::cli::options::DeviceChoice;
+use crate::launch::DeviceChoice;
 
 /// Those that the choice allows, each with its model and library versions. There is at least one.
 pub fn usable(printed: &str, choice: DeviceChoice) -> Result<Vec<(DeviceId, String)>> {

@@ -14,9 +14,9 @@ use crate::{
     binding::INTERPRETER,
     cli::{
         launch::shell::{ask, feed},
-        options::DeviceChoice,
         say,
     },
+    launch::DeviceChoice,
 };
 
 const RELEASE: &str = concat!("croton ", env!("CARGO_PKG_VERSION"));

@@ -27,12 +27,12 @@ use crate::{
     cli::{
         Ended, Failure,
         display::ProgressDisplay,
-        options::{self, count},
+        options::count,
         print, report,
         run::{FolderOptions, run_to_the_end, show_results},
         say,
     },
-    launch::{Carrier, Fleet, Layout, Tunnel},
+    launch::{Carrier, Fleet, Layout, Tunnel, prepare},
 };
 
 /// For a tunnel's far end: below those that Linux hands out. One that is taken costs one more try.
@@ -231,7 +231,7 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     if args.common.dry_run {
         return show(&layout, as_json);
     }
-    let submission = options::prepare(&compiled, &layout).map_err(Failure::Refused)?;
+    let submission = prepare(&compiled, &layout).map_err(Failure::Refused)?;
     let out = args.folder.claim(&args.common.job, &inputs, &submission);
     let out = out.map_err(Failure::Refused)?;
 
