@@ -115,8 +115,13 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
 
 /// Creates a folder and its missing parents so that they survive a power cut.
 pub fn create_folder_durably(folder: &Path) -> io::Result<()> {
+    create_folder(folder)?.into_iter().try_for_each(sync_folder)
+}
+
+/// Gives the folders that must be synced before it outlasts a power loss.
+pub fn create_folder(folder: &Path) -> io::Result<Vec<&Path>> {
     let is_new = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
     let new: Vec<&Path> = folder.ancestors().take_while(is_new).collect();
     fs::create_dir_all(folder)?;
-    new.into_iter().try_for_each(|folder| sync_folder(folder_of(folder)))
+    Ok(new.into_iter().map(folder_of).collect())
 }

@@ -27,7 +27,7 @@ mod watch;
 mod write;
 
 pub use cache::Cache;
-pub use draft::{create_folder_durably, publish_file, sync_folder};
+pub use draft::{create_folder, create_folder_durably, publish_file, sync_folder};
 pub use files::Files;
 pub use format::{norb::norb_header, npy::npy_header, safetensors::write_safetensors};
 pub use order::Order;

@@ -67,7 +67,12 @@ impl Source {
     }
 
     pub fn stamp(&self) -> Result<Stamp> {
-        self.status.stamp(&self.file).map_err(read_failure)
+        self.status.stamp(&self.file).map_err(|cause| match cause.kind() {
+            io::ErrorKind::UnexpectedEof => {
+                error!(Data, "the file changed while it was read; let its writer finish")
+            }
+            _ => read_failure(cause),
+        })
     }
 
     pub fn is_packed(&self) -> bool {

@@ -65,10 +65,11 @@ class RunningJob:
         self._is_cancelled = True
         self._running.cancel()
 
-    def _stop(self) -> None:
+    def _stop(self, patience: float = math.inf) -> None:
         """Cancels it, and waits until its variables are free. A further Ctrl-C ends the wait."""
         self.cancel()
-        for _ in range(round(_SECONDS_TO_STOP / _TICK_SECONDS)):
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
             if self._has_ended_within(_TICK_SECONDS):
                 _unfinished.discard(self)
                 return
@@ -110,7 +111,7 @@ def stop_all(session: object = None) -> None:
     """Stops the jobs of a session, or of all. A job must not call into Python as that exits."""
     for job in list(_unfinished):
         if session in (None, job._session):
-            job._stop()
+            job._stop(_SECONDS_TO_STOP)
 
 
 os.register_at_fork(after_in_child=_unfinished.clear)

@@ -8,11 +8,11 @@ use croton_proto::{
     route::Route,
 };
 
-use super::{
-    Ended, Failure, READY, cluster::route_by, heap, options::DeviceOptions, print,
-    process::asked_to_end,
+use super::{Ended, Failure, READY, heap, options::DeviceOptions, print, process::asked_to_end};
+use crate::{
+    launch::lease,
+    library::session::client::{Contact, route_by},
 };
-use crate::{launch::lease, library::session::client::Contact};
 
 /// How often a worker with `--until-done` asks.
 const DONE_POLL: Duration = Duration::from_secs(2);

@@ -180,7 +180,9 @@ impl Core {
     /// nobody in that time, so the time counts against nobody.
     fn notice_own_absence(&mut self, now: Time) {
         if now > self.next_check + self.settings.pulse_interval() {
-            self.members.excuse(now, now - self.next_check);
+            let absence = now - self.next_check;
+            self.members.excuse(now, absence);
+            self.run.iter_mut().for_each(|run| run.excuse(absence));
             self.next_check = now;
         }
     }
@@ -255,6 +257,10 @@ impl Core {
 /// Goes on without those that are silent, stuck in a step, or waiting for what never comes.
 fn check_workers(cx: &mut Context<'_>, run: &mut Option<Run>, calls: &mut Calls) {
     for (worker, name) in cx.members.silent(cx.now, cx.settings.heartbeat_timeout) {
+        // Otherwise the recovery says why.
+        if run.as_ref().is_some_and(|run| !run.awaits(worker)) {
+            cx.tell(format!("{name} stopped answering; no work is lost"));
+        }
         remove(cx, run, calls, worker, "stopped answering");
         cx.notify(Notice::Silent(name));
     }

@@ -8,7 +8,7 @@ use super::Time;
 
 /// Recoveries in a row, with no commit between them, before the job fails.
 pub const RECOVERY_BUDGET: u32 = 20;
-/// How long a new job waits for the workers that are said to be coming.
+/// How long a new job waits for the workers that are said to be coming, at the least.
 const FIRST_WAIT: Duration = Duration::from_secs(10);
 /// How long a recovery waits for a lost worker's replacement.
 const REPLACEMENT_WAIT: Duration = Duration::from_millis(300);
@@ -36,8 +36,10 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
-    pub(super) fn new(now: Time) -> Self {
-        Self { in_a_row: 0, hold: Some(Hold::Gather { until: now + FIRST_WAIT }) }
+    /// Where a worker may be silent for longer than the first wait, it may be that late too.
+    pub(super) fn new(now: Time, heartbeat_timeout: Duration) -> Self {
+        let until = now + FIRST_WAIT.max(heartbeat_timeout);
+        Self { in_a_row: 0, hold: Some(Hold::Gather { until }) }
     }
 
     /// Fails if the budget is spent.
@@ -52,6 +54,12 @@ impl Recovery {
         let until = now + LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.in_a_row));
         self.hold = Some(Hold::Pause { until, then_gather_until: now + REPLACEMENT_WAIT });
         Ok(())
+    }
+
+    pub(super) fn gather_for_longer(&mut self, extra: Duration) {
+        if let Some(Hold::Gather { until }) = &mut self.hold {
+            *until += extra;
+        }
     }
 
     pub(super) fn refill_budget(&mut self) {

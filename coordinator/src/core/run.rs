@@ -1,6 +1,6 @@
 //! One running job: what each event does to it, and when it is over.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use croton_graph::{Error, ErrorKind, Result, error};
 use croton_proto::{
@@ -48,7 +48,7 @@ impl Run {
             submission,
             state,
             placement: Placement::default(),
-            recovery: Recovery::new(cx.now),
+            recovery: Recovery::new(cx.now, cx.settings.heartbeat_timeout),
             staffing: Staffing::default(),
             counted_until: None,
             stopping: false,
@@ -73,6 +73,15 @@ impl Run {
         self.placement.flights().iter().any(|flight| flight.rank(worker).is_some())
     }
 
+    pub(super) fn awaits(&self, worker: WorkerId) -> bool {
+        self.placement.flights().iter().any(|flight| flight.awaited_rank(worker).is_some())
+    }
+
+    /// No worker could join while this process was away.
+    pub(super) fn excuse(&mut self, absence: Duration) {
+        self.recovery.gather_for_longer(absence);
+    }
+
     pub(super) fn stop(&mut self) {
         self.stopping = true;
     }
@@ -80,7 +89,7 @@ impl Run {
     /// Goes on without a worker that is stuck, or no longer a member.
     pub(super) fn lose(&mut self, cx: &mut Context<'_>, worker: WorkerId, cause: &str) {
         self.placement.forget(worker);
-        if self.placement.flights().iter().any(|flight| flight.awaited_rank(worker).is_some()) {
+        if self.awaits(worker) {
             self.recover(cx, cause);
         }
     }

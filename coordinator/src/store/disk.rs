@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use croton_data::{Spool, create_folder_durably, sync_folder};
+use croton_data::{Spool, create_folder, create_folder_durably, sync_folder};
 use croton_graph::{Array, Error, Result, ensure, error, job::Job};
 use croton_proto::{Pass, jobs::Listing};
 
@@ -30,6 +30,7 @@ use crate::{
 };
 
 const LOG: &str = "log.sqlite";
+const LOCK: &str = "coordinator.lock";
 const JOBS: &str = "jobs";
 /// A killed coordinator takes a moment to let go of its lock.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
@@ -48,7 +49,7 @@ fn term_of(file: &str) -> Option<u64> {
 }
 
 fn lock(folder: &Path) -> io::Result<File> {
-    let file = File::options().create(true).append(true).open(folder.join("coordinator.lock"))?;
+    let file = File::options().create(true).append(true).open(folder.join(LOCK))?;
     let started = Instant::now();
     loop {
         match file.try_lock() {
@@ -108,11 +109,19 @@ impl DiskStore {
     pub fn open(folder: &Path) -> Result<Self> {
         let open = || {
             let folder = std::path::absolute(folder)?;
-            create_folder_durably(&folder)?;
+            let changed = create_folder(&folder)?;
+            // Before any wait for the disk, since the lock tells clients that a coordinator is coming.
             let lock = lock(&folder)?;
+            changed.into_iter().try_for_each(sync_folder)?;
             Ok(Self { log: Log::open(&folder.join(LOG))?, folder, _lock: lock })
         };
         open().map_err(|cause| unusable(folder, &cause))
+    }
+
+    /// Whether a coordinator has the folder, even one that does not listen yet.
+    pub fn is_in_use(folder: &Path) -> bool {
+        let attempt = File::open(folder.join(LOCK)).map(|file| file.try_lock_shared());
+        matches!(attempt, Ok(Err(TryLockError::WouldBlock)))
     }
 
     /// Removes every commit, once no coordinator uses the folder.

@@ -1,7 +1,7 @@
 //! `shared.sqlite`: the ledger's entries, receipts and owners, as checksummed CBOR records in pieces.
 //!
-//! It is a database of its own, so that a call never waits for a job's commit, and is made at the
-//! first change.
+//! It is a database of its own, so that a call waits for no more of a job's commit than its row in
+//! the log, and is made at the first change.
 
 use std::{
     collections::BTreeMap,
@@ -9,10 +9,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use rusqlite::{Connection, OpenFlags, params};
+use rusqlite::{Connection, params};
 
 use super::{
-    log::{check_term, checked, io_error},
+    log::{check_term, checked, io_error, reopen},
     record::encode,
 };
 use crate::ledger::{Changes, Receipt};
@@ -44,8 +44,7 @@ pub struct LedgerFile {
 
 impl LedgerFile {
     pub(super) fn new(folder: &Path, log: &Path, term: u64) -> io::Result<Self> {
-        let log = Connection::open_with_flags(log, OpenFlags::SQLITE_OPEN_READ_WRITE);
-        Ok(Self { path: folder.join(NAME), database: None, log: log.map_err(io_error)?, term })
+        Ok(Self { path: folder.join(NAME), database: None, log: reopen(log)?, term })
     }
 
     pub(super) fn folder(&self) -> &Path {

@@ -1,9 +1,9 @@
 //! The SQLite database that says which commits exist. A commit is made when its row is.
 
-use std::{io, ops::Range, path::Path};
+use std::{io, ops::Range, path::Path, time::Duration};
 
 use croton_proto::Pass;
-use rusqlite::{Connection, ErrorCode, TransactionBehavior, params};
+use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior, params};
 
 use super::{
     Commit,
@@ -13,6 +13,9 @@ use crate::state::CommitId;
 
 /// The version of the whole state folder, kept as the database's `user_version`.
 const FORMAT_VERSION: i64 = 1;
+
+/// A commit locks the log while it syncs, and a slow disk is no failure.
+const LOCK_PATIENCE: Duration = Duration::from_secs(24 * 60 * 60);
 
 const SCHEMA: &str = "
     CREATE TABLE coordinator (term INTEGER NOT NULL) STRICT;
@@ -33,6 +36,12 @@ pub(super) fn io_error(cause: rusqlite::Error) -> io::Error {
         _ => io::ErrorKind::Other,
     };
     io::Error::new(kind, cause)
+}
+
+/// A second connection, for another thread of the coordinator that has opened the log.
+pub(super) fn reopen(path: &Path) -> io::Result<Connection> {
+    let log = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE);
+    log.and_then(|log| log.busy_timeout(LOCK_PATIENCE).map(|()| log)).map_err(io_error)
 }
 
 pub(super) fn checked<T: serde::de::DeserializeOwned>(
@@ -103,6 +112,7 @@ impl Log {
         let next_term = "UPDATE coordinator SET term = term + 1 RETURNING term";
         let term: i64 = opening.query_row(next_term, [], |row| row.get(0)).map_err(io_error)?;
         opening.commit().map_err(io_error)?;
+        database.busy_timeout(LOCK_PATIENCE).map_err(io_error)?;
         Ok(Self { database, term: term as u64 })
     }
 

@@ -4,20 +4,13 @@ pub(super) mod jobs;
 mod status;
 mod variables;
 
-use std::{
-    path::{Path, PathBuf},
-    thread::sleep,
-    time::{Duration, Instant},
-};
+use std::path::PathBuf;
 
 use croton_graph::{Error, ErrorKind, error, registry::Registry};
-use croton_proto::{
-    jobs::{Account, Order},
-    route::Route,
-};
+use croton_proto::jobs::{Account, Order};
 
 use super::{Ended, Failure, block_on};
-use crate::library::session::client::Contact;
+use crate::library::session::client::{Contact, route_by};
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -70,15 +63,6 @@ pub(super) fn failure(error: impl Into<Error>) -> Failure {
 
 pub(super) fn unexpected() -> Failure {
     Failure::Failed(error!(Value, "the coordinator's answer does not fit the question"))
-}
-
-/// Gives a coordinator that a script started a moment ago the time to write its cluster file.
-pub(super) fn route_by(file: &Path) -> Route {
-    let deadline = Instant::now() + Duration::from_secs(5);
-    while matches!(file.try_exists(), Ok(false)) && Instant::now() < deadline {
-        sleep(Duration::from_millis(10));
-    }
-    Route::File(file.into())
 }
 
 impl Target {

@@ -1,6 +1,7 @@
 //! The actor that puts one client's questions to a coordinator, until each is answered.
 
 use std::{
+    path::Path,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -9,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use croton_coordinator::store::DiskStore;
 use croton_graph::ErrorKind;
 use croton_proto::{
     Link, Notice, Request,
@@ -28,6 +30,21 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const FIRST_PATIENCE: Duration = Duration::from_secs(5);
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
+
+/// How long to wait for a coordinator that has not answered yet. One that has locked its state folder
+/// does exist, and may be waiting for its disk.
+fn patience_with(cluster_file: &Path) -> Duration {
+    if cluster_file.parent().is_some_and(DiskStore::is_in_use) { PATIENCE } else { FIRST_PATIENCE }
+}
+
+/// Gives a coordinator that a script started a moment ago the time to write its cluster file.
+pub(crate) fn route_by(file: &Path) -> Route {
+    let started = std::time::Instant::now();
+    while matches!(file.try_exists(), Ok(false)) && started.elapsed() < patience_with(file) {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Route::File(file.into())
+}
 
 /// The way to a session's coordinator.
 #[derive(Clone)]
@@ -54,16 +71,24 @@ impl Contact {
         sleep(FIRST_RETRY).await;
     }
 
+    fn patience(&self) -> Duration {
+        match &self.route {
+            _ if self.has_answered.load(Relaxed) => PATIENCE,
+            Route::File(file) => patience_with(file),
+            Route::Told(_) | Route::Within(_) => FIRST_PATIENCE,
+        }
+    }
+
     /// Opens a link, and waits for a coordinator that is being restarted.
     pub async fn dial(&self) -> Result<Link<Request, Notice>> {
-        let (started, mut retry) = (Instant::now(), FIRST_RETRY);
-        let patience = if self.has_answered.load(Relaxed) { PATIENCE } else { FIRST_PATIENCE };
+        let (mut away_since, mut retry) = (None, FIRST_RETRY);
         loop {
             let link = self.route.as_client().await;
             self.end.get().cloned().map_or(Ok(()), Err)?;
+            // From the first failure, so that one attempt that timed out is never the only one.
+            let away = away_since.get_or_insert_with(Instant::now).elapsed();
             match link {
-                Err(error)
-                    if error.kind == ErrorKind::Interrupted && started.elapsed() < patience => {}
+                Err(error) if error.kind == ErrorKind::Interrupted && away < self.patience() => {}
                 settled => return Ok(settled.inspect(|_| self.has_answered.store(true, Relaxed))?),
             }
             sleep(retry).await;
