@@ -114,4 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("fixtures", nargs="+", choices=writers)
     for name in parser.parse_args().fixtures:
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-            writers[name]()
+            writer = writers[name]
+            # A graph records where it was written, which must not name this machine's folders.
+            writer.__code__ = writer.__code__.replace(co_filename=Path(__file__).name)
+            writer()
