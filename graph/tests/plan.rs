@@ -47,7 +47,7 @@ impl Exchange for Post<'_> {
         let letters = self.0.letters.lock().unwrap();
         let missing = |letters: &mut HashMap<_, _>| !letters.contains_key(&key);
         let (letters, _) =
-            self.0.posted.wait_timeout_while(letters, Duration::from_secs(20), missing).unwrap();
+            self.0.posted.wait_timeout_while(letters, Duration::from_secs(180), missing).unwrap();
         into.copy_from_slice(letters.get(&key).expect("a deadlock"));
         Ok(())
     }

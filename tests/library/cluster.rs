@@ -4,7 +4,6 @@ use std::{
     collections::BTreeSet,
     fs,
     process::{Child, Command, Stdio},
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
     time::{Duration, Instant, SystemTime},
 };
@@ -16,7 +15,7 @@ use croton::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{CROTON, assert_fails, floats, values};
+use crate::{CROTON, assert_fails, floats, kills::Kills, values};
 
 const JOB: &str = r#"
 epochs = 3
@@ -93,8 +92,9 @@ impl Cluster {
     /// With SIGKILL for the one before.
     fn restart(&mut self) {
         self.coordinator = None;
+        let timing = "--commit-interval 0.03 --heartbeat-timeout 100";
         self.coordinator =
-            Some(self.spawn("coordinator --state state --data-root data --commit-interval 0.03"));
+            Some(self.spawn(&format!("coordinator --state state --data-root data {timing}")));
     }
 
     /// What a command prints with `--json`, if it exits with this status.
@@ -125,6 +125,12 @@ impl Cluster {
     fn job(&self, id: &str) -> Value {
         let all = self.json("status")["jobs"].as_array().unwrap().clone();
         all.into_iter().find(|job| job["id"].as_str().unwrap().starts_with(id)).unwrap_or_default()
+    }
+
+    fn wait_for_workers(&self, count: usize) {
+        eventually("all join", || {
+            self.json("status")["workers"].as_array().unwrap().len() == count
+        });
     }
 
     fn steps(&self, id: &str) -> u64 {
@@ -168,9 +174,18 @@ fn the_queue_outlives_its_clients_and_its_coordinator() {
         (&json!("done"), &json!(5))
     );
 
+    cluster.workers.clear();
+    cluster.submit("--fresh");
+    assert_eq!((&cluster.job(&first)["status"] != "done", cluster.steps(&first)), (true, 0));
+    cluster.refuses("submit job.toml --fresh", "cancel it");
+    cluster.workers = vec![cluster.worker(0)];
+    cluster.json(&format!("fetch {first} --wait"));
+    let other = cluster.json("submit job.toml --set seed=2 --wait --out again --fresh");
+    assert_ne!(other["digest"], again["digest"]);
+
     cluster.json(&format!("remove {first}"));
     cluster.refuses(&format!("logs {first}"), "there is no job");
-    assert_eq!(fs::read_dir(cluster.folder.path().join("state/jobs")).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(cluster.folder.path().join("state/jobs")).unwrap().count(), 2);
 }
 
 #[test]
@@ -207,7 +222,7 @@ fn a_session_asks_for_stages() -> Result<()> {
 fn jobs_for_a_gpu_and_for_the_cpu_each_keep_to_their_workers() -> Result<()> {
     let (mut cluster, gpu) = (Cluster::start(1), crate::gpu::name());
     cluster.workers.push(cluster.spawn(&format!("worker --device {gpu} --name w1")));
-    eventually("both joined", || cluster.json("status")["workers"][1].is_object());
+    cluster.wait_for_workers(2);
     for (device, shown) in [(gpu.as_str(), format!("{gpu}:0")), ("cpu", "cpu".into())] {
         let options = format!("job.toml --set shards=2 --device {device}");
         let submitted = cluster.json(&format!("submit {options} --wait"));
@@ -243,6 +258,7 @@ fn jobs_take_turns_and_can_be_cancelled_and_resumed() {
     assert!(cluster.json(&format!("get w --job {a}"))["value"].as_f64().unwrap() > 0.0);
 
     cluster.json(&format!("resume {a}"));
+    cluster.wait_for_workers(2);
     cluster.json("drain w0");
     assert!(cluster.workers[0].0.wait().unwrap().success());
     eventually("it goes on, on one worker", || cluster.steps(&a) > stopped_at + 30);
@@ -403,8 +419,8 @@ fn sixteen_clients_count_exactly_through_kills() {
     const CLIENTS: usize = 16;
     const CALLS: usize = 1000;
     let mut cluster = Cluster::start(2);
-    let (sessions, done) =
-        (Vec::from_iter((0..CLIENTS).map(|_| cluster.connect().unwrap())), AtomicUsize::new(0));
+    let sessions = Vec::from_iter((0..CLIENTS).map(|_| cluster.connect().unwrap()));
+    let kills = Kills::every(700);
     let client = |session: &Session| -> Result<Vec<i64>> {
         let _entered = session.enter();
         let (n, seen) =
@@ -414,28 +430,26 @@ fn sixteen_clients_count_exactly_through_kills() {
         // The coordinator computes the first, and a worker the second.
         let next = [next.clone().build()?, next.linker(croton::Linker::Auto).build()?];
         (0..CALLS)
-            .map(|call| {
-                next[call % 2].call([call])?[0].item().inspect(|_| _ = done.fetch_add(1, Relaxed))
-            })
+            .map(|call| next[call % 2].call([call])?[0].item().inspect(|_| kills.note_call()))
             .collect()
     };
-    let (mut kills, mut old_values) = (0, BTreeSet::new());
+    let mut old_values = BTreeSet::new();
     thread::scope(|scope| {
         let clients: Vec<_> =
             sessions.iter().map(|session| scope.spawn(|| client(session))).collect();
         while !clients.iter().all(|client| client.is_finished()) {
-            if done.load(Relaxed) > 700 * (kills + 1) {
-                match kills % 3 {
+            if let Some(nth) = kills.due() {
+                match nth % 3 {
                     2 => cluster.restart(),
                     nth => cluster.workers[nth] = cluster.worker(nth),
                 }
-                kills += 1;
+                kills.note_kill();
             }
             thread::sleep(Duration::from_millis(5));
         }
         old_values.extend(clients.into_iter().flat_map(|client| client.join().unwrap().unwrap()));
     });
-    assert!(kills >= 15, "{kills} kills");
+    assert!(kills.count() >= 15, "{} kills", kills.count());
     assert!(old_values.into_iter().eq(0..(CLIENTS * CALLS) as i64));
     cluster.restart();
     assert_eq!(cluster.json("get n")["value"], CLIENTS * CALLS);
@@ -445,7 +459,7 @@ fn sixteen_clients_count_exactly_through_kills() {
 #[test]
 fn sixty_four_workers_finish_a_job() {
     let cluster = Cluster::start(64);
-    eventually("all join", || cluster.json("status")["workers"].as_array().unwrap().len() == 64);
+    cluster.wait_for_workers(64);
     let rows: String = (0..256).map(|row| format!("{row}\n")).collect();
     fs::write(cluster.folder.path().join("data/x.csv"), format!("x\n{rows}")).unwrap();
     let job = "job.toml --set shards=64 --set phase.0.batch=128";

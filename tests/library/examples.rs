@@ -54,7 +54,7 @@ fn the_network_is_printed_shape_inferred_and_run() {
 
 #[test]
 fn a_users_own_command_runs_its_op_on_two_workers() {
-    let two = json("custom_op", "run examples/softsign.toml --workers 2");
+    let two = json("custom_op", "run examples/softsign.toml --workers 2 --heartbeat-timeout 100");
     assert!(two["accumulators"]["train.accuracy"].as_f64().unwrap() > 0.7, "{two}");
     assert!(
         two["workers"].as_array().unwrap().iter().filter(|own| own["rows"] != 0).count() == 2,

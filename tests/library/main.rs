@@ -8,6 +8,7 @@ mod examples;
 mod functions;
 mod gpu;
 mod jobs;
+mod kills;
 mod networks;
 mod sessions;
 mod tensors;

@@ -1,12 +1,8 @@
 //! Sessions, and calls through the death of any process.
 
 use std::{
-    collections::BTreeSet,
-    fs,
-    os::unix::fs::PermissionsExt,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    thread,
-    time::Duration,
+    collections::BTreeSet, fs, io::ErrorKind::ExecutableFileBusy, os::unix::fs::PermissionsExt,
+    process::Command, thread, time::Duration,
 };
 
 use croton::{
@@ -15,7 +11,7 @@ use croton::{
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{CROTON, assert_fails, floats, local, values};
+use crate::{CROTON, assert_fails, floats, kills::Kills, local, values};
 
 /// A session whose processes each note their role and id in a file as they start.
 struct Watched {
@@ -34,9 +30,14 @@ impl Watched {
         .unwrap();
         fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
         // A child that another test has just forked may hold the script open for a moment.
-        let start = || LocalBuilder::new(workers).threads(1).program(&program).start();
-        let session =
-            start().or_else(|_| (thread::sleep(Duration::from_millis(200)), start()).1).unwrap();
+        while Command::new(&program)
+            .arg("--version")
+            .output()
+            .is_err_and(|cause| cause.kind() == ExecutableFileBusy)
+        {
+            thread::sleep(Duration::from_millis(10));
+        }
+        let session = LocalBuilder::new(workers).threads(1).program(&program).start().unwrap();
         Self { session, folder }
     }
 
@@ -60,30 +61,31 @@ fn each_call_applies_once_through_kills() -> Result<()> {
     let next = function(&[&x], &[&n]).update(&n, &n + 1).accumulate(&seen, &[&x]);
     // The coordinator computes the first, and a worker the second.
     let next = [next.clone().build()?, next.linker(Linker::Auto).build()?];
-    let (done, mut kills) = (AtomicUsize::new(0), 0);
+    let kills = Kills::every(25);
     let old_values: BTreeSet<_> = thread::scope(|scope| {
         let call = |nth: usize| {
             let old = cluster.session.within(|| next[nth % 2].call([3])).unwrap()[0]
                 .item::<i64>()
                 .unwrap();
-            done.fetch_add(1, Relaxed);
+            kills.note_call();
             old
         };
         let callers: Vec<_> = (0..THREADS)
             .map(|_| scope.spawn(move || Vec::from_iter((0..CALLS).map(call))))
             .collect();
         while !callers.iter().all(|caller| caller.is_finished()) {
-            let victims = cluster.alive(["coordinator", "worker"][kills % 2]);
-            if let Some(&victim) = victims.first().filter(|_| done.load(Relaxed) > 25 * (kills + 1))
+            // The last victim of that role may still be dying.
+            if let Some(nth) = kills.due()
+                && let Some(victim) = cluster.alive(["coordinator", "worker"][nth % 2]).pop()
+                && kill_process(Pid::from_raw(victim).unwrap(), Signal::KILL).is_ok()
             {
-                kill_process(Pid::from_raw(victim).unwrap(), Signal::KILL).unwrap();
-                kills += 1;
+                kills.note_kill();
             }
             thread::sleep(Duration::from_millis(1));
         }
         callers.into_iter().flat_map(|caller| caller.join().unwrap()).collect()
     });
-    assert!(kills >= 4, "{kills} kills");
+    assert!(kills.count() >= 4, "{} kills", kills.count());
     assert_eq!(old_values, (0..(THREADS * CALLS) as i64).collect());
     assert_eq!(
         (values(&n), seen.count()?, floats(&seen.get_value()?)),

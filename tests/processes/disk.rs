@@ -1,19 +1,26 @@
-//! The state folder, under kills at each step of a commit, a full disk and damage.
+//! The state folder, under kills at each step of a commit, a full or slow disk, and damage.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
     process::Command,
+    thread::sleep,
+    time::Duration,
 };
 
 use croton_graph::Array;
 
 use crate::harness::{
-    Case, LONG, Running, Signal, assert_same_result, files_in, signal, undisturbed,
+    Case, LONG, Running, Signal, assert_same_result, eventually, files_in, signal, undisturbed,
 };
 
 /// Makes a command whose coordinator runs under `disk_faults.c`.
 fn watched(case: &Case, options: &str) -> Command {
+    preloaded(case, case.command(options))
+}
+
+fn preloaded(case: &Case, mut command: Command) -> Command {
     let library = case.path("disk_faults.so");
     if !library.exists() {
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/processes/disk_faults.c");
@@ -24,7 +31,6 @@ fn watched(case: &Case, options: &str) -> Command {
         assert!(built.unwrap().success());
     }
     _ = fs::remove_file(case.path("calls"));
-    let mut command = case.command(options);
     command.env("LD_PRELOAD", library).env("FAULT_LOG", case.path("calls"));
     command
 }
@@ -73,7 +79,7 @@ fn a_kill_at_any_step_of_a_commit_loses_only_that_commit() {
     let (case, options) =
         (Case::mlp(), "--workers 2 --threads 1 --commit-interval 0.001 --set stop=epoch>9");
     let expected = case.run(options);
-    let mut went_back_to = Vec::new();
+    let mut went_back_to = BTreeSet::new();
     for step in 0.. {
         let mut command = watched(&case, &format!("--fresh {options}"));
         let run = Running::start(
@@ -89,13 +95,16 @@ fn a_kill_at_any_step_of_a_commit_loses_only_that_commit() {
         let next = calls[kill..].iter().find_map(|call| {
             call.strip_prefix("write commit-")?.split('-').next()?.parse::<u64>().ok()
         });
-        went_back_to.push(next.unwrap() - 1);
+        // A commit is made when SQLite removes its journal.
+        let third = calls[..kill].iter().skip_while(|call| !call.starts_with("write commit-3-"));
+        let is_made = third.clone().any(|call| call == "remove log.sqlite-journal");
+        assert_eq!(next.unwrap() - 1, if is_made { 3 } else { 2 }, "{:?}", Vec::from_iter(third));
+        went_back_to.insert(next.unwrap() - 1);
         if calls[kill].starts_with("kill commit-4") {
             break;
         }
     }
-    went_back_to.dedup();
-    assert_eq!(went_back_to, [2, 3]);
+    assert_eq!(went_back_to, [2, 3].into());
 }
 
 #[test]
@@ -110,6 +119,35 @@ fn a_full_disk_pauses_the_job_until_there_is_room() {
     fs::remove_file(case.path("full")).unwrap();
     run.wait_for("has room again");
     assert_same_result(&run.finish().succeeded(), undisturbed());
+}
+
+#[test]
+fn clients_and_their_writes_wait_for_a_slow_disk() {
+    let case = Case::mlp();
+    let on = |command: &str| {
+        Running::start(&mut case.croton(&format!("{command} --json --cluster .state/cluster.json")))
+    };
+    let stalls = || {
+        let log = fs::read_to_string(case.path("calls")).unwrap_or_default();
+        log.matches("stall ").count()
+    };
+    // Longer than a client waits for a coordinator that may not exist, and SQLite for a lock.
+    let during_a_stall = |nth, command| {
+        eventually("the disk stalls", || (stalls() == nth).then_some(()));
+        let client = on(command);
+        sleep(Duration::from_secs(6));
+        fs::remove_file(case.path("stalled")).unwrap();
+        client.finish().succeeded()
+    };
+    fs::write(case.path("stalled"), "").unwrap();
+    let mut coordinator = preloaded(&case, case.croton("coordinator --state .state"));
+    let _coordinator = Running::start(coordinator.env("FAULT_STALL", case.path("stalled")));
+    during_a_stall(1, "submit job.toml --set epochs=1000000000");
+
+    let _worker = on("worker --threads 1");
+    fs::write(case.path("stalled"), "").unwrap();
+    during_a_stall(2, "set w 7");
+    assert_eq!(on("get w").finish().succeeded()["value"], 7);
 }
 
 #[test]

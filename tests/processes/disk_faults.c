@@ -2,6 +2,7 @@
 //
 //   FAULT_LOG    a file that gets a line for each call
 //   FAULT_FULL   while this file exists, writes fail with ENOSPC
+//   FAULT_STALL  while this file exists, a sync of the log waits
 //   FAULT_AFTER  the start of a file name; calls are counted from the first write to such a file
 //   FAULT_KILL   the process is killed before the call with this number, from 0
 #define _GNU_SOURCE
@@ -43,6 +44,9 @@ static int before(const char *call, const char *path) {
         raise(SIGKILL);
     }
     note(call, name);
+    const char *stall = strcmp(call, "sync") || strcmp(name, "log.sqlite") ? NULL : getenv("FAULT_STALL");
+    if (stall && access(stall, F_OK) == 0) note("stall", name);
+    while (stall && access(stall, F_OK) == 0) usleep(10000);
     if (!writes || !getenv("FAULT_FULL") || access(getenv("FAULT_FULL"), F_OK) != 0) return 0;
     errno = ENOSPC;
     return 1;

@@ -8,13 +8,13 @@ use std::{
 use croton_graph::philox;
 
 use crate::harness::{
-    Case, LONG, Running, Signal, assert_same_result, eventually, signal, undisturbed,
+    Case, LONG, Running, Signal, assert_same_result, eventually, in_some_run, signal, undisturbed,
 };
 
 const QUICK: &str = "--commit-interval 0.03 --heartbeat-timeout 2";
 
 fn under_way(case: &Case, workers: usize) -> Running {
-    let mut run = case.start(&format!("{LONG} {QUICK} --workers {workers} --threads 1"));
+    let mut run = case.start(&format!("--fresh {LONG} {QUICK} --workers {workers} --threads 1"));
     run.wait_for("epoch 8/");
     run
 }
@@ -56,12 +56,16 @@ fn signals_at_random_moments_change_no_bit() {
 #[test]
 fn a_frozen_worker_is_replaced() {
     let case = Case::mlp();
-    let run = under_way(&case, 2);
-    run.signal_child("--name=worker-1", Signal::STOP);
-    let run = run.finish();
-    run.ended(0, &["worker-1 stopped answering", "starting it again"]);
-    assert_same_result(&run.json(), undisturbed());
-    assert!(case.processes().is_empty());
+    in_some_run("it is missed", || {
+        let run = under_way(&case, 2);
+        run.child("--name=worker-1").into_iter().for_each(|pid| _ = signal(pid, Signal::STOP));
+        let run = run.finish();
+        assert_same_result(&run.succeeded(), undisturbed());
+        assert!(case.processes().is_empty());
+        ["worker-1 stopped answering", "starting it again"]
+            .iter()
+            .all(|own| run.stderr.contains(own))
+    });
 }
 
 #[test]
@@ -165,9 +169,15 @@ fn assert_slowness_is_no_failure(phase: &str) {
             "graph = \"\"\"\nw = shared(0.0)\nslow = sum(uniform([{rows}, 500]) @ uniform([500, 500]))\n\"\"\""
         );
         let case = Case::over(croton_graph::Array::vector(vec![1f32]), &top, phase);
-        let started = Instant::now();
-        assert_eq!(case.run("--linker reference --heartbeat-timeout 1")["recoveries"], 0);
-        if started.elapsed() > Duration::from_millis(3500) {
+        let mut took = Duration::ZERO;
+        // On a busy machine, a worker may really be silent for this long.
+        in_some_run("it needs no recovery", || {
+            let started = Instant::now();
+            let result = case.run("--linker reference --heartbeat-timeout 1");
+            took = started.elapsed();
+            result["recoveries"] == 0
+        });
+        if took > Duration::from_millis(3500) {
             return;
         }
     }

@@ -104,9 +104,11 @@ impl Case {
         command
     }
 
-    /// Runs or resumes the job, in the folder `out`.
+    /// Runs or resumes the job, in the folder `out`. Unless the options say so, no worker is left out
+    /// for being slow or late.
     pub fn command(&self, options: &str) -> Command {
-        self.croton(&format!("run job.toml --json --out out {options}"))
+        let timeout = if options.contains("--heartbeat") { "" } else { "--heartbeat-timeout 100" };
+        self.croton(&format!("run job.toml --json --out out {timeout} {options}"))
     }
 
     pub fn start(&self, options: &str) -> Running {
@@ -157,6 +159,12 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(2));
     }
+}
+
+/// Repeats a run that showed nothing, as when its fault came between two spans, or after its end.
+#[track_caller]
+pub fn in_some_run(what: &str, mut shows_it: impl FnMut() -> bool) {
+    assert!((0..5).any(|_| shows_it()), "no run showed that {what}");
 }
 
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {

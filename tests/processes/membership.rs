@@ -142,7 +142,9 @@ fn a_worker_that_is_cut_off_is_left_behind() {
 fn with_a_stuck_first_worker() -> (Cluster, Running, Running) {
     let phase = "batch = 1\nwrite = { \"x.npy\" = \"x\" }\naccumulate = { n = \"count(x)\", total = \"sum(x)\" }";
     let case = Case::over(Array::vector(vec![1i64, 2, 3, 4, 5]), "", phase);
-    let mut cluster = Cluster::start(case, NEVER);
+    // A wait for the disk could outlast the link to a frozen worker.
+    let mut cluster =
+        Cluster::with_options(case, &format!("--volatile --heartbeat-timeout {NEVER}"));
     let (first, second) = (cluster.worker("first"), cluster.worker("second"));
     freeze(&first);
     cluster.submit(&[]);

@@ -1,6 +1,6 @@
 //! `croton run --profile`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
@@ -10,12 +10,22 @@ use crate::harness::Case;
 fn a_profile_shows_each_process_at_work_and_changes_no_bit() {
     let case = Case::mlp();
     let run = case.start("--workers 2 --profile trace.json").finish();
-    run.ended(0, &["kernel: matmul", "trace.json"]);
+    run.ended(0, &["trace.json"]);
     assert_eq!(run.json()["digest"], case.run("")["digest"]);
 
     let trace: Value =
         serde_json::from_slice(&std::fs::read(case.path("trace.json")).unwrap()).unwrap();
     let all = trace["traceEvents"].as_array().unwrap();
+    let mut costs = BTreeMap::<String, f64>::new();
+    for event in all.iter().filter(|event| event["ph"] == "X") {
+        let [kind, name] = ["cat", "name"].map(|key| event[key].as_str().unwrap());
+        *costs.entry(format!("{kind}: {name}")).or_default() += event["dur"].as_f64().unwrap();
+    }
+    assert!(costs.keys().any(|name| name.starts_with("kernel: matmul")), "{costs:?}");
+    let mut costs = Vec::from_iter(&costs);
+    costs.sort_by(|a, b| b.1.total_cmp(a.1));
+    run.ended(0, &Vec::from_iter(costs[..10].iter().map(|own| own.0.as_str())));
+
     let of = |process: &str| {
         let pid = &all.iter().find(|event| event["args"]["name"] == process).unwrap()["pid"];
         Vec::from_iter(all.iter().filter(|event| event["pid"] == *pid && event["ph"] == "X"))

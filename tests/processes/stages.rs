@@ -3,7 +3,7 @@
 use croton_graph::{Array, philox};
 use serde_json::{Value, json};
 
-use crate::harness::{Case, LONG, Running, Signal, assert_same_result, signal, undisturbed};
+use crate::harness::{Case, Running, Signal, assert_same_result, eventually, in_some_run, signal};
 
 const TRAIN_AND_TEST: &str = r#"
 [data.train]
@@ -85,16 +85,18 @@ fn assert_one_digest_on_every_layout(case: &Case, epochs: usize) {
         assert!(held.iter().all(|&bytes| bytes < all), "a worker holds it all: {held:?}");
         assert!(workers > stages || held.iter().sum::<u64>() == all, "{held:?} are not {all}");
 
-        let mut run = case.start(&format!("--fresh {layout} --commit-interval 0.02"));
-        for victim in ["--name=worker-0", "coordinator", "--name=worker-1"] {
-            run.catch_up();
-            if run.sees("epoch ") {
-                run.child(victim).into_iter().for_each(|pid| _ = signal(pid, Signal::KILL));
+        in_some_run("it recovers", || {
+            let mut run = case.start(&format!("--fresh {layout} --commit-interval 0.02"));
+            for victim in ["--name=worker-0", "coordinator", "--name=worker-1"] {
+                run.catch_up();
+                if run.sees("epoch ") {
+                    run.child(victim).into_iter().for_each(|pid| _ = signal(pid, Signal::KILL));
+                }
             }
-        }
-        let disturbed = run.finish().succeeded();
-        assert_same_result(&disturbed, &whole);
-        assert_ne!(disturbed["recoveries"], 0);
+            let disturbed = run.finish().succeeded();
+            assert_same_result(&disturbed, &whole);
+            disturbed["recoveries"] != 0
+        });
     }
 }
 
@@ -213,7 +215,7 @@ fn a_cluster_cuts_again_as_workers_come_and_go() {
         Running::start(&mut case.croton(&format!("{command} --cluster state/cluster.json")))
     };
     let first = on("worker --threads 1");
-    let mut job = on(&format!("submit job.toml --wait --json --stages 3 {LONG}"));
+    let mut job = on("submit job.toml --wait --stages 3 --set epochs=1000000000");
     job.wait_for("epoch 2/");
     let _second = on("worker --threads 1");
     job.wait_for("in 2 stages");
@@ -222,7 +224,24 @@ fn a_cluster_cuts_again_as_workers_come_and_go() {
     job.wait_for("epoch ");
     drop(first);
     job.wait_for("in 2 stages");
-    assert_same_result(&job.finish().succeeded(), undisturbed());
+
+    // The sum of all logits, in an epoch that is still to come, depends on every bit of every weight.
+    let ask = |command: &str| on(&format!("{command} --json")).finish().succeeded();
+    let listed = &ask("status")["jobs"][0];
+    let pass = eventually("it goes on", || {
+        let log = ask(&format!("logs {}", listed["id"].as_str()?));
+        let is_later = |pass: &&Value| pass["step"].as_u64() > listed["steps"].as_u64();
+        log["passes"]
+            .as_array()?
+            .iter()
+            .filter(is_later)
+            .rfind(|own| own["phase"] == "test")
+            .cloned()
+    });
+    drop(coordinator);
+    let alone = Case::mlp().run(&format!("--set epochs={}", pass["epoch"].as_u64().unwrap() + 1));
+    assert_eq!(alone["accumulators"]["test.total"], pass["accumulators"]["total"]);
+    assert_eq!(alone["steps"], pass["step"]);
 }
 
 #[test]

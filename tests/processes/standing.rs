@@ -32,13 +32,17 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(case: Case, heartbeat_timeout: u32) -> Self {
-        let timing = format!("--heartbeat-timeout {heartbeat_timeout} --commit-interval 0.03");
-        let arguments = format!("coordinator --state state --data-root . {timing}");
+        Self::with_options(case, &format!("--heartbeat-timeout {heartbeat_timeout}"))
+    }
+
+    pub fn with_options(case: Case, options: &str) -> Self {
+        let arguments =
+            format!("coordinator --state state --data-root . --commit-interval 0.03 {options}");
         let _coordinator = Running::start(&mut case.croton(&arguments));
         let path = case.path("state/cluster.json");
         let file = eventually("it listens", || ClusterFile::read(&path).ok());
         let (runtime, route) = (Runtime::new().unwrap(), Route::File(path));
-        let link = runtime.block_on(route.as_client()).unwrap();
+        let link = eventually("it answers", || runtime.block_on(route.as_client()).ok());
         Self { runtime, route, link, written: Vec::new(), file, _coordinator, case }
     }
 
@@ -77,8 +81,9 @@ impl Cluster {
     }
 
     pub fn survey(&self, waits: bool) -> Arc<Survey> {
+        let mut link =
+            eventually("it answers", || self.runtime.block_on(self.route.as_client()).ok());
         self.runtime.block_on(async {
-            let mut link = self.route.as_client().await.unwrap();
             link.outbox.post(Request::Order(Order::Survey { job: None, waits })).unwrap();
             match link.inbox.recv().await {
                 Some(Notice::Account(Ok(Account::Survey(survey)))) => survey,

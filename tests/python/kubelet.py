@@ -141,10 +141,16 @@ class Kubelet:
             self.hosts.write_text("".join(names))
         for pod in self.pods.values():
             if status := pod.advance():
-                patch = json.dumps({"status": status})
-                self.kubectl(
-                    "patch", "pod", pod.name, "--subresource=status", "--type=merge", "-p", patch
-                )
+                self.report(pod, status)
+
+    def report(self, pod, status):
+        patch = ["--subresource=status", "--type=merge", "-p", json.dumps({"status": status})]
+        try:
+            self.kubectl("patch", "pod", pod.name, *patch)
+        except AssertionError as error:
+            # It may have been deleted since it was listed.
+            if "(NotFound)" not in str(error):
+                raise
 
 
 async def forward(hosts, pod, ports):

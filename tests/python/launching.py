@@ -52,10 +52,10 @@ def write_job(folder):
     (folder / JOB_FILE).write_text(JOB)
 
 
-def job_arguments(epochs):
-    """They end the command line."""
+def job_arguments(epochs, heartbeat_timeout=100):
+    """They end the command line. The job waits as long as that timeout for a late worker."""
     options = [f"--set=epochs={epochs}", f"--data-dir={DATA_DIR}", "--commit-interval=0.05"]
-    return [*options, "--", JOB_FILE]
+    return [*options, f"--heartbeat-timeout={heartbeat_timeout}", "--", JOB_FILE]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import signal
 import ssl
 import subprocess
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -247,6 +247,9 @@ def test_a_terminal_gets_the_whole_link(standing):
         run = standing.spawn("run", "job.toml", "--out=out", stderr=terminal)
         os.close(terminal)
         line = next(line for line in lines if "dashboard" in line)
+        # A terminal that nobody reads would hold the run up. Its end shows as an error.
+        with suppress(OSError):
+            lines.read()
         assert run.wait(timeout=120) == 0
     file = json.loads((standing.croton.folder / "out/.state/cluster.json").read_text())
     assert line.endswith(f"dashboard: {file['dashboard']}\n")

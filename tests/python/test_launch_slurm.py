@@ -164,6 +164,8 @@ def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
     slurm.slow_down(False)
     slurm.hurry(job)
 
+    for epoch in range(LONG // 4, LONG, LONG // 4):
+        eventually(lambda epoch=epoch: log.last_epoch() >= epoch)
     assert slurm.wait_until(job, "COMPLETED", "FAILED") == "COMPLETED", log.text
     first, second = map(int, re.findall(r"resuming from step (\d+)", log.text))
     assert 0 < first < second

@@ -83,12 +83,12 @@ class Site:
         host.daemon(sshd, "-De", "-f", "/mnt/sshd_config")
         eventually(lambda: ":22 " in host.run("ss", "--listening", "--tcp", "--numeric"))
 
-    def launch(self, *options, epochs):
+    def launch(self, *options, **job):
         command = [BINARY, "launch", "ssh", "--ssh-config=/mnt/ssh config", "--threads=1", "--json"]
         self.log = Log(self.folder / "log")
         with self.log.path.open("w") as log:
             return self.laptop.start(
-                *[*command, f"--out={OUT}", *options, *job_arguments(epochs)],
+                *[*command, f"--out={OUT}", *options, *job_arguments(**job)],
                 cwd=self.folder,
                 env=ENVIRONMENT,
                 stdout=subprocess.PIPE,
@@ -152,8 +152,10 @@ def test_a_job_outlasts_a_killed_worker_coordinator_and_launcher(site):
 
 
 def test_a_host_that_is_cut_off_ends_its_worker_and_is_taken_back(site):
-    launcher = site.launch("--hosts=alpha,beta", "--heartbeat-timeout=1.5", epochs=10**6)
+    launcher = site.launch("--hosts=alpha,beta", epochs=10**6, heartbeat_timeout=1.5)
     site.log.wait_for_progress()
+    status = [BINARY, "status", f"--cluster={site.folder / OUT}/.state/cluster.json"]
+    eventually(lambda: "worker-1@beta" in site.laptop.run(*status))
     network = site.laptop.network
     network.ip(network.switch, "link set dev beta down")
     site.laptop.run("ip", "neighbour", "flush", "all")
@@ -162,7 +164,6 @@ def test_a_host_that_is_cut_off_ends_its_worker_and_is_taken_back(site):
     eventually(lambda: not site.workers()["beta"])
 
     network.ip(network.switch, "link set dev beta up")
-    status = [BINARY, "status", f"--cluster={site.folder / OUT}/.state/cluster.json"]
     eventually(lambda: "worker-1@beta" in site.laptop.run(*status))
     os.kill(site.laptop.find("croton", "launch")[0], signal.SIGINT)
     assert site.finish(launcher, 130)["status"] == "interrupted"

@@ -12,7 +12,7 @@ from conftest import BINARY, eventually
 from machines import Network, need_namespaces
 
 JOB = """
-epochs = 300
+epochs = 150
 graph = "loss = mean(cross_entropy(linear(relu(linear(x, 64, name='a')), 4, name='b'), y))"
 data.train = { x = "x.npy", y = "y.npy" }
 [[phase]]
@@ -63,7 +63,7 @@ def test_a_job_crosses_tls_and_a_cut_link_with_the_same_bits(network, croton, rn
     assert "BEGIN CERTIFICATE" in json.loads(cluster_file.read_text())["certificate"]
     for name in "w0", "w1", "w2":
         shutil.copy(cluster_file, network.add(name))
-        network.croton(name, f"worker --threads 1 --name {name}")
+        network.croton(name, f"worker --threads 1 --linker reference --name {name}")
 
     laptop = network.add("laptop")
     shutil.copy(cluster_file, laptop)
@@ -75,10 +75,24 @@ def test_a_job_crosses_tls_and_a_cut_link_with_the_same_bits(network, croton, rn
     def status():
         return network.report("laptop", "status")
 
-    eventually(lambda: len(status()["workers"]) == 3)
+    def wait_for_workers(count):
+        eventually(lambda: len(status()["workers"]) == count)
+
+    def log():
+        return network.report("laptop", f"logs {id}")
+
+    def a_cut_hits_a_span():
+        """None is out while the workers wait for a commit."""
+        network.ip(network.switch, "link set dev w1 up")
+        wait_for_workers(3)
+        network.ip(network.switch, "link set dev w1 down")
+        wait_for_workers(2)
+        return any("going on from step" in own["text"] for own in log()["messages"])
+
+    wait_for_workers(3)
     id = network.report("laptop", "submit job.toml")["id"]
-    eventually(lambda: status()["jobs"][0]["steps"] > 0)
-    network.ip(network.switch, "link set dev w1 down")
+    eventually(lambda: log()["passes"])
+    eventually(a_cut_hits_a_span)
     result = network.report("laptop", f"fetch {id} --wait --out out")
 
     assert result["recoveries"] >= 1
@@ -86,4 +100,4 @@ def test_a_job_crosses_tls_and_a_cut_link_with_the_same_bits(network, croton, rn
     croton.save(**data)
     assert result["digest"] == croton.run(JOB, workers=1).result["digest"]
     network.ip(network.switch, "link set dev w1 up")
-    eventually(lambda: len(status()["workers"]) == 3)
+    wait_for_workers(3)

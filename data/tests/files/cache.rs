@@ -62,7 +62,7 @@ fn processes_that_race_share_one_entry() {
     if let Some(folder) = env::var_os(RACE_FOLDER) {
         return race_in(folder.as_ref());
     }
-    let folder = Folder::new();
+    let (folder, _turn) = (Folder::new(), no_other_forks());
     packed(&folder, 0, RACE_BYTES);
     assert!(folder.list("cache").is_empty());
     let mut racers = [(); 4].map(|()| {
@@ -87,7 +87,7 @@ fn processes_that_race_share_one_entry() {
 
 #[test]
 fn what_killed_writers_left_is_never_read_and_is_cleared() {
-    let folder = Folder::new();
+    let (folder, _turn) = (Folder::new(), no_other_forks());
     let column = packed(&folder, 0, 100);
     folder.open(&column).unwrap();
     let (cache, entry) = (folder.path("cache"), folder.list("cache").remove(0));
@@ -109,7 +109,7 @@ fn new_contents_under_an_old_name_are_decoded_again() {
 
 #[test]
 fn the_least_recently_used_entry_that_is_not_open_goes_first() {
-    let folder = Folder::new();
+    let (folder, _turn) = (Folder::new(), no_other_forks());
     let cache = Cache::new(folder.path("cache"), 300);
     let open = |seed, bytes| Reader::open_in(&packed(&folder, seed, bytes), &cache).unwrap();
     let held = open(0, 100);
@@ -130,7 +130,7 @@ fn the_least_recently_used_entry_that_is_not_open_goes_first() {
 
 #[test]
 fn a_table_is_decoded_once_for_each_way_of_reading_it_and_stays_within_the_bound() {
-    let folder = Folder::new();
+    let (folder, _turn) = (Folder::new(), no_other_forks());
     let files = folder.files().with_cache(Cache::new(folder.path("cache"), 20_000));
     let read = |value: usize, name| {
         // Its 4 kB of text make 8 kB of numbers.

@@ -1,6 +1,11 @@
 //! A scratch folder with its own cache, and the bytes of files to put in it.
 
-use std::{fs, io::Write, path::PathBuf};
+use std::{
+    fs,
+    io::Write,
+    path::PathBuf,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 use croton_data::{Cache, Files, Reader};
 use croton_graph::{
@@ -9,6 +14,13 @@ use croton_graph::{
     philox,
 };
 use flate2::{Compression, write::GzEncoder};
+
+/// Between its fork and its exec, a child holds every file lock of this process. So the tests that
+/// start one take turns with those that need a lock to be gone.
+pub fn no_other_forks() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub struct Folder(tempfile::TempDir);
 

@@ -79,7 +79,7 @@ fn a_missing_file_suggests_its_neighbour() {
 
 #[test]
 fn folders_and_pipes_are_refused() {
-    let folder = Folder::new();
+    let (folder, _turn) = (Folder::new(), no_other_forks());
     fs::create_dir(folder.path("sub")).unwrap();
     assert_refused(folder.files().describe(&"sub".into()), &["sub", "a folder"]);
     assert!(std::process::Command::new("mkfifo").arg(folder.path("p")).status().unwrap().success());
