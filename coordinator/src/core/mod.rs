@@ -258,7 +258,7 @@ impl Core {
 fn check_workers(cx: &mut Context<'_>, run: &mut Option<Run>, calls: &mut Calls) {
     for (worker, name) in cx.members.silent(cx.now, cx.settings.heartbeat_timeout) {
         // Otherwise the recovery says why.
-        if run.as_ref().is_some_and(|run| !run.awaits(worker)) {
+        if run.as_ref().is_some_and(|run| !run.needs(worker)) {
             cx.tell(format!("{name} stopped answering; no work is lost"));
         }
         remove(cx, run, calls, worker, "stopped answering");

@@ -67,14 +67,11 @@ impl Run {
         self.recovery.deadline().into_iter().chain(self.commits.deadline()).min()
     }
 
-    /// Whether the worker shares a span that is out. Its own result being in is not enough to let it
-    /// go: its peers may still be reading what it sent them.
+    /// Whether the worker shares a span that is out. Its own result being in is not enough to go
+    /// on without it: what it sent its peers may not have reached them.
     pub(super) fn needs(&self, worker: WorkerId) -> bool {
-        self.placement.flights().iter().any(|flight| flight.rank(worker).is_some())
-    }
-
-    pub(super) fn awaits(&self, worker: WorkerId) -> bool {
-        self.placement.flights().iter().any(|flight| flight.awaited_rank(worker).is_some())
+        let mut unfinished = self.placement.flights().iter().filter(|own| !own.is_complete());
+        unfinished.any(|flight| flight.rank(worker).is_some())
     }
 
     /// No worker could join while this process was away.
@@ -89,7 +86,7 @@ impl Run {
     /// Goes on without a worker that is stuck, or no longer a member.
     pub(super) fn lose(&mut self, cx: &mut Context<'_>, worker: WorkerId, cause: &str) {
         self.placement.forget(worker);
-        if self.awaits(worker) {
+        if self.needs(worker) {
             self.recover(cx, cause);
         }
     }

@@ -57,6 +57,8 @@ pub struct Monitor {
     members: BTreeMap<WorkerId, Vec<(Fence, u64)>>,
     /// The spans that update variables.
     updating: BTreeSet<(Fence, u64)>,
+    /// Those that each member has been given, in the generation of its last.
+    given: BTreeMap<WorkerId, Vec<(Fence, u64)>>,
     draining: BTreeSet<WorkerId>,
     /// The least fence and id that the next span may have.
     next_span: (Fence, u64),
@@ -66,13 +68,14 @@ pub struct Monitor {
 
 impl Monitor {
     pub fn new(settings: Settings, term: u64) -> Self {
-        let (members, updating, draining, next_span) = Default::default();
+        let (members, updating, given, draining, next_span) = Default::default();
         Self {
             core: Core::new(settings, term, Default::default()),
             settings,
             term,
             members,
             updating,
+            given,
             draining,
             next_span,
             job: None,
@@ -135,6 +138,12 @@ impl Monitor {
             );
             assert!(!(is_stale && is_an_answer), "a stale message was acted on");
             self.check_effect(now, effect, oracle);
+        }
+        for effect in &effects {
+            let Effect::Disconnect(worker) = effect else { continue };
+            let shared = self.given.remove(worker).unwrap_or_default();
+            let is_out = self.members.values().flatten().any(|owed| shared.contains(owed));
+            assert!(!is_out, "workers wait on for what a lost one may never have delivered");
         }
         assert_eq!(self.core.state().is_some(), self.job.is_some(), "the job ended without a word");
         assert!(self.job.is_some() || self.draining.is_empty(), "a drain outlasts the job");
@@ -230,6 +239,9 @@ impl Monitor {
                 let same_generation = spans.iter().all(|owed| owed.0 == span.fence);
                 assert!(same_generation, "a generation began over a span that is still out");
                 spans.push((span.fence, span.id));
+                let given = self.given.entry(worker).or_default();
+                given.retain(|own| own.0 == span.fence);
+                given.push((span.fence, span.id));
                 if oracle.workload.job.phases[span.phase].is_lockstep() {
                     self.updating.insert((span.fence, span.id));
                 }
