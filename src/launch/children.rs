@@ -186,8 +186,10 @@ impl Children {
         self.watchers.spawn(async move {
             let mut last_words = Vec::new();
             let listen = async {
-                let mut lines = BufReader::new(stdout?).lines();
-                while let Some(line) = lines.next_line().await.ok()? {
+                let mut lines = BufReader::new(stdout?).split(b'\n');
+                while let Some(bytes) = lines.next_segment().await.ok()? {
+                    // A login on another machine may print anything.
+                    let line = String::from_utf8_lossy(&bytes).trim_end().to_owned();
                     if line == READY {
                         report.send(News::Ready(role)).await.ok()?;
                     } else if !line.is_empty() {

@@ -1,10 +1,19 @@
 //! Keeps a coordinator and its workers running, and a link to the coordinator.
 
-use std::{collections::BTreeMap, path::PathBuf, process::ExitStatus, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    process::ExitStatus,
+    time::Duration,
+};
 
 use croton_coordinator::core::RECOVERY_BUDGET;
 use croton_graph::{Error, ErrorKind, Result, ensure};
-use croton_proto::{Link, Notice, Request, route::Route};
+use croton_proto::{
+    Link, Notice, Request,
+    jobs::{Account, Order, WorkerStatus},
+    route::Route,
+};
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep_until},
@@ -14,6 +23,7 @@ use super::{
     Layout, Role,
     children::{Children, News},
     fleet::if_any,
+    roll_call::RollCall,
 };
 
 /// How long a coordinator may take to open its state folder.
@@ -50,6 +60,7 @@ pub struct Keeper {
     tries: BTreeMap<Role, u32>,
     /// The workers that wait for their next try, and when that is.
     paused: BTreeMap<Role, Instant>,
+    roll_call: RollCall,
     any_has_joined: bool,
     silent_links: u32,
     workers_started: bool,
@@ -74,6 +85,7 @@ impl Keeper {
             ready_by: BTreeMap::new(),
             tries: BTreeMap::new(),
             paused: BTreeMap::new(),
+            roll_call: RollCall::new(),
             any_has_joined: false,
             silent_links: 0,
             workers_started: false,
@@ -120,6 +132,10 @@ impl Keeper {
                 }
                 () = if_any(next_try.map(|(due, _)| sleep_until(due))) => {
                     next_try.into_iter().try_for_each(|(_, role)| self.start_worker(role))?;
+                    None
+                }
+                () = self.roll_call.due() => {
+                    self.post(Request::Order(Order::Status));
                     None
                 }
             };
@@ -205,6 +221,10 @@ impl Keeper {
                 let silent = (0..self.workers).find(|&index| layout.worker_name(index) == *name);
                 silent.into_iter().for_each(|index| self.kill(Role::Worker(index)));
             }
+            Some(Notice::Account(Ok(Account::Status(status)))) => {
+                self.kill_the_absent(&status.workers);
+                return None;
+            }
             Some(_) => {}
         }
         self.link.take_if(|_| notice.is_none());
@@ -212,9 +232,23 @@ impl Keeper {
         notice.map(Happening::Notice)
     }
 
+    fn kill_the_absent(&mut self, members: &[WorkerStatus]) {
+        let present = BTreeSet::from_iter(members.iter().map(|member| &member.name));
+        let is_absent = |&index: &usize| {
+            let role = Role::Worker(index);
+            let is_starting = self.ready_by.contains_key(&role) || self.paused.contains_key(&role);
+            !is_starting && !present.contains(&self.children.layout.worker_name(index))
+        };
+        let absent = (0..self.workers).filter(is_absent).collect();
+        for index in self.roll_call.overdue(absent, self.join_patience()) {
+            self.kill(Role::Worker(index));
+        }
+    }
+
     fn tend(&mut self, news: News) -> Result<Option<Happening>> {
         match news {
-            News::Ready(role @ Role::Worker(_)) => {
+            News::Ready(role @ Role::Worker(index)) => {
+                self.roll_call.note_joining(index);
                 self.ready_by.remove(&role);
                 self.tries.remove(&role);
                 self.any_has_joined = true;

@@ -7,6 +7,7 @@ mod hardware;
 mod keeper;
 pub mod lease;
 mod out_folder;
+mod roll_call;
 mod submission;
 mod supervisor;
 

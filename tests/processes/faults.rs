@@ -69,6 +69,16 @@ fn a_frozen_worker_is_replaced() {
 }
 
 #[test]
+fn so_is_one_that_loses_its_link_before_the_heartbeat_timeout() {
+    let case = Case::mlp();
+    let mut run = case.start("--set epochs=1000000000 --threads 1 --heartbeat-timeout 3600");
+    run.wait_for("epoch 2/");
+    run.signal_child("worker", Signal::STOP);
+    run.wait_for("starting it again");
+    run.wait_for("epoch ");
+}
+
+#[test]
 fn a_frozen_coordinator_is_replaced() {
     let case = Case::mlp();
     let run = under_way(&case, 2);
