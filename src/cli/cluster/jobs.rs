@@ -1,6 +1,7 @@
 //! `croton submit` and `croton fetch`.
 
 use std::{
+    cell::RefCell,
     future::pending,
     path::{Path, PathBuf},
     sync::Arc,
@@ -9,7 +10,7 @@ use std::{
 use croton_device::{DeviceId, describe_device};
 use croton_graph::{ErrorKind, error, job::Job, registry::Registry};
 use croton_proto::{
-    Submission,
+    Notice, Submission,
     jobs::{Account, Listing, Order, Standing},
 };
 
@@ -161,16 +162,27 @@ fn wait(
     may_cancel: bool,
     as_json: bool,
 ) -> Ended {
-    let mut display = ProgressDisplay::start(job);
+    let display = RefCell::new(ProgressDisplay::start(job));
+    let observe = |notice: &_| drop(display.borrow_mut().observe(notice));
     let results = block_on(async {
-        let interrupt = asked_to_end().map_err(Failure::Refused)?;
-        let observe = |notice: &_| drop(display.observe(notice));
-        let results = match may_cancel {
-            true => contact.follow(&followed, out, observe, interrupt).await,
-            false => tokio::select! {
-                results = contact.follow(&followed, out, observe, pending()) => results,
-                () = interrupt => return Err(Failure::Interrupted("interrupted; the job goes on".into())),
-            },
+        let interrupt = || asked_to_end().map_err(Failure::Refused);
+        let (cancel, first) = (interrupt()?, interrupt()?);
+        let cancel = async { if may_cancel { cancel.await } else { pending().await } };
+        let give_up = async {
+            first.await;
+            if !may_cancel {
+                return Ok("interrupted; the job goes on");
+            }
+            let second = interrupt()?;
+            display.borrow_mut().observe(&Notice::Message(
+                "stopping after the next commit; interrupt again to stop waiting".into(),
+            ));
+            second.await;
+            Ok("interrupted; `croton status` shows whether the job has stopped")
+        };
+        let results = tokio::select! {
+            results = contact.follow(&followed, out, observe, cancel) => results,
+            words = give_up => return Err(Failure::Interrupted(words?.into())),
         };
         let results = results.map_err(|error| Failure::Failed(error.into()))?;
         results.ok_or_else(|| {
