@@ -47,7 +47,13 @@ impl Token {
     }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+impl PartialEq for Token {
+    fn eq(&self, other: &Self) -> bool {
+        self.admits(other.bearer().as_bytes())
+    }
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Credentials {
     pub token: Token,
     /// In PEM. With one, every link of the cluster uses TLS, and trusts no other.

@@ -144,6 +144,7 @@ structs! {
     Slices { fence, span, slices }
     SpanEnded { fence, span, seconds }
     SpanFailed { fence, span, error }
+    Severed { fence, cause }
     SpanResult { fence, span, slices, subtrees, written, rows, variable_bytes, snapshot_seconds }
     Span { fence, id, phase, epoch, batches, step, versions, next_version, peers, rank, boundaries, keeps_rows }
     Welcome { worker, fence, pulse_seconds }
@@ -180,8 +181,8 @@ macro_rules! enums {
 }
 
 enums! {
-    Report in report { Hello, Need, Ended, Slices, Result, Failed, Returned; Drain }
-    Command in command { Welcome, Load, Run, Values, Call, Abort; Dismiss }
+    Report in report { Hello, Need, Ended, Slices, Result, Failed, Severed, Returned; Drain }
+    Command in command { Welcome, Load, Run, Values, Call, Abort; Drain, Dismiss }
     Request in request { Submit, Ask, Order; Stop, Watch }
     Notice in notice { Progress, Pass, Message, Silent, Stopped, Failed, Rows, Done, Reply, Account; }
 }

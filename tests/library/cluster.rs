@@ -12,6 +12,7 @@ use croton::{
     ConnectBuilder, DType, ErrorKind, Job, Phase, Result, Session, Shared, accumulator, function,
     input, op, sgd,
 };
+use croton_coordinator::store::DiskStore;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -186,6 +187,42 @@ fn the_queue_outlives_its_clients_and_its_coordinator() {
     cluster.json(&format!("remove {first}"));
     cluster.refuses(&format!("logs {first}"), "there is no job");
     assert_eq!(fs::read_dir(cluster.folder.path().join("state/jobs")).unwrap().count(), 2);
+}
+
+#[test]
+fn workers_outlive_their_state_folder() {
+    let mut cluster = Cluster::start(1);
+    let (state, job) = (cluster.folder.path().join("state"), "job.toml --set shards=2");
+    let expected = cluster.json(&format!("run {job} --out alone"))["digest"].clone();
+    cluster.restart();
+    // First the terms start again, as after `run --fresh`, and then the token changes too.
+    for token in [None, Some("another")] {
+        cluster.wait_for_workers(cluster.workers.len());
+        cluster.coordinator = None;
+        DiskStore::erase(&state).unwrap();
+        if let Some(token) = token {
+            let (file, draft) = (state.join("cluster.json"), state.join("draft"));
+            let mut own: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+            own["token"] = token.into();
+            fs::write(&draft, own.to_string()).and_then(|()| fs::rename(&draft, file)).unwrap();
+        }
+        cluster.restart();
+        cluster.workers.push(cluster.worker(cluster.workers.len()));
+        cluster.wait_for_workers(cluster.workers.len());
+        assert_eq!(cluster.json(&format!("submit {job} --wait --fresh"))["digest"], expected);
+    }
+}
+
+#[test]
+fn a_worker_finds_a_jobs_files_where_they_have_moved() {
+    let cluster = Cluster::start(1);
+    let (first, data) =
+        (cluster.json("submit job.toml --wait"), cluster.folder.path().join("data"));
+    fs::create_dir_all(data.join("moved/data")).unwrap();
+    fs::rename(data.join("x.csv"), data.join("moved/data/x.csv")).unwrap();
+    let again = cluster.json("submit job.toml --data-dir data/moved --wait --fresh");
+    assert_eq!(again["digest"], first["digest"]);
+    assert_eq!(cluster.json("status")["jobs"].as_array().unwrap().len(), 1, "it is the same job");
 }
 
 #[test]

@@ -85,6 +85,35 @@ fn a_worker_that_is_frozen_replaced_and_thawed_changes_nothing() {
     cluster.assert_undisturbed();
 }
 
+#[test]
+fn a_drain_outlasts_the_coordinator() {
+    let cluster = Cluster::start(Case::mlp(), NEVER);
+    let (mut leaving, other) = (cluster.worker("leaving"), cluster.worker("other"));
+    cluster.submit(&["epochs=1000000000".into()]);
+    ["leaving", "other"].iter().for_each(|name| cluster.until_it_works(name));
+    // So that the span which they share does not end.
+    freeze(&other);
+    let mut drain = cluster.case.croton("drain leaving --cluster state/cluster.json");
+    Running::start(&mut drain).finish().ended(0, &[]);
+    leaving.wait_for("finish its work and leave");
+    signal(cluster.coordinator.pid(), Signal::KILL);
+    leaving.finish().ended(0, &[]);
+}
+
+#[test]
+fn a_second_interrupt_ends_the_wait_for_a_coordinator_that_is_gone() {
+    let cluster = Cluster::start(Case::mlp(), NEVER);
+    let _worker = cluster.worker("only");
+    let submit = "submit job.toml --set epochs=1000000000 --wait --cluster state/cluster.json";
+    let mut waiting = Running::start(&mut cluster.case.croton(submit));
+    waiting.wait_for("epoch ");
+    signal(cluster.coordinator.pid(), Signal::KILL);
+    signal(waiting.pid(), Signal::INT);
+    waiting.wait_for("interrupt again");
+    signal(waiting.pid(), Signal::INT);
+    waiting.finish().ended(130, &["`croton status` shows"]);
+}
+
 /// Returns once every one of its threads has stopped.
 fn freeze(process: &Running) {
     signal(process.pid(), Signal::STOP);

@@ -26,7 +26,7 @@ pub struct Cluster {
     link: Link<Request, Notice>,
     pub written: Vec<Array>,
     pub file: ClusterFile,
-    _coordinator: Running,
+    pub coordinator: Running,
     pub case: Case,
 }
 
@@ -38,12 +38,12 @@ impl Cluster {
     pub fn with_options(case: Case, options: &str) -> Self {
         let arguments =
             format!("coordinator --state state --data-root . --commit-interval 0.03 {options}");
-        let _coordinator = Running::start(&mut case.croton(&arguments));
+        let coordinator = Running::start(&mut case.croton(&arguments));
         let path = case.path("state/cluster.json");
         let file = eventually("it listens", || ClusterFile::read(&path).ok());
         let (runtime, route) = (Runtime::new().unwrap(), Route::File(path));
         let link = eventually("it answers", || runtime.block_on(route.as_client()).ok());
-        Self { runtime, route, link, written: Vec::new(), file, _coordinator, case }
+        Self { runtime, route, link, written: Vec::new(), file, coordinator, case }
     }
 
     /// Its job goes on until the test has seen all that it wants to.

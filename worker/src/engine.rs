@@ -72,6 +72,11 @@ impl Loaded {
         Self { id, job, plans, seats, steps, columns, variables }
     }
 
+    /// A job keeps its id when its files are moved, or uploaded again.
+    fn is(&self, Submission { id, job, .. }: &Submission) -> bool {
+        self.id == *id && self.job.datasets == job.datasets
+    }
+
     /// Cuts the plan as the span says, and gives what this worker must hold for it.
     fn take_seat(&mut self, span: &Span, is_on_a_gpu: bool) -> Result<Vec<(usize, Range<usize>)>> {
         let plan = match self.plans.entry(span.phase) {
@@ -112,7 +117,7 @@ impl Engine {
         let (mut loaded, mut errands) = (None::<Loaded>, Errands::default());
         while let Some(task) = tasks.blocking_recv() {
             match task {
-                Task::Load(job) if loaded.as_ref().is_some_and(|loaded| loaded.id == job.id) => {}
+                Task::Load(job) if loaded.as_ref().is_some_and(|loaded| loaded.is(&job)) => {}
                 Task::Load(job) => loaded = Some(Loaded::new(job, &self)),
                 Task::Call(errand, reports) => {
                     let id = errand.id;
@@ -170,6 +175,7 @@ impl Engine {
         );
         check_device(&self.executor, &job)?;
 
+        self.peers.begin_span(span, reports);
         let holdings = loaded.take_seat(span, !self.executor.device().is_cpu())?;
         let held = BTreeSet::from_iter(holdings.iter().map(|own| own.0));
         let updated = Vec::from_iter(phase.updated().filter(|variable| held.contains(variable)));

@@ -30,6 +30,7 @@ const QUEUED_TASKS: usize = 64;
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
 
+#[derive(Clone)]
 pub struct Options {
     pub coordinator: Route,
     /// Where other workers reach it. By default, a free port on the way to the coordinator.
@@ -45,6 +46,17 @@ pub struct Options {
 
 /// Works for the cluster until `drain` resolves and the coordinator has this worker's results.
 pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()> {
+    let mut drain = pin!(drain);
+    while work_for_one_cluster(options.clone(), drain.as_mut()).await? == Parting::Stranger {
+        tracing::info!("the cluster has been made anew; starting over");
+    }
+    Ok(())
+}
+
+async fn work_for_one_cluster(
+    options: Options,
+    drain: Pin<&mut impl Future<Output = ()>>,
+) -> Result<Parting> {
     // A worker in its coordinator's process is the only one, and opens no socket.
     let (listener, credentials) = match options.coordinator.cluster_file()? {
         Some(cluster) => {
@@ -87,12 +99,12 @@ pub async fn run(options: Options, drain: impl Future<Output = ()>) -> Result<()
 
     let member = Member {
         coordinator: options.coordinator,
+        credentials: credentials.clone(),
         on_joining: options.on_joining,
         hello: Hello { name: options.name, address, device, gpu, memory, ops },
         desk,
         tasks,
     };
-    let drain = pin!(drain);
     let serving = async {
         match listener {
             Some(listener) => listener.serve_peers(credentials, arrivals).await,
@@ -144,6 +156,8 @@ impl Drop for Member {
 
 struct Member {
     coordinator: Route,
+    /// What its peers must have.
+    credentials: Credentials,
     hello: Hello,
     on_joining: fn(),
     desk: Arc<Desk>,
@@ -151,23 +165,31 @@ struct Member {
 }
 
 /// How a link to the coordinator ended.
+#[derive(PartialEq)]
 enum Parting {
     Lost,
+    /// The coordinator is no successor of the last: the state folder was erased in between.
+    Stranger,
     ForGood,
 }
 
 impl Member {
-    async fn stay(&self, mut drain: Pin<&mut impl Future<Output = ()>>) -> Result<()> {
+    async fn stay(&self, mut drain: Pin<&mut impl Future<Output = ()>>) -> Result<Parting> {
         loop {
             let link = tokio::select! {
                 joined = self.join() => joined?,
-                () = &mut drain => return Ok(()),
+                () = &mut drain => return Ok(Parting::ForGood),
             };
+            if let Ok(Some(cluster)) = self.coordinator.cluster_file()
+                && cluster.credentials != self.credentials
+            {
+                return Ok(Parting::Stranger);
+            }
             let parting = self.serve(link, drain.as_mut()).await;
             self.desk.interrupt(self.desk.fence(), error!(Interrupted, "the coordinator was lost"));
             match parting {
                 Parting::Lost => tracing::info!("lost the coordinator; looking for it"),
-                Parting::ForGood => return Ok(()),
+                Parting::Stranger | Parting::ForGood => return Ok(parting),
             }
         }
     }
@@ -207,6 +229,9 @@ impl Member {
                 }
             };
             let task = match command {
+                Some(Command::Welcome(welcome)) if welcome.fence < self.desk.fence() => {
+                    return if draining { Parting::ForGood } else { Parting::Stranger };
+                }
                 Some(Command::Welcome(welcome)) => {
                     tracing::info!("joined the coordinator");
                     (self.on_joining)();
@@ -226,6 +251,11 @@ impl Member {
                 }
                 Some(Command::Abort(fence)) => {
                     self.desk.advance(fence);
+                    None
+                }
+                Some(Command::Drain) => {
+                    tracing::info!("asked to finish its work and leave");
+                    draining = true;
                     None
                 }
                 Some(Command::Dismiss) => return Parting::ForGood,

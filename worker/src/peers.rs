@@ -5,7 +5,8 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use bytes::Bytes;
 use croton_graph::{Result, Value, ensure, error, ops::Channel, reference::Exchange};
 use croton_proto::{
-    Credentials, Fence, Label, Link, Nothing, Outbox, Partial, Payload, Span, Undeliverable, grpc,
+    Credentials, Fence, Label, Link, Nothing, Outbox, Partial, Payload, Report, Severed, Span,
+    Undeliverable, grpc,
 };
 use tokio::{
     runtime::Handle,
@@ -68,6 +69,8 @@ pub struct Peers {
     credentials: Credentials,
     runtime: Handle,
     fence: Fence,
+    /// To the coordinator that made the placement.
+    reports: Option<Outbox<Report>>,
     links: HashMap<String, Outgoing>,
 }
 
@@ -78,7 +81,16 @@ impl Peers {
             credentials,
             runtime: Handle::current(),
             fence: Fence::default(),
+            reports: None,
             links: HashMap::new(),
+        }
+    }
+
+    /// Closes the links of an earlier placement.
+    pub fn begin_span(&mut self, span: &Span, reports: &Outbox<Report>) {
+        if span.fence != self.fence {
+            (self.fence, self.links) = (span.fence, HashMap::new());
+            self.reports = Some(reports.clone());
         }
     }
 
@@ -99,9 +111,6 @@ impl Peers {
 
     /// The exchange of one batch of `span`.
     pub fn for_batch<'a>(&'a mut self, span: &'a Span, batch: usize) -> impl Exchange + 'a {
-        if span.fence != self.fence {
-            (self.fence, self.links) = (span.fence, HashMap::new());
-        }
         StepExchange { peers: self, span, batch }
     }
 
@@ -109,6 +118,7 @@ impl Peers {
         let (near, mut far) = Link::<Partial, Nothing>::pair();
         let (address, credentials, desk, fence) =
             (address.to_owned(), self.credentials.clone(), self.desk.clone(), self.fence);
+        let reports = self.reports.clone();
         let task = self.runtime.spawn(async move {
             let cause = match grpc::dial_peer(&address, &credentials).await {
                 Ok(mut link) => {
@@ -127,6 +137,8 @@ impl Peers {
                 Err(error) => error.message,
             };
             desk.interrupt(fence, error!(Interrupted, "{cause}"));
+            // The engine may have finished its span, and would then say nothing.
+            _ = reports.map(|reports| reports.post(Report::Severed(Severed { fence, cause })));
         });
         Outgoing { outbox: near.outbox, window: Window::create(), task: task.abort_handle() }
     }

@@ -107,6 +107,7 @@ impl Members {
         (member.heard_at, member.active_at) = (now, now);
         match report {
             Report::Drain => _ = self.draining.insert(worker),
+            Report::Severed(_) => {}
             _ => self.note_report(now, worker),
         }
         true

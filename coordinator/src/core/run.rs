@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use croton_graph::{Error, ErrorKind, Result, error};
 use croton_proto::{
-    Command, Fence, Need, Notice, Progress, Report, Slice, Submission, Values, Wanted, WorkerId,
+    Command, Fence, Need, Notice, Progress, Report, Severed, Slice, Submission, Values, Wanted,
+    WorkerId,
 };
 
 use super::{
@@ -117,6 +118,12 @@ impl Run {
     }
 
     pub(super) fn receive(&mut self, cx: &mut Context<'_>, worker: WorkerId, report: Report) {
+        if let Report::Severed(Severed { fence, cause }) = &report
+            && fence == cx.fence
+            && self.needs(worker)
+        {
+            return self.recover(cx, cause);
+        }
         let current = span_of(&report).filter(|(fence, _)| fence == cx.fence);
         let awaiting = current.and_then(|(_, span)| self.placement.awaiting(worker, span));
         let Some((flight, rank)) = awaiting else { return };
@@ -141,7 +148,11 @@ impl Run {
                 self.recover(cx, &failed.error.message);
             }
             Report::Failed(failed) => self.fail(cx, failed.error),
-            Report::Hello(_) | Report::Slices(_) | Report::Returned(_) | Report::Drain => {}
+            Report::Hello(_)
+            | Report::Slices(_)
+            | Report::Severed(_)
+            | Report::Returned(_)
+            | Report::Drain => {}
         }
     }
 
@@ -263,7 +274,11 @@ fn span_of(report: &Report) -> Option<(Fence, u64)> {
         Report::Ended(ended) => Some((ended.fence, ended.span)),
         Report::Result(result) => Some((result.fence, result.span)),
         Report::Failed(failed) => Some((failed.fence, failed.span)),
-        Report::Hello(_) | Report::Slices(_) | Report::Returned(_) | Report::Drain => None,
+        Report::Hello(_)
+        | Report::Slices(_)
+        | Report::Severed(_)
+        | Report::Returned(_)
+        | Report::Drain => None,
     }
 }
 

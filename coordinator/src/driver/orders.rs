@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use croton_graph::{Result, ensure, error, limits::MAX_STAGES, registry::suggestion};
 use croton_proto::{
-    Notice, Report,
+    Command, Notice, Report,
     jobs::{Account, Order, Standing, Status},
 };
 
@@ -109,9 +109,10 @@ impl Driver {
                     NotFound,
                     "there is no worker `{name}`; `croton status` lists them"
                 );
-                named
-                    .into_iter()
-                    .for_each(|(worker, _)| self.handle(Event::Report(worker, Report::Drain)));
+                for (worker, _) in named {
+                    _ = self.workers.get(&worker).map(|(link, _)| link.post(Command::Drain));
+                    self.handle(Event::Report(worker, Report::Drain));
+                }
                 self.answer(client, Ok(Account::Done));
             }
         }

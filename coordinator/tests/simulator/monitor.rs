@@ -110,6 +110,12 @@ impl Monitor {
     ) -> Vec<Effect> {
         let (is_pulse, is_deadline) =
             (matches!(event, Event::Pulse(_)), matches!(event, Event::Deadline));
+        let severed = match &event {
+            Event::Report(worker, Report::Severed(own)) if self.members.contains_key(worker) => {
+                Some((*worker, Some(own.fence)))
+            }
+            _ => None,
+        };
         let is_stale = self.note_event(now, &event);
         let effects = self.core.handle(now, event);
         history.effects(&effects);
@@ -139,16 +145,25 @@ impl Monitor {
             assert!(!(is_stale && is_an_answer), "a stale message was acted on");
             self.check_effect(now, effect, oracle);
         }
-        for effect in &effects {
-            let Effect::Disconnect(worker) = effect else { continue };
-            let shared = self.given.remove(worker).unwrap_or_default();
-            let is_out = self.members.values().flatten().any(|owed| shared.contains(owed));
-            assert!(!is_out, "workers wait on for what a lost one may never have delivered");
+        let lost = effects.iter().filter_map(|effect| match effect {
+            Effect::Disconnect(worker) => Some((*worker, None)),
+            _ => None,
+        });
+        for (worker, fence) in lost.chain(severed.filter(|_| !is_stale)) {
+            let waiting = self.has_peers_waiting(worker, fence);
+            assert!(!waiting, "workers wait on for what may never have been delivered");
         }
         assert_eq!(self.core.state().is_some(), self.job.is_some(), "the job ended without a word");
         assert!(self.job.is_some() || self.draining.is_empty(), "a drain outlasts the job");
         assert!(!is_deadline || self.core.deadline() > now, "the deadline did not move on");
         effects
+    }
+
+    /// Whether a result is owed for a span that the worker was given, at this fence or at any.
+    fn has_peers_waiting(&self, worker: WorkerId, fence: Option<Fence>) -> bool {
+        let given = self.given.get(&worker).map_or(&[][..], Vec::as_slice);
+        let mut owed = self.members.values().flatten();
+        owed.any(|span| fence.is_none_or(|fence| fence == span.0) && given.contains(span))
     }
 
     /// Says whether the event is a report about a span that its sender does not owe.
@@ -200,6 +215,9 @@ impl Monitor {
             Report::Drain => {
                 self.draining.extend(self.members.contains_key(&worker).then_some(worker));
                 return false;
+            }
+            Report::Severed(severed) => {
+                return !self.has_peers_waiting(worker, Some(severed.fence));
             }
             Report::Returned(_) => panic!("model workers run no calls"),
             Report::Need(need) => (need.fence, need.span),
@@ -260,7 +278,11 @@ impl Monitor {
                 assert!(self.draining.contains(&worker), "a worker was dismissed unasked");
                 assert!(spans.is_empty(), "a worker was dismissed with a span out");
             }
-            Command::Welcome(_) | Command::Load(_) | Command::Values(_) | Command::Call(_) => {}
+            Command::Welcome(_)
+            | Command::Load(_)
+            | Command::Values(_)
+            | Command::Call(_)
+            | Command::Drain => {}
         }
     }
 

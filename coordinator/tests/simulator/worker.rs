@@ -3,7 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use croton_coordinator::core::Time;
-use croton_proto::{Command, Hello, Report, Welcome};
+use croton_proto::{Command, Hello, Report, Severed, Welcome};
 
 use crate::{
     agenda::{Happening, LinkId, Process, Stimulus},
@@ -93,7 +93,12 @@ impl Worker {
             Stimulus::Beat(link) => self.beat(network, link),
             Stimulus::Computed => self.engine.computed(network),
             Stimulus::Met(meeting) => self.engine.met(network, meeting),
-            Stimulus::PeerLinkBroke(fence) => self.engine.interrupt(fence),
+            Stimulus::PeerLinkBroke(fence) => {
+                self.engine.interrupt(fence);
+                if let Some(link) = self.link {
+                    network.report(link, Report::Severed(Severed { fence, cause: "reset".into() }));
+                }
+            }
             Stimulus::Terminate => match self.link {
                 Some(link) => {
                     self.draining = true;
@@ -147,7 +152,7 @@ impl Worker {
             }
             Command::Values(values) => self.engine.receive_values(network, values),
             Command::Abort(fence) => self.engine.advance(fence),
-            Command::Call(_) => panic!("nobody asked"),
+            Command::Call(_) | Command::Drain => panic!("nobody asked"),
             Command::Dismiss => self.exit(network),
         }
     }

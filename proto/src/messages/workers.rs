@@ -29,6 +29,7 @@ pub enum Report {
     Slices(Slices),
     Result(SpanResult),
     Failed(SpanFailed),
+    Severed(Severed),
     Returned(Returned),
     /// Asks to be dismissed once its spans are in.
     Drain,
@@ -130,6 +131,13 @@ pub struct SpanFailed {
     pub error: Error,
 }
 
+/// A link to a peer has failed. It may have held tensors of a span whose result is already in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Severed {
+    pub fence: Fence,
+    pub cause: String,
+}
+
 /// From the coordinator to a worker.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
@@ -140,6 +148,8 @@ pub enum Command {
     Call(Errand),
     /// Calls off everything before this fence.
     Abort(Fence),
+    /// Says that it is being drained, so that it leaves even if this coordinator is lost.
+    Drain,
     Dismiss,
 }
 
