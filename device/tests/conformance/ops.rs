@@ -242,6 +242,23 @@ fn matrix_products_across_blocks() {
     }
 }
 
+/// Each height has loops of its own, and so has each range of widths.
+#[test]
+fn matrix_products_of_few_rows() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(3));
+    for dtype in [DType::Float32, DType::Float64] {
+        for (m, n) in (1..=13).flat_map(|m| [13, 70].map(|n| (m, n))) {
+            let (mut case, k) = (Case::default(), 331);
+            let a = case.input(random.array(dtype, &[m, k]));
+            for (is_transposed, shape) in [(false, [k, n]), (true, [n, k])] {
+                let b = case.input(random.array(dtype, &shape));
+                case.output(Matmul::new(false, is_transposed), &[a, b]);
+            }
+            case.check_if_sampled(&mut executors);
+        }
+    }
+}
+
 #[test]
 fn gather_and_scatter_add() {
     for_each_dtype(16, |case, random, dtype| {

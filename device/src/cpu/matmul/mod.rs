@@ -5,6 +5,7 @@ mod kernels;
 mod pack;
 mod slabs;
 mod sparse;
+mod strips;
 mod thin;
 mod tile;
 mod vector;

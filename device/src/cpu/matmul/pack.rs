@@ -21,6 +21,28 @@ pub struct Block {
     pub to: Ptr,
 }
 
+/// Copies a few elements, for which a call would cost more than the copy.
+#[inline(always)]
+unsafe fn copy_short<V: Vector>(from: Ptr, to: Ptr, len: usize) {
+    /// In pieces of type `P`, of which the last overlaps the one before it.
+    #[inline(always)]
+    unsafe fn in_pieces<P>(from: Ptr, to: Ptr, bytes: usize) {
+        for at in (0..bytes).step_by(size_of::<P>()).map(|at| at.min(bytes - size_of::<P>())) {
+            // SAFETY: the caller's promise.
+            unsafe { (to + at).cast::<P>().write((from + at).cast::<P>().read()) };
+        }
+    }
+    let bytes = len * size_of::<V::Element>();
+    // SAFETY: the caller's promise that both hold `len` elements, and so at least one piece.
+    unsafe {
+        match len {
+            8.. => in_pieces::<[V::Element; 8]>(from, to, bytes),
+            2.. => in_pieces::<[V::Element; 2]>(from, to, bytes),
+            _ => in_pieces::<V::Element>(from, to, bytes),
+        }
+    }
+}
+
 /// Makes panels of `depth` rows of `PANEL` elements. The last one's rows end in zeros.
 pub struct Pack<V, const PANEL: usize>(PhantomData<V>);
 
@@ -46,13 +68,19 @@ impl<V: Vector, const PANEL: usize> Loop for Pack<V, PANEL> {
             // The columns and the indices of `k` that a fast path has covered.
             let mut done = (0, 0);
             if across == size as isize {
-                done = (width - width % PANEL, depth);
+                done = (width, depth);
+                let whole = width - width % PANEL;
                 for first in (0..depth).step_by(STREAMS) {
                     for panel in 0..width / PANEL {
                         for k in first..depth.min(first + STREAMS) {
                             source(panel * PANEL, k + 2 * STREAMS).prefetch();
                             let row = source(panel * PANEL, k).cast::<[V::Element; PANEL]>().read();
                             target(panel * PANEL, k).cast::<[V::Element; PANEL]>().write(row);
+                        }
+                    }
+                    if whole < width {
+                        for k in first..depth.min(first + STREAMS) {
+                            copy_short::<V>(source(whole, k), target(whole, k), width - whole);
                         }
                     }
                 }

@@ -3,21 +3,20 @@
 //! `b` is read once, in the order in which it lies. If that is along `k`, squares of it are turned
 //! in registers. A product with few columns is this one, transposed.
 
-// Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
-#![allow(clippy::needless_range_loop)]
+use std::ops::Range;
 
-use std::{marker::PhantomData, mem::MaybeUninit, ops::Range};
+use croton_graph::{Result, ops::ReduceOp};
 
-use bytemuck::Zeroable;
-use croton_graph::{DType, Result, ops::ReduceOp};
-
-use super::{Matrix, PRODUCTS_PER_COST, Vector};
+use super::{
+    Matrix, PRODUCTS_PER_COST,
+    strips::{Strip, Strips},
+};
 use crate::{
     cpu::{
-        Operands, Routine, Simd, Target,
+        Operands, Routine, Target,
         fused::Fold,
-        memory::{CACHE_LINE, Ptr},
-        simd::{Loop, LoopFn},
+        memory::Ptr,
+        simd::LoopFn,
         strided::copier,
         team::{Team, Workspace, runs_of},
         tree::Tree,
@@ -25,199 +24,12 @@ use crate::{
     view::View,
 };
 
-/// Rows of `b` that are read side by side: few enough for the prefetcher and the cache's ways.
-const STREAMS: usize = 8;
-/// Cache lines by which each vector of a strip trails the one before, to fall in other sets.
-const LAG: usize = 8;
 /// Keeps a block's sums in the first-level cache.
 const MAX_BLOCK_BYTES: usize = 16 << 10;
+/// Indices of `k` at which `a` is packed at once, so that both sides stay in that cache too.
+const PACKED_DEPTH: usize = 128;
 /// A smaller `b` stays in cache, where packing it is cheap.
 const MIN_ELEMENTS: usize = 1 << 12;
-
-/// Makes one chain for each row, in `strips` of columns. Strides are in bytes.
-struct Strips {
-    /// For each index of `k`, its element of every row.
-    a: Ptr,
-    b: Ptr,
-    b_row: isize,
-    b_column: isize,
-    depth: usize,
-    strips: usize,
-    /// The first column of the last strip, which may overlap the one before it.
-    last: usize,
-    /// Rows of whole strips.
-    sums: Ptr,
-    sums_row: usize,
-}
-
-/// A strip is `WIDTH` vectors wide. The side of a vector's square must be its lanes.
-struct Strip<V, const HEIGHT: usize, const WIDTH: usize>(PhantomData<V>);
-
-impl<V: Vector, const HEIGHT: usize, const WIDTH: usize> Strip<V, HEIGHT, WIDTH> {
-    const SIZE: usize = size_of::<V::Element>();
-
-    /// Adds the products of one index of `k`, in one vector of the strip.
-    #[inline(always)]
-    unsafe fn step(sums: &mut [[V; WIDTH]; HEIGHT], vector: usize, a: Ptr, factor: V) {
-        for row in 0..HEIGHT {
-            // SAFETY: the contract of `Strips`.
-            unsafe {
-                let x = V::splat((a + row * Self::SIZE).cast::<V::Element>().read());
-                sums[row][vector] = x.multiply_add(factor, sums[row][vector]);
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn store(sums: &[[V; WIDTH]; HEIGHT], to: Ptr, row_bytes: usize) {
-        for row in 0..HEIGHT {
-            for vector in 0..WIDTH {
-                // SAFETY: the contract of `Strips`.
-                unsafe { sums[row][vector].store(to + row * row_bytes + vector * size_of::<V>()) };
-            }
-        }
-    }
-
-    /// Where the rows of `b` are dense.
-    #[inline(always)]
-    unsafe fn across(args: &Strips) {
-        let &Strips { a, b, b_row, depth, strips, last, sums_row, .. } = args;
-        // SAFETY: the contract of `Strips`.
-        unsafe {
-            for run in runs_of(STREAMS, 0..depth) {
-                for strip in 0..strips {
-                    let own = args.sums + strip * WIDTH * size_of::<V>();
-                    let mut sums = [[V::splat(V::Element::zeroed()); WIDTH]; HEIGHT];
-                    if run.start > 0 {
-                        for row in 0..HEIGHT {
-                            for vector in 0..WIDTH {
-                                sums[row][vector] =
-                                    V::load(own + row * sums_row + vector * size_of::<V>());
-                            }
-                        }
-                    }
-                    let first = b + last.min(strip * WIDTH * V::LANES) * Self::SIZE;
-                    for k in run.clone() {
-                        let factors = first.offset(k as isize * b_row);
-                        if HEIGHT > 2 {
-                            factors.offset(STREAMS as isize * b_row).prefetch_far();
-                        }
-                        for vector in 0..WIDTH {
-                            let factor = V::load(factors + vector * size_of::<V>());
-                            Self::step(&mut sums, vector, a + k * HEIGHT * Self::SIZE, factor);
-                        }
-                    }
-                    Self::store(&sums, own, sums_row);
-                }
-            }
-        }
-    }
-
-    /// Where the columns of `b` are dense.
-    #[inline(always)]
-    unsafe fn along(args: &Strips) {
-        let &Strips { a, b, b_column, depth, strips, last, sums_row, .. } = args;
-        let (line, column) =
-            (CACHE_LINE / Self::SIZE, |from: Ptr, nth: usize| from.offset(nth as isize * b_column));
-        let mut turned = [MaybeUninit::<V>::uninit(); 8];
-        let turned = Ptr::of(&mut turned);
-        // SAFETY: the contract of `Strips`. No vector here has more than 8 lanes, and each part of
-        // `turned` is written before it is read.
-        unsafe {
-            for strip in 0..strips {
-                let first = column(b, last.min(strip * WIDTH * V::LANES));
-                let mut sums = [[V::splat(V::Element::zeroed()); WIDTH]; HEIGHT];
-                // A line is used up at once, since columns a power of two apart evict each other.
-                for turn in 0..depth / line + (WIDTH - 1) * LAG {
-                    for vector in 0..WIDTH {
-                        let nth = turn.wrapping_sub(vector * LAG);
-                        if nth >= depth / line {
-                            continue;
-                        }
-                        let from = column(first, vector * V::LANES);
-                        let ahead = match (nth + LAG / 2).checked_sub(depth / line) {
-                            None => from + (nth + LAG / 2) * CACHE_LINE,
-                            Some(past) => column(from, WIDTH * V::LANES) + past * CACHE_LINE,
-                        };
-                        for lane in 0..V::LANES {
-                            column(ahead, lane).prefetch();
-                        }
-                        for square in 0..line / V::LANES {
-                            let k = nth * line + square * V::LANES;
-                            V::transpose(from + k * Self::SIZE, b_column, turned, size_of::<V>());
-                            for at in 0..V::LANES {
-                                let factor = V::load(turned + at * size_of::<V>());
-                                Self::step(
-                                    &mut sums,
-                                    vector,
-                                    a + (k + at) * HEIGHT * Self::SIZE,
-                                    factor,
-                                );
-                            }
-                        }
-                    }
-                }
-                for k in depth - depth % line..depth {
-                    for vector in 0..WIDTH {
-                        let mut factor = V::splat(V::Element::zeroed());
-                        for lane in 0..V::LANES {
-                            let element = column(first, vector * V::LANES + lane) + k * Self::SIZE;
-                            (&raw mut factor)
-                                .cast::<V::Element>()
-                                .add(lane)
-                                .write(element.cast::<V::Element>().read());
-                        }
-                        Self::step(&mut sums, vector, a + k * HEIGHT * Self::SIZE, factor);
-                    }
-                }
-                Self::store(&sums, args.sums + strip * WIDTH * size_of::<V>(), sums_row);
-            }
-        }
-    }
-}
-
-impl<V: Vector, const HEIGHT: usize, const WIDTH: usize> Loop for Strip<V, HEIGHT, WIDTH> {
-    type Args = Strips;
-
-    #[inline(always)]
-    unsafe fn run(args: &Strips) {
-        // SAFETY: the contract of `Strips`, one of whose strides is an element.
-        unsafe {
-            if args.b_column == Self::SIZE as isize {
-                Self::across(args)
-            } else {
-                Self::along(args)
-            }
-        }
-    }
-}
-
-/// The loop for this many rows, with its height and its columns. Memory is what they wait for, so
-/// wider vectors would gain little.
-#[cfg(target_arch = "x86_64")]
-fn strip_for(rows: usize, dtype: DType, simd: Simd) -> Option<(LoopFn<Strips>, usize, usize)> {
-    use std::arch::x86_64::{__m256, __m256d};
-    fn of<V: Vector>(rows: usize) -> Option<(LoopFn<Strips>, usize, usize)> {
-        macro_rules! strips {
-            ($($height:literal by $width:literal),+) => {
-                [$((Strip::<V, $height, $width>::avx2 as LoopFn<Strips>, $height, $width * V::LANES)),+]
-            };
-        }
-        strips!(1 by 2, 2 by 2, 4 by 2, 6 by 1, 8 by 1, 10 by 1, 12 by 1)
-            .into_iter()
-            .find(|strip| strip.1 >= rows)
-    }
-    match dtype {
-        DType::Float32 if simd >= Simd::Avx2 => of::<__m256>(rows),
-        DType::Float64 if simd >= Simd::Avx2 => of::<__m256d>(rows),
-        _ => None,
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-fn strip_for(_: usize, _: DType, _: Simd) -> Option<(LoopFn<Strips>, usize, usize)> {
-    None
-}
 
 pub struct Thin {
     multiply: LoopFn<Strips>,
@@ -246,9 +58,11 @@ impl Thin {
             true => ([b, a, c].map(Matrix::transposed), n, m),
             false => ([a, b, c], m, n),
         };
-        let (multiply, height, width) = strip_for(m, dtype, target.simd)?;
         let is_dense = matrices[1].row == 1 || matrices[1].column == 1;
-        (is_single && is_dense && n >= width && n * k >= MIN_ELEMENTS).then_some(())?;
+        (is_single && is_dense && n * k >= MIN_ELEMENTS).then_some(())?;
+        let mut all = Strip::all(dtype, target.simd, matrices[1].column == 1).into_iter();
+        let Strip { multiply, height, width } =
+            all.find(|own| own.height >= m && own.width <= n)?;
         let strips = n.div_ceil(width);
         let blocks = strips.div_ceil(MAX_BLOCK_BYTES / (height * width * dtype.size()));
         Some(Self {
@@ -320,17 +134,26 @@ impl Routine for Thin {
     unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
         let (first, packed, size) = (usize::from(self.transposed), team.shared(), self.sum.size);
         let (of_a, block) = (&self.matrices[0], self.block * self.width);
-        // SAFETY: the shared workspace holds `k` times the height.
-        unsafe {
-            if self.m < self.height {
-                packed.slice_mut::<u8>(self.k * self.height * size).fill(0);
+        team.split(self.k.div_ceil(PACKED_DEPTH), PACKED_DEPTH * self.height, &|runs, _| {
+            for run in runs_of(
+                PACKED_DEPTH,
+                runs.start * PACKED_DEPTH..self.k.min(runs.end * PACKED_DEPTH),
+            ) {
+                let to = packed + run.start * self.height * size;
+                let from = reads[first].offset(run.start as isize * of_a.column * size as isize);
+                // SAFETY: the shared workspace holds `k` times the height, and runs are disjoint.
+                unsafe {
+                    if self.m < self.height {
+                        to.slice_mut::<u8>(run.len() * self.height * size).fill(0);
+                    }
+                    copier(size)(
+                        (to, [1, self.height as isize]),
+                        (from, [of_a.row, of_a.column]),
+                        [self.m, run.len()],
+                    );
+                }
             }
-            copier(size)(
-                (packed, [1, self.height as isize]),
-                (reads[first], [of_a.row, of_a.column]),
-                [self.m, self.k],
-            );
-        }
+        });
         let cost = block * self.k * (1 + self.height / PRODUCTS_PER_COST);
         team.split(self.n.div_ceil(block), cost, &|blocks, workspace| {
             for columns in runs_of(block, blocks.start * block..self.n.min(blocks.end * block)) {

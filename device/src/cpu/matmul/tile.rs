@@ -16,6 +16,8 @@ use crate::cpu::{
 /// The most indices of `k` in one call.
 pub const MAX_DEPTH: usize = 512;
 const UNROLL: usize = 4;
+/// Rows of a panel by which AVX-512 fetches ahead: it reads them faster than they come unasked.
+const AHEAD: usize = 8;
 
 /// A block's sums of one subtree, with the bytes from each row to the next.
 #[derive(Clone, Copy)]
@@ -103,6 +105,11 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize, const PANEL: usize>
         unsafe {
             for _ in 0..unrolled {
                 for _ in 0..UNROLL {
+                    if size_of::<V>() == CACHE_LINE {
+                        (0..VECTORS).for_each(|vector| {
+                            (b + AHEAD * b_step + vector * CACHE_LINE).prefetch()
+                        });
+                    }
                     Self::step(sums, a, a_row, b);
                     (a, b) = (a + a_step, b + b_step);
                 }
