@@ -242,6 +242,14 @@ fn matrix_products_across_blocks() {
     }
 }
 
+#[test]
+fn a_factor_too_large_to_pack_at_once() {
+    let (mut case, random) = (Case::default(), &mut Random::new(4));
+    let [a, b] = [259, 70].map(|len| case.input(random.array(DType::Float64, &[2, 4100, len])));
+    case.output(Matmul::new(true, false), &[a, b]);
+    case.check_if_sampled(&mut executors(Linker::Fast));
+}
+
 /// Each height has loops of its own, and so has each range of widths.
 #[test]
 fn matrix_products_of_few_rows() {

@@ -33,7 +33,7 @@ const MAX_BLOCK_ROWS: usize = 1056;
 const MAX_BLOCK_COLUMNS: usize = 512;
 /// Rows of `a` that a task packs at once: whole tiles, and whole cache lines.
 const PACKED_ROWS: usize = 48;
-/// The largest `a` that is packed once for all tasks.
+/// The most of `a` that is packed at once for all tasks.
 const MAX_SHARED_BYTES: usize = 16 << 20;
 /// Each further block packs an operand again, so there are fewer than for other kernels.
 const BLOCKS_PER_THREAD: usize = 4;
@@ -67,6 +67,9 @@ pub struct Product {
     leaf: usize,
     /// Indices of `k` in a slab.
     depth: usize,
+    /// Runs of rows that are made one after another, so that each fits the shared workspace.
+    bands: usize,
+    /// In a band.
     row_blocks: usize,
     column_blocks: usize,
 }
@@ -74,8 +77,17 @@ pub struct Product {
 /// One task's part of `c`.
 struct Part {
     batch: usize,
+    /// The first row of its band.
+    band: usize,
     rows: Range<usize>,
     columns: Range<usize>,
+}
+
+/// One of `pieces` runs of whole tiles. The index wraps around.
+fn cut(whole: &Range<usize>, tile: usize, pieces: usize, index: usize) -> Range<usize> {
+    let tiles = share(whole.len().div_ceil(tile), pieces, index % pieces);
+    let [start, end] = [tiles.start, tiles.end].map(|nth| whole.end.min(whole.start + nth * tile));
+    start..end
 }
 
 impl Product {
@@ -96,14 +108,18 @@ impl Product {
         let depth = leaf.div_ceil(leaf.div_ceil(MAX_DEPTH));
         let columns = (SLAB_BYTES / (depth * size)).min(MAX_BLOCK_COLUMNS);
         let column_blocks = n.div_ceil(columns - columns % kernels.columns());
-        let fits = (batch * m.next_multiple_of(ROWS)).saturating_mul(k * size) <= MAX_SHARED_BYTES;
+        let bands = (batch * m).saturating_mul(k * size).div_ceil(MAX_SHARED_BYTES).max(1);
+        let padded = (batch * m.next_multiple_of(ROWS)).saturating_mul(k * size);
+        let fits = padded <= MAX_SHARED_BYTES || m / bands >= SMALL_BLOCK;
+        let (access, bands) = match matrices[0].column {
+            1 => (Access::InPlace, 1),
+            _ if fits && column_blocks > 1 => (Access::PackedOnce, bands),
+            _ => (Access::PackedByEachBlock, 1),
+        };
         let mut product = Self {
-            access: match matrices[0].column {
-                1 => Access::InPlace,
-                _ if fits && column_blocks > 1 => Access::PackedOnce,
-                _ => Access::PackedByEachBlock,
-            },
-            row_blocks: m.div_ceil(MAX_BLOCK_ROWS),
+            access,
+            bands,
+            row_blocks: m.div_ceil(bands).div_ceil(MAX_BLOCK_ROWS),
             column_blocks,
             kernels,
             size,
@@ -156,7 +172,7 @@ impl Product {
         let largest =
             |len: usize, tile: usize, blocks: usize| len.div_ceil(tile).div_ceil(blocks) * tile;
         (
-            largest(self.m, ROWS, self.row_blocks),
+            largest(self.m, ROWS, self.bands * self.row_blocks),
             largest(self.n, self.kernels.columns(), self.column_blocks),
         )
     }
@@ -165,15 +181,12 @@ impl Product {
         self.access == Access::PackedByEachBlock
     }
 
-    fn part(&self, index: usize) -> Part {
-        let cut = |len: usize, tile: usize, blocks: usize, index: usize| {
-            let tiles = share(len.div_ceil(tile), blocks, index % blocks);
-            tiles.start * tile..len.min(tiles.end * tile)
-        };
+    fn part(&self, band: &Range<usize>, index: usize) -> Part {
         Part {
             batch: index / self.column_blocks / self.row_blocks,
-            rows: cut(self.m, ROWS, self.row_blocks, index / self.column_blocks),
-            columns: cut(self.n, self.kernels.columns(), self.column_blocks, index),
+            band: band.start,
+            rows: cut(band, ROWS, self.row_blocks, index / self.column_blocks),
+            columns: cut(&(0..self.n), self.kernels.columns(), self.column_blocks, index),
         }
     }
 
@@ -212,9 +225,9 @@ impl Product {
         if self.matrices[2].column == 1 { self.kernels.columns() } else { self.largest_block().1 }
     }
 
-    /// Where a slab's panel of `a` lies, among all that are packed once.
+    /// Where a slab's panel of `a` lies, among those of a band. `row` counts from the band's first.
     fn shared_panel(&self, batch: usize, indices: &Range<usize>, row: usize) -> usize {
-        let rows = self.m.next_multiple_of(ROWS);
+        let rows = self.m.div_ceil(ROWS).div_ceil(self.bands) * ROWS;
         ((batch * self.k + indices.start) * rows + row * indices.len()) * self.size
     }
 
@@ -229,16 +242,16 @@ impl Product {
 
     /// # Safety
     /// `a` must be that matrix, and `team` have this routine's workspace.
-    unsafe fn pack_all_of_a(&self, a: Ptr, team: &mut Team) {
-        let (shared, bands) = (team.shared(), self.m.div_ceil(2 * PACKED_ROWS));
-        team.split(self.batch * bands, 2 * PACKED_ROWS * self.k, &|indices, _| {
+    unsafe fn pack_band(&self, a: Ptr, band: &Range<usize>, team: &mut Team) {
+        let (shared, pieces) = (team.shared(), band.len().div_ceil(2 * PACKED_ROWS));
+        team.split(self.batch * pieces, 2 * PACKED_ROWS * self.k, &|indices, _| {
             for index in indices {
-                let (batch, row) = (index / bands, index % bands * 2 * PACKED_ROWS);
+                let (batch, row) = (index / pieces, index % pieces * 2 * PACKED_ROWS);
                 for Slab { indices, .. } in slabs(self.k, self.leaf, self.depth) {
-                    let from = self.locate(0, a, batch, [row, indices.start]);
+                    let from = self.locate(0, a, batch, [band.start + row, indices.start]);
                     let to = shared + self.shared_panel(batch, &indices, row);
-                    let width = (self.m - row).min(2 * PACKED_ROWS);
-                    // SAFETY: the caller's promise; no two bands share a panel.
+                    let width = (band.len() - row).min(2 * PACKED_ROWS);
+                    // SAFETY: the caller's promise; no two pieces share a panel.
                     unsafe { self.pack_a(from, width, indices.len(), to) };
                 }
             }
@@ -249,7 +262,7 @@ impl Product {
     /// These must be the three matrices, with `a` as [`Access`] has it, and the part and
     /// `workspace` this thread's.
     unsafe fn compute(&self, part: &Part, [a, b, c]: [Ptr; 3], workspace: Ptr) {
-        let Part { batch, rows, columns } = part;
+        let Part { batch, rows, columns, .. } = part;
         let ([_, packed, staged, _], size) = (self.regions(), self.size);
         let (direct, [_, of_b, of_c]) = (self.direct_columns(columns.len()), &self.matrices);
         let corner = self.locate(2, c, *batch, [rows.start, columns.start]);
@@ -293,7 +306,7 @@ impl Product {
     /// As for [`Self::compute`].
     unsafe fn sweep(
         &self,
-        &Part { batch, ref rows, ref columns }: &Part,
+        &Part { batch, band, ref rows, ref columns }: &Part,
         slab: &Slab,
         a: Ptr,
         (roots, stack): ([Level; 2], Level),
@@ -303,7 +316,7 @@ impl Product {
         let (depth, direct) = (slab.indices.len(), self.direct_columns(columns.len()));
         let (a_row, packed) = (self.matrices[0].row * size as isize, workspace + self.regions()[0]);
         let first = match self.access {
-            Access::PackedOnce => a + self.shared_panel(batch, &slab.indices, rows.start),
+            Access::PackedOnce => a + self.shared_panel(batch, &slab.indices, rows.start - band),
             _ => self.locate(0, a, batch, [rows.start, slab.indices.start]),
         };
         let mut tile = Tile {
@@ -378,15 +391,19 @@ impl Routine for Product {
     unsafe fn run(&self, Operands { reads, writes }: &Operands, team: &mut Team) -> Result<()> {
         let first = usize::from(self.transposed);
         let mut bases = [reads[first], reads[1 - first], writes[0]];
-        if self.access == Access::PackedOnce {
-            // SAFETY: the caller's promise.
-            unsafe { self.pack_all_of_a(bases[0], team) };
-            bases[0] = team.shared();
+        for band in (0..self.bands).map(|nth| cut(&(0..self.m), ROWS, self.bands, nth)) {
+            if self.access == Access::PackedOnce {
+                // SAFETY: the caller's promise.
+                unsafe { self.pack_band(reads[first], &band, team) };
+                bases[0] = team.shared();
+            }
+            team.split(self.blocks(), self.block_cost(), &|blocks, workspace| {
+                for part in blocks.map(|index| self.part(&band, index)) {
+                    // SAFETY: the blocks of `c` are disjoint, and each is in one task.
+                    unsafe { self.compute(&part, bases, workspace) };
+                }
+            });
         }
-        team.split(self.blocks(), self.block_cost(), &|blocks, workspace| {
-            // SAFETY: the blocks of `c` are disjoint, and each is in one task.
-            blocks.for_each(|index| unsafe { self.compute(&self.part(index), bases, workspace) });
-        });
         Ok(())
     }
 }
