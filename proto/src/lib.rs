@@ -17,7 +17,7 @@ mod wire;
 
 pub use cluster_file::ClusterFile;
 pub use credentials::{Credentials, Token};
-pub use link::{Link, Outbox, Undeliverable};
+pub use link::{Link, Outbox, Undeliverable, WeakOutbox};
 pub use messages::*;
 
 #[allow(clippy::all)]

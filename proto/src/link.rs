@@ -67,8 +67,28 @@ impl<M> Outbox<M> {
         self.0.capacity() < self.0.max_capacity() && !self.0.is_closed()
     }
 
+    pub fn downgrade(&self) -> WeakOutbox<M> {
+        WeakOutbox(self.0.downgrade())
+    }
+
     /// Waits until the other end is gone.
     pub async fn broken(&self) {
         self.0.closed().await;
+    }
+}
+
+/// A handle to an outbox that does not keep its link open.
+pub struct WeakOutbox<M>(mpsc::WeakSender<M>);
+
+impl<M> Clone for WeakOutbox<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<M> WeakOutbox<M> {
+    /// As [`Outbox::post`].
+    pub fn post(&self, message: M) -> Result<(), Undeliverable> {
+        Outbox(self.0.upgrade().ok_or(Undeliverable::Broken)?).post(message)
     }
 }

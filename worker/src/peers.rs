@@ -6,7 +6,7 @@ use bytes::Bytes;
 use croton_graph::{Result, Value, ensure, error, ops::Channel, reference::Exchange};
 use croton_proto::{
     Credentials, Fence, Label, Link, Nothing, Outbox, Partial, Payload, Report, Severed, Span,
-    Undeliverable, grpc,
+    Undeliverable, WeakOutbox, grpc,
 };
 use tokio::{
     runtime::Handle,
@@ -69,8 +69,8 @@ pub struct Peers {
     credentials: Credentials,
     runtime: Handle,
     fence: Fence,
-    /// To the coordinator that made the placement.
-    reports: Option<Outbox<Report>>,
+    /// To the coordinator that made the placement, which must still see the worker hang up.
+    reports: Option<WeakOutbox<Report>>,
     links: HashMap<String, Outgoing>,
 }
 
@@ -90,7 +90,7 @@ impl Peers {
     pub fn begin_span(&mut self, span: &Span, reports: &Outbox<Report>) {
         if span.fence != self.fence {
             (self.fence, self.links) = (span.fence, HashMap::new());
-            self.reports = Some(reports.clone());
+            self.reports = Some(reports.downgrade());
         }
     }
 
