@@ -108,8 +108,14 @@ def protocol() -> None:
     subprocess.run([*protoc, out, "croton/v1/cluster.proto"], check=True)
 
 
+def names() -> None:
+    env = os.environ | {"CROTON_BIN": str(CROTON), "PYTHONPATH": str(ROOT / "python")}
+    listed = subprocess.check_output([sys.executable, ROOT / "tests/python/names.py"], env=env)
+    (FIXTURES / "names-1.txt").write_bytes(listed)
+
+
 if __name__ == "__main__":
-    writers = {own.__name__: own for own in (job, state, cluster, pickles, protocol)}
+    writers = {own.__name__: own for own in (job, state, cluster, pickles, protocol, names)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fixtures", nargs="+", choices=writers)
     for name in parser.parse_args().fixtures:
