@@ -10,8 +10,9 @@ pub(super) const WRITTEN_BYTES: usize = 32 << 20;
 const WORK_PER_SNAPSHOT: f64 = 40.0;
 /// And this many times what the store takes, most of which is waiting, beside the next span.
 const WORK_PER_WRITE: f64 = 5.0;
-/// How fast variables are handed over, until that is measured.
-const GUESSED_BYTES_A_SECOND: f64 = 1e9;
+/// The fastest that variables are taken to be handed over. Workers can't measure the receiving,
+/// hashing and writing, which take one of their cores where the coordinator shares their machine.
+const COMMITTED_BYTES_A_SECOND: f64 = 1e9;
 /// A first measurement may be far off, so spans grow by at most this factor.
 const GROWTH: usize = 64;
 
@@ -24,6 +25,7 @@ struct Speed {
 pub(super) struct Pace {
     interval: Duration,
     phases: Vec<Speed>,
+    least_snapshot_seconds: f64,
     snapshot: Typical,
     write: Typical,
 }
@@ -46,14 +48,15 @@ impl Typical {
 impl Pace {
     pub(super) fn new(job: &Job, interval: Duration) -> Self {
         let phases = vec![Speed::default(); job.phases.len()];
-        let snapshot = Typical([job.variable_bytes() as f64 / GUESSED_BYTES_A_SECOND; 3]);
-        Self { interval, phases, snapshot, write: Typical::default() }
+        let least_snapshot_seconds = job.variable_bytes() as f64 / COMMITTED_BYTES_A_SECOND;
+        let (snapshot, write) = Default::default();
+        Self { interval, phases, least_snapshot_seconds, snapshot, write }
     }
 
     /// How long a span should last.
     pub(super) fn span_time(&self) -> Duration {
-        let affordable = (WORK_PER_SNAPSHOT * self.snapshot.seconds())
-            .max(WORK_PER_WRITE * self.write.seconds());
+        let snapshot = self.snapshot.seconds().max(self.least_snapshot_seconds);
+        let affordable = (WORK_PER_SNAPSHOT * snapshot).max(WORK_PER_WRITE * self.write.seconds());
         // A user who asks for more frequent commits also accepts their greater share of the time.
         let share = self.interval.as_secs_f64().min(1.0);
         self.interval.max(Duration::from_secs_f64(affordable * share))
