@@ -1,6 +1,12 @@
-//! How much memory this process may use.
+//! How much memory and cache this process may use.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, sync::LazyLock};
+
+/// One core's second-level cache, where the system tells it.
+pub(super) static SECOND_LEVEL_BYTES: LazyLock<Option<usize>> = LazyLock::new(|| {
+    let size = fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
+    size.trim().strip_suffix('K')?.parse::<usize>().ok()?.checked_mul(1024)
+});
 
 /// Physical memory, or the limit of this process's control group if that is lower.
 ///

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     cpu::{
         Operands, Routine, Target,
+        host::SECOND_LEVEL_BYTES,
         memory::{CACHE_LINE, Ptr},
         strided::copier,
         team::{MIN_TASK_COST, Team, Workspace, runs_of, share},
@@ -26,8 +27,9 @@ use crate::{
     view::{self, View},
 };
 
-/// Half of the smallest second-level cache in use.
-const SLAB_BYTES: usize = 256 << 10;
+/// A slab takes half of the second-level cache, within these bounds.
+const MIN_SLAB_BYTES: usize = 256 << 10;
+const MAX_SLAB_BYTES: usize = 1 << 20;
 /// Bound a block's subtrees, which wait in the workspace.
 const MAX_BLOCK_ROWS: usize = 1056;
 const MAX_BLOCK_COLUMNS: usize = 512;
@@ -106,14 +108,18 @@ impl Product {
         let leaf =
             if chain > MAX_DEPTH { chain } else { k.min(chain << (MAX_DEPTH / chain).ilog2()) };
         let depth = leaf.div_ceil(leaf.div_ceil(MAX_DEPTH));
-        let columns = (SLAB_BYTES / (depth * size)).min(MAX_BLOCK_COLUMNS);
-        let column_blocks = n.div_ceil(columns - columns % kernels.columns());
+        let blocks_with = |slab_bytes: usize| {
+            let columns = (slab_bytes / (depth * size)).min(MAX_BLOCK_COLUMNS);
+            n.div_ceil(columns - columns % kernels.columns())
+        };
+        let half_the_cache = SECOND_LEVEL_BYTES.unwrap_or(0) / 2;
+        let column_blocks = blocks_with(half_the_cache.clamp(MIN_SLAB_BYTES, MAX_SLAB_BYTES));
         let bands = (batch * m).saturating_mul(k * size).div_ceil(MAX_SHARED_BYTES).max(1);
         let padded = (batch * m.next_multiple_of(ROWS)).saturating_mul(k * size);
         let fits = padded <= MAX_SHARED_BYTES || m / bands >= SMALL_BLOCK;
         let (access, bands) = match matrices[0].column {
             1 => (Access::InPlace, 1),
-            _ if fits && column_blocks > 1 => (Access::PackedOnce, bands),
+            _ if fits && blocks_with(MIN_SLAB_BYTES) > 1 => (Access::PackedOnce, bands),
             _ => (Access::PackedByEachBlock, 1),
         };
         let mut product = Self {
