@@ -1,7 +1,8 @@
 //! A job that a program built, as a file.
 //!
-//! It is [`MAGIC`], the format's version as a little-endian u32, the BLAKE3 hash of the rest, and the
-//! job as CBOR.
+//! It is [`MAGIC`], the format's version as a little-endian u32, the BLAKE3 hash of the rest, the
+//! job's identity, and the job as CBOR. The identity is stored, since a later release may encode the
+//! same job otherwise.
 
 use std::{fs, io::Write, path::Path};
 
@@ -19,18 +20,20 @@ fn encode(job: &Job, out: impl Write) -> Result<()> {
     ciborium::into_writer(job, out).map_err(|cause| error!(Data, "cannot write the job: {cause}"))
 }
 
-fn hash(job: &Job) -> Result<blake3::Hash> {
+fn hash(prefix: &[u8], job: &Job) -> Result<blake3::Hash> {
     let mut hasher = blake3::Hasher::new();
-    encode(job, &mut hasher).map(|()| hasher.finalize())
+    encode(job, hasher.update(prefix)).map(|()| hasher.finalize())
 }
 
-/// What makes two runs of it the same job. Saving and loading keep it.
-pub fn identity(job: &Job) -> Result<String> {
-    Ok(hash(job)?.to_string())
+/// What makes two runs of it the same job, wherever its source lies. Saving and loading keep it.
+pub fn identity(job: &Job) -> Result<blake3::Hash> {
+    hash(&[], &job.without_origins())
 }
 
 pub fn write(path: &Path, job: &Job) -> Result<()> {
-    let head = [&MAGIC[..], &VERSION.to_le_bytes(), hash(job)?.as_bytes()].concat();
+    let identity = *identity(job)?.as_bytes();
+    let checksum = hash(&identity, job)?;
+    let head = [&MAGIC[..], &VERSION.to_le_bytes(), checksum.as_bytes(), &identity].concat();
     croton_data::publish_file(path, |out| {
         out.write_all(&head)
             .map_err(|cause| error!(Data, "cannot write {}: {cause}", path.display()))?;
@@ -51,12 +54,17 @@ pub fn read(path: &Path, registry: &Registry) -> Result<Compiled> {
         Unsupported,
         "{name} has format {version}, and this release reads format {VERSION}; use a later Croton"
     );
-    let (checksum, cbor) = rest.split_first_chunk().ok_or_else(damaged)?;
-    let identity = Some(blake3::hash(cbor)).filter(|hash| hash == checksum).ok_or_else(damaged)?;
+    let (checksum, rest) = rest.split_first_chunk().ok_or_else(damaged)?;
+    let rest = Some(rest).filter(|rest| blake3::hash(rest) == *checksum);
+    let (&identity, cbor) = rest.and_then(<[u8]>::split_first_chunk).ok_or_else(damaged)?;
     let job = ciborium::from_reader(cbor);
     let mut job: Job =
         job.map_err(|cause| error!(Data, "the saved job {name} is malformed: {cause}"))?;
     job.validate()?;
     job.link(registry);
-    Ok(Compiled { job, identity: identity.to_string(), values: Vec::new() })
+    Ok(Compiled {
+        job,
+        identity: blake3::Hash::from_bytes(identity).to_string(),
+        values: Vec::new(),
+    })
 }

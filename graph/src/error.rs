@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Conflict,
     /// The work was called off, or a peer was lost. Running it again may succeed.
     Interrupted,
+    /// Someone cancelled the job.
+    Cancelled,
 }
 
 /// A failure, with a message that names its cause and, where there is one, the remedy.

@@ -156,6 +156,10 @@ impl Graph {
         graph
     }
 
+    pub(crate) fn forget_origins(&mut self) {
+        self.nodes.iter_mut().for_each(|node| node.origin = None);
+    }
+
     pub fn custom_ops(&self) -> impl Iterator<Item = &Custom> {
         self.nodes.iter().filter_map(|node| match &node.op {
             Op::Custom(op) => Some(op),

@@ -37,6 +37,7 @@ pub fn status(error: impl Into<Error>) -> Status {
         ErrorKind::NotFound => (Code::NotFound, "NOT_FOUND"),
         ErrorKind::Conflict => (Code::Aborted, "CONFLICT"),
         ErrorKind::Interrupted => (Code::Unavailable, "INTERRUPTED"),
+        ErrorKind::Cancelled => (Code::FailedPrecondition, "CANCELLED"),
     };
     // A status travels in headers, of which stock clients take only 8 KiB.
     let message = &message[..message.floor_char_boundary(1200)];

@@ -41,7 +41,7 @@ from ._optimizer import Optimizer, adam, adamw, sgd
 from ._outcome import Outcome, Pass
 from ._running import Progress, RunningJob
 from ._session import Session, connect, local
-from ._shared import Shared, shared, shared_constructor
+from ._shared import Shared, _restore_shared, shared, shared_constructor
 from ._symbols import epoch, grad, input, row, seed, step, total_steps, training
 from ._tensor import Tensor, from_dlpack
 
@@ -62,3 +62,4 @@ __all__ += _ops.__all__
 for _name in __all__:
     if getattr(globals()[_name], "__module__", "").startswith("croton._") and _name != "bfloat16":
         globals()[_name].__module__ = __name__
+Tensor.from_value.__module__ = _restore_shared.__module__ = __name__

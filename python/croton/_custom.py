@@ -1,7 +1,6 @@
 """Custom ops, written with NumPy."""
 
 import inspect
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, update_wrapper
@@ -17,8 +16,6 @@ Rule = Callable[..., Any]
 _Described = tuple[str, list[int | _croton.Length]]
 
 _defined: dict[str, _croton.CustomOp] = {}
-# What was compiled for an op must not serve another that is later given its name.
-_versions = itertools.count(1)
 
 
 class TensorType(NamedTuple):
@@ -110,7 +107,7 @@ class CustomOp:
             raise TypeError(f"the op `{name}` must take its inputs, and then its state in order")
         declaration = {
             "name": name,
-            "version": next(_versions),
+            "version": 1,
             "help": inspect.getdoc(rules.implementation) or "",
             "inputs": [own.name for own in inputs],
             "attributes": [(own.name, _default(own)) for own in attributes],

@@ -55,6 +55,7 @@ _BY_KIND: dict[str, type[Exception]] = {
     "NotFound": NotFoundError,
     "Conflict": ConflictError,
     "Interrupted": ClusterError,
+    "Cancelled": CancelledError,
 }
 
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from . import _croton, _display
-from ._errors import CancelledError, ClusterError
 from ._outcome import Outcome, Pass, passes_of
 
 # How soon Ctrl-C is heeded, and how often progress is drawn.
@@ -22,7 +21,7 @@ _unfinished: set["RunningJob"] = set()
 class Progress:
     """How far a job has come."""
 
-    step: int
+    steps: int
     """The updates so far."""
     fraction: float
     """The share of its batches that are done, from 0 to 1."""
@@ -38,7 +37,7 @@ class RunningJob:
     """
 
     def __init__(self, handle: _croton.RunningJob, session: object, is_detached: bool) -> None:
-        self._running, self._session, self._is_cancelled = handle, session, False
+        self._running, self._session = handle, session
         _unfinished.difference_update([job for job in list(_unfinished) if job.done])
         if not is_detached:
             _unfinished.add(self)
@@ -62,7 +61,6 @@ class RunningJob:
 
     def cancel(self) -> None:
         """Asks it to stop. It then sets no variable, and `wait` raises `CancelledError`."""
-        self._is_cancelled = True
         self._running.cancel()
 
     def _stop(self, patience: float = math.inf) -> None:
@@ -84,7 +82,7 @@ class RunningJob:
             shown = 0
             while True:
                 left = max(deadline - time.monotonic(), 0)
-                outcome = self._outcome_within(min(left, _TICK_SECONDS))
+                outcome = self._running.wait_for(math.ceil(min(left, _TICK_SECONDS) * 1000))
                 step, fraction, passes = self._running.progress(shown)
                 display.show(step, fraction, passes_of(passes))
                 shown += len(passes)
@@ -93,14 +91,6 @@ class RunningJob:
                     return Outcome(outcome)
                 if left == 0:
                     raise TimeoutError(f"the job is still running, at step {step}")
-
-    def _outcome_within(self, seconds: float) -> _croton.Outcome | None:
-        try:
-            return self._running.wait_for(math.ceil(seconds * 1000))
-        except ClusterError:
-            if self._is_cancelled:
-                raise CancelledError("the job was cancelled") from None
-            raise
 
     def __repr__(self) -> str:
         step, fraction, _ = self._running.progress(2**32)

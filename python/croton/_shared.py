@@ -74,14 +74,15 @@ class Shared(Tensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         value = Tensor.from_value(self)
-        return _restore, (type(self), value, *self._settings), getattr(self, "__dict__", None)
+        arguments = type(self), value, *self._settings
+        return _restore_shared, arguments, getattr(self, "__dict__", None)
 
     def __repr__(self) -> str:
         name = self._settings[0]
         return self._shown("Shared", *([] if name is None else [f"name={name!r}"]))
 
 
-def _restore(
+def _restore_shared(
     kind: type[Shared],
     value: Tensor,
     name: str | None,

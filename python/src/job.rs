@@ -222,7 +222,7 @@ impl RunningJob {
     /// With the passes from the `first` on.
     fn progress(&self, first: usize) -> (u64, f64, Vec<Pass>) {
         let mut own = self.0.progress();
-        (own.step, own.fraction, passes(own.passes.split_off(first.min(own.passes.len()))))
+        (own.steps, own.fraction, passes(own.passes.split_off(first.min(own.passes.len()))))
     }
 
     fn done(&self) -> bool {

@@ -59,8 +59,10 @@ kinds! {
     NotFound,
     /// Another user of a variable came first, or a running job has it.
     Conflict,
-    /// The work was called off, or the cluster was lost.
+    /// The session was closed, a wait was interrupted, or the cluster was lost.
     Interrupted,
+    /// This client or another cancelled the job.
+    Cancelled,
 }
 
 impl Error {

@@ -46,7 +46,7 @@ impl Default for Registry {
 }
 
 impl Registry {
-    /// With one more op, whose name must be new.
+    /// With one more op. It hides any of Croton's own that has its name, but not a custom one.
     pub fn with(mut self, op: CustomOp) -> Result<Self> {
         Arc::make_mut(&mut self.0).add_custom(Arc::new(op.0?))?;
         Ok(self)

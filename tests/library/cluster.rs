@@ -385,7 +385,7 @@ fn clients_share_variables_by_name() -> Result<()> {
 
     assert_eq!(
         cluster.json("status")["shared"],
-        json!([{"name": "w", "holds": "float64 [2]", "version": 3}])
+        json!([{"name": "w", "dtype": "float64", "shape": [2], "accumulator": null, "version": 3}])
     );
     cluster.refuses("set w [1] --if-version 2", "version 3");
     cluster.refuses("set w 1", "rank");
@@ -439,8 +439,9 @@ fn no_other_client_writes_what_a_running_job_owns() -> Result<()> {
 
     // Cancelling a job frees them, and so does closing its session.
     drop(worker);
-    let _cancelled = first.submit(&adding(&mine, 6.0)?)?;
+    let cancelled = first.submit(&adding(&mine, 6.0)?)?;
     cluster.json(&format!("cancel {}", cluster.json("status")["jobs"][1]["id"].as_str().unwrap()));
+    assert_fails(cancelled.wait(), ErrorKind::Cancelled, &["cancelled"]);
     let left = second.submit(&adding(&yours, 7.0)?)?;
     cluster.refuses("set w 8", "running job");
     second.close()?;

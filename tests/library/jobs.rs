@@ -203,7 +203,7 @@ fn a_running_job_owns_its_variables_until_it_is_cancelled() {
         );
         assert_eq!(floats(&function(&[], &[&(&n + 1)]).build()?.run()?[0]), [1.0]);
         running.cancel();
-        assert_fails(running.wait(), ErrorKind::Interrupted, &["cancelled"]);
+        assert_fails(running.wait(), ErrorKind::Cancelled, &["cancelled"]);
         n.set_value(5)
     });
 }

@@ -164,10 +164,9 @@ impl Driver {
                             );
                         });
                     }
-                    Standing::Cancelled => error!(
-                        Interrupted,
-                        "the job was cancelled; `croton resume` goes on with it"
-                    ),
+                    Standing::Cancelled => {
+                        error!(Cancelled, "the job was cancelled; `croton resume` goes on with it")
+                    }
                     Standing::Failed(error) => error,
                 };
                 driver.tell_ending(client, &Ending::Failed(failure), None);

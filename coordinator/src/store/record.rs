@@ -10,7 +10,7 @@ use croton_graph::{
     Array, Result,
     accumulator::{Forest, Subtree},
     ensure, error,
-    job::Job,
+    job::{Job, Phase},
 };
 use croton_proto::{Named, Pass, PhaseTotal, WorkerTotal};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -84,6 +84,8 @@ struct BestRecord {
 
 #[derive(Serialize, Deserialize)]
 struct PhaseRecord {
+    /// What its batch indices count. A job file is compiled anew, and may leave this to a default.
+    batch: usize,
     rows: u64,
     seconds: f64,
 }
@@ -173,8 +175,10 @@ impl StateRecord {
             passes: state.passes,
             pass_seconds: state.tally.pass_seconds,
             recoveries: state.tally.recoveries,
-            phases: (state.tally.phases.iter().cloned())
-                .map(|PhaseTotal { name, rows, seconds }| (name, PhaseRecord { rows, seconds }))
+            phases: (state.tally.phases.iter().cloned().zip(&job.phases))
+                .map(|(PhaseTotal { name, rows, seconds }, phase)| {
+                    (name, PhaseRecord { batch: phase.batch, rows, seconds })
+                })
                 .collect(),
             workers: (state.tally.workers.values().cloned())
                 .map(|WorkerTotal { name, device, rows, variable_bytes }| {
@@ -242,12 +246,14 @@ impl StateRecord {
                 tensors: record.tensors.0..record.tensors.1,
             })
         };
-        let phase = |name: &String| {
-            find(&self.phases, name).map(|own| PhaseTotal {
-                name: name.clone(),
-                rows: own.rows,
-                seconds: own.seconds,
-            })
+        let phase = |Phase { name, batch, .. }: &Phase| {
+            let &PhaseRecord { batch: stored, rows, seconds } = find(&self.phases, name)?;
+            ensure!(
+                stored == *batch,
+                Data,
+                "`{name}` has batches of {stored} rows in it, but of {batch} in the job"
+            );
+            Ok(PhaseTotal { name: name.clone(), rows, seconds })
         };
         let worker =
             |(name, WorkerRecord { device, rows, variable_bytes }): (String, WorkerRecord)| {
@@ -269,7 +275,7 @@ impl StateRecord {
             tally: Tally {
                 pass_seconds: self.pass_seconds,
                 recoveries: self.recoveries,
-                phases: job.phases.iter().map(|own| phase(&own.name)).collect::<Result<_>>()?,
+                phases: job.phases.iter().map(phase).collect::<Result<_>>()?,
                 workers: self.workers.into_iter().map(worker).collect(),
             },
         })

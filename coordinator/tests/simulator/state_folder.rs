@@ -12,7 +12,7 @@ use croton_coordinator::{
     state::{CommitId, State},
     store::{Commit, CommitError, DiskStore, Loaded, Store},
 };
-use croton_graph::Result;
+use croton_graph::{Result, job::Job};
 use rusqlite::Connection;
 use tempfile::TempDir;
 
@@ -239,6 +239,15 @@ fn two_damaged_commits_are_refused_and_left_as_they_are() {
     let names_both = files.iter().all(|file| message.contains(name(file)));
     assert!(names_both && message.contains("--fresh"), "{message}");
     assert_eq!(folder.listing(), before);
+}
+
+#[test]
+fn commits_that_count_other_batches_are_refused() {
+    let (folder, mut store) = Folder::filled();
+    let mut job = Job::clone(&folder.job.workload.job);
+    job.phases[0].batch += 1;
+    let message = store.load(&folder.job.workload.id, &job).unwrap_err().message;
+    assert!(message.contains("has batches of"), "{message}");
 }
 
 #[test]

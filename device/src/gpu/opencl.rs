@@ -82,6 +82,7 @@ pub fn describe(index: usize) -> Result<Description> {
     let driver = device.driver_version().map_err(failure)?;
     Ok(Description {
         name: DeviceId { kind: DeviceKind::OpenCl, index }.to_string(),
+        // Jobs store it, so its wording is part of their format.
         detail: format!("{}, driver {driver}", name.trim()),
         memory_bytes: device.global_mem_size().map_err(failure)?,
     })

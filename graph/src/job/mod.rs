@@ -169,6 +169,13 @@ impl Job {
         self.variable_bytes() > LARGEST_COPIED
     }
 
+    /// The job without a trace of where it was written.
+    pub fn without_origins(&self) -> Self {
+        let mut job = self.clone();
+        job.graphs_mut().for_each(Graph::forget_origins);
+        job
+    }
+
     /// The job as a worker needs it. Starting values may be as large as the model.
     pub fn without_starting_values(&self) -> Result<Self> {
         let mut job = self.clone();

@@ -8,7 +8,7 @@ use crate::{
     functions::{self, Model, Starts, Term},
     job::Words,
     ops::Input,
-    registry::{self, Argument, Context, FromArgument, List, Registry, suggestion},
+    registry::{self, Argument, Context, Definition, FromArgument, List, Registry, suggestion},
 };
 
 /// What all of a job's interpreters share.
@@ -116,7 +116,8 @@ impl<'a> Interpreter<'a> {
             Form::Attribute(base, name) => self.attribute(syntax, base, name)?,
             Form::Call { .. } => {
                 let call = self.arguments_of(syntax)?;
-                self.apply(call, span, target)?
+                let definition = self.host.registry.get(&call.op).at(call.op_span)?;
+                self.apply(definition, call, span, target)?
             }
             Form::Index(parts) => self.index(&parts[0], &parts[1], span)?,
             Form::Slice(_) | Form::Ellipsis => {
@@ -162,8 +163,13 @@ impl<'a> Interpreter<'a> {
         Ok(Call { op: op.clone(), op_span: *op_span, positional, keywords })
     }
 
-    fn apply(&mut self, call: Call, span: Span, target: Option<&str>) -> Located<Argument> {
-        let definition = self.host.registry.get(&call.op).at(call.op_span)?;
+    fn apply(
+        &mut self,
+        definition: &Definition,
+        call: Call,
+        span: Span,
+        target: Option<&str>,
+    ) -> Located<Argument> {
         let place = self.place(span);
         let mut context = Context { model: &mut self.model, load: self.host.load, target };
         definition.call(&mut context, call.positional, call.keywords, place).at(span)
@@ -195,7 +201,7 @@ impl<'a> Interpreter<'a> {
             _ => {}
         }
         let call = Call { op: op.into(), op_span: span, positional: values, keywords: Vec::new() };
-        self.apply(call, span, None)
+        self.apply(self.host.registry.built_in(op).at(span)?, call, span, None)
             .map_err(|failure| Diagnostic { label: self.origins(operands), ..failure })
     }
 

@@ -94,13 +94,14 @@ fn apply(
 }
 
 impl Registry {
-    /// Adds a user's op, unless its name is taken.
+    /// Adds a user's op. It hides a built-in one of its name, so that a new one breaks no program.
     pub fn add_custom(&mut self, op: Arc<CustomDefinition>) -> Result<()> {
         let name = &op.name;
         let is_word = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
             && name.chars().all(|c| c.is_alphanumeric() || c == '_');
         ensure!(is_word, Value, "{name:?} cannot name an op: use letters, digits and `_`");
-        ensure!(self.get(name).is_err(), Value, "there is already an op `{name}`; rename this one");
+        let is_taken = self.get(name).is_ok_and(Definition::is_custom);
+        ensure!(!is_taken, Value, "there is already a custom op `{name}`; rename this one");
         self.insert(Definition::of_custom(op));
         Ok(())
     }

@@ -42,6 +42,10 @@ pub struct Definition {
 }
 
 impl Definition {
+    pub fn is_custom(&self) -> bool {
+        self.custom.is_some()
+    }
+
     /// Whether it is a custom op that `grad` cannot pass.
     pub fn lacks_gradient(&self) -> bool {
         self.custom.as_ref().is_some_and(|op| op.gradient.is_none())
@@ -117,7 +121,7 @@ impl Registry {
         self
     }
 
-    /// Adds an op, in place of any that has its name.
+    /// Adds a built-in op.
     pub fn define(
         &mut self,
         signature: Signature,
@@ -137,14 +141,8 @@ impl Registry {
     }
 
     fn insert(&mut self, definition: Definition) {
-        let name = definition.signature.name.clone();
-        match self.positions.get(&name) {
-            Some(&position) => self.definitions[position] = definition,
-            None => {
-                self.positions.insert(name, self.definitions.len());
-                self.definitions.push(definition);
-            }
-        }
+        self.positions.insert(definition.signature.name.clone(), self.definitions.len());
+        self.definitions.push(definition);
     }
 
     /// In the order of the op reference.
@@ -157,6 +155,13 @@ impl Registry {
             let names = self.definitions.iter().map(|op| op.signature.name.as_str());
             error!(Value, "there is no op `{name}`{}", suggestion(name, names))
         })
+    }
+
+    /// Croton's own op of this name, even if a custom one hides it.
+    pub fn built_in(&self, name: &str) -> Result<&Definition> {
+        let latest = self.get(name)?;
+        let first = || self.definitions.iter().find(|own| own.signature.name == name);
+        Ok(latest.is_custom().then(first).flatten().unwrap_or(latest))
     }
 
     /// A Markdown table of the ops under each heading.

@@ -54,7 +54,7 @@ pub enum Command {
 /// The cluster was reached and said no, or it was not reached.
 pub(super) fn failure(error: impl Into<Error>) -> Failure {
     let error = error.into();
-    if error.kind == ErrorKind::Interrupted {
+    if matches!(error.kind, ErrorKind::Interrupted | ErrorKind::Cancelled) {
         Failure::Failed(error)
     } else {
         Failure::Refused(error)

@@ -2,7 +2,8 @@
 
 use std::{thread::sleep, time::Duration};
 
-use croton_proto::jobs::{Account, Listing, Order, Standing, Status};
+use croton_graph::call::Holder;
+use croton_proto::jobs::{Account, Listing, Order, SharedStatus, Standing, Status};
 use serde_json::{Value, json};
 
 use super::{OnJob, Target, order, unexpected};
@@ -63,6 +64,12 @@ pub fn show(account: Account, as_json: bool) -> Ended {
     Ok(())
 }
 
+fn shared_json(SharedStatus { name, holder, ty, version }: &SharedStatus) -> Value {
+    let kind = if let Holder::Accumulator(gauge) = holder { Some(&gauge.kind) } else { None };
+    let (dtype, shape) = ty.as_ref().map(|ty| (ty.dtype.name(), ty.fixed_shape().ok())).unzip();
+    json!({"name": name, "version": version, "dtype": dtype, "shape": shape, "accumulator": kind})
+}
+
 pub fn status(target: &Target, as_json: bool) -> Ended {
     let Account::Status(Status { jobs, workers, shared }) = target.order(Order::Status)? else {
         return Err(unexpected());
@@ -80,9 +87,7 @@ pub fn status(target: &Target, as_json: bool) -> Ended {
     if as_json {
         let workers = workers
             .map(|[name, device, state]| json!({"name": name, "device": device, "status": state}));
-        let shared = shared
-            .iter()
-            .map(|own| json!({"name": own.name, "holds": own.holds(), "version": own.version}));
+        let shared = shared.iter().map(shared_json);
         let jobs = Value::from_iter(jobs.iter().map(job_json));
         return report(
             json!({"jobs": jobs, "workers": Value::from_iter(workers), "shared": Value::from_iter(shared)}),

@@ -190,7 +190,7 @@ impl JobBuilder {
         self.bind_feeds(&mut job, &mut bindings);
 
         results::check_storable(&job)?;
-        let identity = saved_job::identity(&job)?;
+        let identity = saved_job::identity(&job)?.to_string();
         Ok(Job { compiled: Arc::new(Compiled { job, identity, values: Vec::new() }), bindings })
     }
 

@@ -34,7 +34,7 @@ use crate::{
 #[non_exhaustive]
 pub struct Progress {
     /// The updates so far.
-    pub step: u64,
+    pub steps: u64,
     /// The share of its batches that are done, from 0 to 1, unless `stop` ends it sooner.
     pub fraction: f64,
     /// The passes that have ended since it was submitted.
@@ -104,7 +104,7 @@ impl RunningJob {
         lock(&self.0.end).is_some()
     }
 
-    /// Asks it to stop. It then ends as `Interrupted`, and sets no variable.
+    /// Asks it to stop. It then ends as `Cancelled`, and sets no variable.
     pub fn cancel(&self) {
         self.0.cancel.notify_one();
     }
@@ -191,14 +191,14 @@ async fn follow(
         match notice {
             Notice::Progress(at) => {
                 let (done, total) = at.batches_of(job);
-                (progress.step, progress.fraction) = (at.step, done as f64 / total as f64);
+                (progress.steps, progress.fraction) = (at.step, done as f64 / total as f64);
             }
             Notice::Pass(pass) => progress.passes.push(Pass::of(pass)),
-            Notice::Done(outcome) => (progress.step, progress.fraction) = (outcome.steps, 1.0),
+            Notice::Done(outcome) => (progress.steps, progress.fraction) = (outcome.steps, 1.0),
             _ => {}
         }
     };
     let results = contact.follow(followed, &out, observe, watch.cancel.notified()).await?;
-    let results = results.ok_or_else(|| failure!(Interrupted, "the job was cancelled"))?;
+    let results = results.ok_or_else(|| failure!(Cancelled, "the job was cancelled"))?;
     Ok(Outcome::new(results, folder, file_names(job).map(String::from).collect()))
 }

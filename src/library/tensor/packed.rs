@@ -35,7 +35,7 @@ enum Record {
 
 #[derive(Serialize, Deserialize)]
 enum Written {
-    Call { name: String, positional: Vec<Slot>, keywords: Vec<(String, Slot)> },
+    Call { name: String, is_custom: bool, positional: Vec<Slot>, keywords: Vec<(String, Slot)> },
     Intrinsic(Intrinsic),
 }
 
@@ -57,8 +57,9 @@ impl Record {
             }
             Kind::Op(op) => {
                 let rule = match &op.rule {
-                    Rule::Call { positional, keywords, .. } => Written::Call {
+                    Rule::Call { definition, positional, keywords } => Written::Call {
                         name: op.name.clone(),
+                        is_custom: definition.is_custom(),
                         positional: positional.clone(),
                         keywords: keywords.clone(),
                     },
@@ -99,10 +100,13 @@ impl Record {
 impl Written {
     fn op(self, registry: &Registry) -> Result<Op> {
         Ok(match self {
-            Self::Call { name, positional, keywords } => {
-                let definition = registry.inner().get(&name).map_err(|_| {
-                    failure!(Unsupported, "it uses the custom op `{name}`; define that first")
-                })?;
+            Self::Call { name, is_custom, positional, keywords } => {
+                let ops = registry.inner();
+                let found = if is_custom { ops.get(&name) } else { ops.built_in(&name) };
+                let definition =
+                    found.ok().filter(|own| own.is_custom() == is_custom).ok_or_else(|| {
+                        failure!(Unsupported, "it uses the custom op `{name}`; define that first")
+                    })?;
                 let definition = Box::new(definition.clone());
                 Op::new(&name, Place::caller(), Rule::Call { definition, positional, keywords })
             }

@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -50,6 +51,31 @@ def test_an_op_that_is_defined_again_runs_its_new_code():
     for shift in 1, 2:
         shifted = ct.custom_op(lambda x: x + shift, name="shifted")  # noqa: B023
         assert shifted(of(0)).item() == shift
+        x = ct.input("x", "int64", [None])
+        assert ct.function([x], shifted(x))([0]) == [shift]
+
+
+def test_a_saved_job_finds_an_op_that_is_defined_again(tmp_path):
+    x = ct.input("x", "int64", [None])
+    moved = ct.custom_op(lambda x: x + 1, name="moved")
+    ct.Job([ct.Phase({x: [1, 2]}, accumulate={"sum": moved(x).sum()})]).save(tmp_path / "job")
+    ct.custom_op(lambda x: x + 10, name="moved")
+    assert ct.Session().run(ct.Job.load(tmp_path / "job")).accumulators == {"evaluate.sum": 23}
+
+
+def test_an_op_hides_a_built_in_one_only_where_it_is_called_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(ct._custom, "_defined", {})
+    x = ct.input("x", "int64", [])
+    before = pickle.dumps(ct.function([x], ct.add(x, x)))
+    add = ct.custom_op(lambda a, b: 10 * a + b, name="add")
+    both = pickle.dumps(ct.function([x], [add(x, x), x + x]))
+    assert (pickle.loads(before)(1), pickle.loads(both)(1)) == (2, [11, 2])
+
+    np.save(tmp_path / "x.npy", [1])
+    phase = "{ data = 'all', accumulate = { own = 'sum(add(x, x))', plus = 'sum(x + x)' } }"
+    (tmp_path / "job.toml").write_text(f"data.all.x = 'x.npy'\nphase = [{phase}]")
+    outcome = ct.Session().run(ct.Job.load(tmp_path / "job.toml"))
+    assert outcome.accumulators == {"all.own": 11, "all.plus": 2}
 
 
 def test_failures_reach_the_caller_and_change_nothing():
@@ -68,8 +94,6 @@ def test_failures_reach_the_caller_and_change_nothing():
         ct.function([], raised(w), linker="fast")()
     with pytest.raises(ct.UnsupportedError, match="failing has no gradient"):
         ct.grad(failing(w).sum(), w)
-    with pytest.raises(ValueError, match="already an op"):
-        ct.custom_op(lambda x: x, name="relu")
     assert w.item() == 1
 
 

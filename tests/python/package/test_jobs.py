@@ -97,6 +97,22 @@ def test_stop_and_keep():
     assert (ct.Session().run(job).steps, n.item()) == (4, 2)
 
 
+def test_a_jobs_id_follows_its_meaning_and_not_where_it_was_written(python):
+    def id_of(name, comment, factor):
+        source = f"""{comment}
+import croton as ct
+x, w = ct.input("x", "float32", [None, 2]), ct.shared(1.0)
+loss = (ct.softmax(ct.linear(ct.dropout(x, 0.1), 2, name="fc"), 1) * w * {factor}).mean()
+ct.Job([ct.Phase({{x: [[1, 2]]}}, batch=1, minimize=loss, optimizer=ct.adam())]).save("{name}")
+"""
+        (python.folder / f"{name}.py").write_text(source)
+        python.finish(python.start(f"{name}.py"))
+        python.finish(python.start("-m", "croton", "run", name, "--out", f"{name}-out"))
+        return (python.folder / f"{name}-out/.state/job").read_text()
+
+    assert id_of("first", "", 2) == id_of("moved", "#\n#", 2) != id_of("changed", "", 3)
+
+
 def test_phases_get_distinct_names():
     phases = [ct.Phase({y: Y}, name=name, accumulate={"n": y.sum()}) for name in [None, "evaluate"]]
     assert list(ct.Session().run(ct.Job(phases)).accumulators) == ["evaluate.n", "evaluate2.n"]
@@ -210,7 +226,7 @@ def test_a_bad_label_fails_the_job(session):
 def test_a_submitted_job_owns_its_variables_until_it_is_cancelled(session):
     n = ct.shared(0)
     running = session.submit(ct.Job([ct.Phase({x: X}, batch=1, update={n: n + 1})], epochs=10**6))
-    while running.progress.step == 0:
+    while running.progress.steps == 0:
         with pytest.raises(TimeoutError):
             running.wait(0.05)
     with pytest.raises(ct.ConflictError):

@@ -31,7 +31,8 @@ use crate::{
 
 const FIRST_WITH_BFLOAT16: i32 = 80;
 
-/// `index` is below [`count`]. The detail names all that a result's bits depend on.
+/// `index` is below [`count`]. The detail names all that a result's bits depend on. Jobs store it,
+/// so its wording is part of their format.
 pub fn describe(index: usize) -> Result<Description> {
     let Card { name, architecture, processors, memory_bytes, .. } = Card::new(index)?;
     let (nvrtc, blas) = (Compiler::new(architecture)?.version, blas::version()?);
