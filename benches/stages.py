@@ -1,6 +1,8 @@
 """What cutting a model into stages gains in speed, and in memory."""
 
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -56,6 +58,7 @@ def speed(settings: Settings) -> None:
                 name: partial(_time_a_step, here, job, *common, *layout)
                 for name, layout in LAYOUTS.items()
             }
+            contenders["the ceiling: 2 runs of 1 worker"] = partial(_twice, contenders["1 worker"])
             runs = take_turns(contenders, settings.rounds)
         if len({digest for own in runs.values() for _, digest in own}) != 1:
             raise BenchError("the layouts gave different digests")
@@ -69,6 +72,13 @@ def speed(settings: Settings) -> None:
 def _time_a_step(settings: Settings, job: Path, *options: object) -> tuple[float, str]:
     report = run_croton(settings, job, *options).report
     return report["phases"]["train"]["seconds"] / report["steps"], report["digest"]
+
+
+def _twice(run: Callable[[], tuple[float, str]]) -> tuple[float, str]:
+    """Two runs at once. They share only the machine, whose two CPUs may not do twice one's work."""
+    with ThreadPoolExecutor(2) as pool:
+        (first, digest), (second, _) = pool.map(lambda _: run(), range(2))
+    return 1 / (1 / first + 1 / second), digest
 
 
 def memory(settings: Settings) -> None:
