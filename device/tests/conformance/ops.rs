@@ -250,6 +250,21 @@ fn a_factor_too_large_to_pack_at_once() {
     case.check_if_sampled(&mut executors(Linker::Fast));
 }
 
+/// Narrow factors are read where they lie, and just wider ones are packed.
+#[test]
+fn matrix_products_of_tall_factors() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(5));
+    for dtype in [DType::Float32, DType::Float64] {
+        for [m, n] in [[32, 32], [17, 48], [64, 64], [65, 16], [29, 21], [11, 200], [101, 40]] {
+            let (mut case, k, op) = (Case::default(), 1100, Matmul::new(true, false));
+            let [a, b] = [m, n].map(|len| case.input(random.array(dtype, &[k, len])));
+            case.output(op, &[a, b]);
+            case.output(per_shard(random, op, &[0, 0], k, ReduceOp::Sum), &[a, b]);
+            case.check_if_sampled(&mut executors);
+        }
+    }
+}
+
 /// Each height has loops of its own, and so has each range of widths.
 #[test]
 fn matrix_products_of_few_rows() {

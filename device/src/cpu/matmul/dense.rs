@@ -13,7 +13,7 @@ use super::{
     Block, Matrix, PRODUCTS_PER_COST,
     kernels::{HEIGHTS, Kernels, ROWS},
     slabs::{Slab, slabs},
-    tile::{Level, MAX_DEPTH, Tile},
+    tile::{Layout, Level, MAX_DEPTH, Tile},
 };
 use crate::{
     cpu::{
@@ -41,12 +41,18 @@ const MAX_SHARED_BYTES: usize = 16 << 20;
 const BLOCKS_PER_THREAD: usize = 4;
 /// A block with a shorter side than this spends much of its time packing.
 const SMALL_BLOCK: usize = 128;
+/// A factor whose indices of `k` lie no further apart than this is as good as a packed panel.
+const NARROW_BYTES: usize = 256;
 
 /// How the tiles get at `a`.
 #[derive(Clone, Copy, PartialEq)]
 enum Access {
     /// Rows that run along `k` are read where they lie.
     InPlace,
+    /// So is a narrow `a` that is dense across `k`, as in `xᵀ x` of a tall `x`. Then `b` may be too.
+    Narrow {
+        b_too: bool,
+    },
     PackedByEachBlock,
     PackedOnce,
 }
@@ -117,8 +123,17 @@ impl Product {
         let bands = (batch * m).saturating_mul(k * size).div_ceil(MAX_SHARED_BYTES).max(1);
         let padded = (batch * m.next_multiple_of(ROWS)).saturating_mul(k * size);
         let fits = padded <= MAX_SHARED_BYTES || m / bands >= SMALL_BLOCK;
-        let (access, bands) = match matrices[0].column {
+        let is_narrow = |across: isize, along: isize| {
+            across == 1 && (1..=(NARROW_BYTES / size) as isize).contains(&along)
+        };
+        let [a, b, _] = &matrices;
+        let (access, bands) = match a.column {
             1 => (Access::InPlace, 1),
+            _ if is_narrow(a.row, a.column) => {
+                // Tiles read whole vectors, which must not pass the end of a row.
+                let b_too = is_narrow(b.column, b.row) && n.is_multiple_of(kernels.lanes);
+                (Access::Narrow { b_too }, 1)
+            }
             _ if fits && blocks_with(MIN_SLAB_BYTES) > 1 => (Access::PackedOnce, bands),
             _ => (Access::PackedByEachBlock, 1),
         };
@@ -185,6 +200,22 @@ impl Product {
 
     fn repacks_a(&self) -> bool {
         self.access == Access::PackedByEachBlock
+    }
+
+    fn packs_b(&self) -> bool {
+        self.access != Access::Narrow { b_too: true }
+    }
+
+    fn layout(&self) -> Layout {
+        let [a, b, _] = &self.matrices;
+        match self.access {
+            Access::InPlace => Layout::Rows { a_row: a.row * self.size as isize },
+            Access::Narrow { b_too } => Layout::Across {
+                a_step: a.column as usize * self.size,
+                b_step: if b_too { b.row as usize } else { self.kernels.columns() } * self.size,
+            },
+            Access::PackedByEachBlock | Access::PackedOnce => Layout::Packed,
+        }
     }
 
     fn part(&self, band: &Range<usize>, index: usize) -> Part {
@@ -285,15 +316,19 @@ impl Product {
         // SAFETY: the caller's promise; `regions` leaves room for all that is in the workspace.
         unsafe {
             for slab in slabs(self.k, self.leaf, self.depth) {
-                (self.kernels.pack_b)(&Block {
-                    from: self.locate(1, b, *batch, [slab.indices.start, columns.start]),
-                    across: of_b.column * size as isize,
-                    along: of_b.row * size as isize,
-                    width: columns.len(),
-                    depth: slab.indices.len(),
-                    to: workspace,
-                });
-                self.sweep(part, &slab, a, (roots, stack), workspace);
+                let mut b = self.locate(1, b, *batch, [slab.indices.start, columns.start]);
+                if self.packs_b() {
+                    (self.kernels.pack_b)(&Block {
+                        from: b,
+                        across: of_b.column * size as isize,
+                        along: of_b.row * size as isize,
+                        width: columns.len(),
+                        depth: slab.indices.len(),
+                        to: workspace,
+                    });
+                    b = workspace;
+                }
+                self.sweep(part, &slab, [a, b], (roots, stack), workspace);
             }
             copier(size)(
                 (
@@ -306,7 +341,7 @@ impl Product {
         }
     }
 
-    /// Multiplies the part's rows by the packed slab. `roots` are those of direct and staged columns.
+    /// Multiplies the part's rows by the slab at `b`. `roots` are those of direct and staged columns.
     ///
     /// # Safety
     /// As for [`Self::compute`].
@@ -314,7 +349,7 @@ impl Product {
         &self,
         &Part { batch, band, ref rows, ref columns }: &Part,
         slab: &Slab,
-        a: Ptr,
+        [a, b]: [Ptr; 2],
         (roots, stack): ([Level; 2], Level),
         workspace: Ptr,
     ) {
@@ -327,8 +362,8 @@ impl Product {
         };
         let mut tile = Tile {
             a,
-            a_row: (self.access == Access::InPlace).then_some(a_row),
-            b: workspace,
+            b,
+            layout: self.layout(),
             depth,
             chain: self.chain,
             resumes: slab.resumes,
@@ -341,15 +376,17 @@ impl Product {
             column: 0,
         };
         // The next tile's rows of `a` are fetched a share at a time.
-        let next_row = tile.a_row.unwrap_or((depth * size) as isize);
+        let next_row = if self.access == Access::InPlace { a_row } else { (depth * size) as isize };
         let share =
             (depth * size).div_ceil(columns.len().div_ceil(panel)).next_multiple_of(CACHE_LINE);
-        let fetches = !self.repacks_a() && columns.len() >= 4 * panel;
+        let fetches = matches!(self.access, Access::InPlace | Access::PackedOnce)
+            && columns.len() >= 4 * panel;
+        let b_column = if self.packs_b() { depth * size } else { size };
         while tile.row < rows.len() {
             let (row, left) = (tile.row, rows.len() - tile.row);
             let in_panels = |row: usize| (row / ROWS * ROWS * depth + row % ROWS) * size;
             tile.a = match self.access {
-                Access::InPlace => first.offset(row as isize * a_row),
+                Access::InPlace | Access::Narrow { .. } => first.offset(row as isize * a_row),
                 Access::PackedOnce => first + in_panels(row),
                 Access::PackedByEachBlock => {
                     if row.is_multiple_of(PACKED_ROWS) {
@@ -370,7 +407,7 @@ impl Product {
                     });
                     fetched += CACHE_LINE;
                 }
-                (tile.b, tile.column) = (workspace + run.start * depth * size, run.start * size);
+                (tile.b, tile.column) = (b + run.start * b_column, run.start * size);
                 tile.root = roots[usize::from(run.start >= direct)];
                 let vectors = if run.len() == panel {
                     kernels.tiles.len()

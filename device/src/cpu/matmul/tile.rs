@@ -26,12 +26,21 @@ pub struct Level {
     pub row: usize,
 }
 
+/// How the factors lie. Strides are in bytes.
+#[derive(Clone, Copy)]
+pub enum Layout {
+    /// Both are packed panels, `a` of [`ROWS`] rows.
+    Packed,
+    /// The rows of `a` run along `k`, and `b` is a packed panel.
+    Rows { a_row: isize },
+    /// Both are dense across `k`, with these strides along it.
+    Across { a_step: usize, b_step: usize },
+}
+
 pub struct Tile {
     pub a: Ptr,
-    /// The stride in bytes of rows that run along `k`, or `None` for a packed panel of [`ROWS`] rows.
-    pub a_row: Option<isize>,
-    /// A packed panel.
     pub b: Ptr,
+    pub layout: Layout,
     /// From 1 to [`MAX_DEPTH`].
     pub depth: usize,
     /// Each `chain` indices are summed apart, and the sums added in the fixed tree.
@@ -93,11 +102,10 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize, const PANEL: usize>
     unsafe fn chain(
         sums: &mut [[V; VECTORS]; HEIGHT],
         tile: &Tile,
-        (a_row, a_step): (isize, usize),
+        (a_row, a_step, b_step): (isize, usize, usize),
         first: usize,
         len: usize,
     ) {
-        let b_step = PANEL * size_of::<V>();
         let (mut a, mut b) = (tile.a + first * a_step, tile.b + first * b_step);
         // Only full tiles run often enough to repay the longer code.
         let unrolled = if HEIGHT == ROWS { len / UNROLL } else { 0 };
@@ -130,7 +138,7 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize, const PANEL: usize> L
     #[inline(always)]
     unsafe fn run(tile: &Tile) {
         let &Tile { depth, chain, .. } = tile;
-        let size = size_of::<V::Element>();
+        let (size, panel) = (size_of::<V::Element>(), PANEL * size_of::<V>());
         // SAFETY: the contract of `Tile`. An entry of `subtrees` is read only below `height`, where
         // it has been written.
         unsafe {
@@ -160,9 +168,17 @@ impl<V: Vector, const HEIGHT: usize, const VECTORS: usize, const PANEL: usize> L
             let (mut height, mut chains, mut done) = (0, 0usize, 0);
             loop {
                 let len = chain.min(depth - done);
-                match tile.a_row {
-                    Some(a_row) => Self::chain(&mut sums, tile, (a_row, size), done, len),
-                    None => Self::chain(&mut sums, tile, (size as isize, ROWS * size), done, len),
+                // Each has its own copy of the loop, with what strides it knows as constants.
+                match tile.layout {
+                    Layout::Packed => {
+                        Self::chain(&mut sums, tile, (size as isize, ROWS * size, panel), done, len)
+                    }
+                    Layout::Rows { a_row } => {
+                        Self::chain(&mut sums, tile, (a_row, size, panel), done, len)
+                    }
+                    Layout::Across { a_step, b_step } => {
+                        Self::chain(&mut sums, tile, (size as isize, a_step, b_step), done, len)
+                    }
                 }
                 (done, chains) = (done + len, chains + 1);
                 let complete =
