@@ -22,8 +22,8 @@ pub enum Kernel {
         chain: usize,
     },
     /// Reads the op's inputs, already rounded and none empty. Its images, read or written, include
-    /// their padding; but on the CPU, features are made from images without any that `op` names. For the weights, each `chain` images make one chain, and the chains are added
-    /// in the fixed tree.
+    /// their padding; but the CPU reads images without any that `op` names. For the weights, each
+    /// `chain` images make one chain, and the chains are added in the fixed tree.
     Convolution {
         op: Convolution,
         chain: usize,

@@ -40,11 +40,20 @@ impl Lowering<'_> {
         }
         let makes_images = matches!(op.form, ConvolutionForm::Images(_));
         let whole = padded(reads[0].shape(), &op.window);
-        let pads_itself = !self.target.is_gpu()
-            && op.form == ConvolutionForm::Features
-            && whole[0] * op.groups >= MIN_PADDED_UNITS
-            && whole[1..].iter().product::<usize>() / op.groups * dtype.size() <= MAX_PADDED_BYTES
-            && reads[0].count() > 0;
+        let unit_bytes = whole[1..].iter().product::<usize>() / op.groups * dtype.size();
+        let is_worth_it = match op.form {
+            ConvolutionForm::Features => {
+                whole[0] * op.groups >= MIN_PADDED_UNITS && unit_bytes <= MAX_PADDED_BYTES
+            }
+            // With a filter to a group, as when depthwise. It holds the features beside the images.
+            ConvolutionForm::Weights => {
+                shape[0] == op.groups
+                    && op.groups >= MIN_PADDED_UNITS
+                    && 2 * unit_bytes <= MAX_PADDED_BYTES
+            }
+            ConvolutionForm::Images(_) => false,
+        };
+        let pads_itself = is_worth_it && !self.target.is_gpu() && reads[0].count() > 0;
         if !makes_images && !pads_itself && whole != reads[0].shape() {
             let (images, zeros) = (self.temporary(dtype, &whole), self.zeros(dtype, &whole));
             self.copy(zeros, images.clone());

@@ -78,6 +78,8 @@ fn convolutions_across_blocks() {
         ([6, 5], [45, 1, 3, 10]),
         ([5, 5], [7, 2, 19, 18]),
         ([19, 17], [9, 1, 5, 24]),
+        ([11, 9], [2, 2, 9, 64]),
+        ([4, 5], [9, 1, 3, 128]),
     ] {
         check_convolution(&mut executors, random, (window, plane), lengths);
     }
@@ -93,6 +95,25 @@ fn convolutions_with_narrow_groups() {
         check_convolution(&mut executors, random, window, lengths);
     }
     check_convolution(&mut executors, random, (Window::dense([3, 3]), [19, 17]), [3, 16, 1, 2]);
+    let padded = Window { padding: [[1, 2], [0, 1]], ..Window::dense([3, 2]) };
+    for plane in [[5, 1], [3, 7], [4, 21]] {
+        for lengths in [[3, 8, 1, 1], [5, 35, 2, 1], [16, 1, 9, 2]] {
+            check_convolution(&mut executors, random, (padded, plane), lengths);
+        }
+    }
+}
+
+#[test]
+fn convolutions_with_a_window_of_one_pixel() {
+    let (mut executors, random) = (executors(Linker::Fast), &mut Random::new(15));
+    let plain = Window::dense([1, 1]);
+    let padded = Window { padding: [[1, 0], [0, 2]], ..plain };
+    for window in [plain, plain, padded, Window { stride: [1, 2], ..plain }] {
+        for lengths in [[3, 1, 70, 19], [9, 1, 2, 1], [1, 1, 5, 530], [2, 1, 530, 7], [2, 2, 9, 9]]
+        {
+            check_convolution(&mut executors, random, (window, [13, 11]), lengths);
+        }
+    }
 }
 
 #[test]

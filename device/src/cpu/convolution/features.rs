@@ -102,8 +102,7 @@ impl Routine for Features {
                     room.slice_mut::<u8>(of.padded_bytes()).fill(0);
                     for index in indices.clone() {
                         if index == indices.start || index.is_multiple_of(per_unit) {
-                            unit =
-                                of.padded(reads[0], index / per_unit..index / per_unit + 1, room);
+                            unit = of.padded(reads[0], index / per_unit, room);
                         }
                         self.compute(index, [unit, packed, writes[0]], stage);
                     }

@@ -4,23 +4,22 @@
 //! the other is read where it lies, an element at a time, so any stride and dilation cost the same.
 //! Results are made in panels too, and turned into planes at the end.
 //!
-//! Two cases go other ways: results with too few channels to fill a vector, and gradients whose
-//! features are mostly zero.
+//! Three cases go other ways: windows of one pixel, results with too few channels to fill a vector,
+//! and gradients whose features are mostly zero.
 
 mod features;
 mod images;
 mod lanewise;
 mod narrow;
+mod pointwise;
 mod shards;
 mod sparse_images;
 mod sparse_weights;
 mod sweep;
 mod weights;
 
-use std::ops::Range;
-
 use croton_graph::{
-    Result, error,
+    DType, Result, error,
     ops::{Convolution, ConvolutionForm},
 };
 use shards::Shards;
@@ -29,6 +28,7 @@ use sweep::Loops;
 use super::{
     Routine, Target,
     memory::Ptr,
+    simd::Simd,
     sparse::{self, or_dense},
     strided::copier,
 };
@@ -99,6 +99,15 @@ impl Geometry {
         })
     }
 
+    /// With narrower vectors, if these `tasks` would leave half of the threads idle. A task holds a
+    /// vector's worth of something, so there may then be twice as many.
+    fn for_more_tasks(&self, tasks: usize, dtype: DType, target: Target) -> Result<Option<Self>> {
+        let helps = target.simd == Simd::Avx512 && 2 * tasks <= target.threads;
+        helps
+            .then(|| Ok(Self { loops: Loops::new(dtype, Simd::Avx2)?, ..self.clone() }))
+            .transpose()
+    }
+
     /// The offset in an image of each weight of a filter.
     fn filter_offsets(&self) -> Result<Vec<usize>> {
         offsets(self.channels, self.plane, &self.taps)
@@ -130,16 +139,16 @@ impl Geometry {
         self.interior.map_or(0, |_| self.channels * self.plane * self.loops.size)
     }
 
-    /// Gives some units of the images with their padding: where they lie, or else copied to `room`.
+    /// Gives a unit of the images with its padding: where it lies, or else copied to `room`.
     ///
     /// # Safety
-    /// They must exist. `room` must be this thread's, and hold zeros wherever this has not written.
-    unsafe fn padded(&self, images: Ptr, units: Range<usize>, room: Ptr) -> Ptr {
+    /// It must exist. `room` must be this thread's, and hold zeros wherever this has not written.
+    unsafe fn padded(&self, images: Ptr, unit: usize, room: Ptr) -> Ptr {
         let Some(Interior { shape, start, pitch }) = self.interior else {
-            return images + self.image_offset(0, units.start);
+            return images + self.image_offset(0, unit);
         };
         let size = self.loops.size;
-        for (nth, plane) in (units.start * self.channels..units.end * self.channels).enumerate() {
+        for (nth, plane) in (unit * self.channels..(unit + 1) * self.channels).enumerate() {
             let from = (images + plane * shape[0] * shape[1] * size, [shape[1] as isize, 1]);
             // SAFETY: the caller's promise.
             unsafe {
@@ -179,22 +188,42 @@ pub(super) fn compile(
 ) -> Result<Box<dyn Routine>> {
     let (of, dtype) = (Geometry::new(op, views, target)?, views[0].dtype);
     let shards = Shards::new(of.images, chain, dtype, target)?;
-    if let Some(narrow) = narrow::Narrow::new(&of, &op.form, shards)? {
-        return Ok(Box::new(narrow));
+    let pointwise = pointwise::Pointwise::new(&of, &op.form, dtype, target)?;
+    let narrow = |of: &Geometry| narrow::Narrow::new(of, &op.form, shards);
+    if pointwise.is_none()
+        && let Some(wide) = narrow(&of)?
+    {
+        let finer =
+            of.for_more_tasks(wide.tasks(), dtype, target)?.as_ref().map_or(Ok(None), narrow)?;
+        return Ok(Box::new(finer.filter(|finer| finer.tasks() > wide.tasks()).unwrap_or(wide)));
     }
     let loops =
         sparse::Loops::new(dtype, target.simd).filter(|_| of.products() >= sparse::MIN_PRODUCTS);
     Ok(match op.form {
-        ConvolutionForm::Features => Box::new(features::Features::new(of)?),
+        ConvolutionForm::Features => match pointwise {
+            Some(pointwise) => Box::new(pointwise),
+            None => {
+                let loops = Loops::for_features(dtype, target.simd, of.filters)?;
+                Box::new(features::Features::new(Geometry { loops, ..of })?)
+            }
+        },
         ConvolutionForm::Images(_) => {
             let shortcut =
                 loops.and_then(|loops| sparse_images::SparseImages::new(of.clone(), loops));
-            or_dense(shortcut, (0, views[0]), Box::new(images::Images::new(of)?))
+            let dense: Box<dyn Routine> = match pointwise {
+                Some(pointwise) => Box::new(pointwise),
+                None => Box::new(images::Images::new(of)?),
+            };
+            or_dense(shortcut, (0, views[0]), dense)
         }
         ConvolutionForm::Weights => {
             let shortcut = loops
                 .and_then(|loops| sparse_weights::SparseWeights::new(of.clone(), loops, shards));
-            or_dense(shortcut, (1, views[1]), Box::new(weights::Weights::new(of, shards)?))
+            let dense = |of: Geometry| weights::Weights::new(of, shards);
+            let wide = dense(of.clone())?;
+            let finer = of.for_more_tasks(wide.tasks(), dtype, target)?.map(dense).transpose()?;
+            let best = finer.filter(|finer| finer.tasks() > wide.tasks()).unwrap_or(wide);
+            or_dense(shortcut, (1, views[1]), Box::new(best))
         }
     })
 }

@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, ops::Range};
 use croton_graph::{Result, ops::ConvolutionForm};
 
 use super::{
-    Geometry, PRODUCTS_PER_COST,
+    Geometry, Interior, PRODUCTS_PER_COST,
     lanewise::{MAX_HEIGHT, MAX_PLANES, Pass},
     shards::{Blocks, Shards},
 };
@@ -26,6 +26,8 @@ use crate::cpu::{
 const BAND: usize = 16 * MAX_HEIGHT;
 /// What a thread may take for the three tensors of its units.
 const MAX_WORKSPACE: usize = 64 << 20;
+/// Fewer elements are flipped one by one, so a short row takes some of the next with it.
+const MIN_FLIP: usize = 8;
 /// The speed of this loop over that of the usual one, in percent, with all lanes in use.
 const RELATIVE_SPEED: usize = 65;
 
@@ -100,9 +102,10 @@ impl Narrow {
         let is_short = matches!(form, ConvolutionForm::Images(_)) && of.filters < 6;
         let usual_speed = if is_short { 100 * of.filters / (of.filters + 4) } else { 100 };
         let percent_used = |count: usize| 100 * count / count.next_multiple_of(lanes);
-        if usual_speed * percent_used(planes) >= RELATIVE_SPEED * percent_used(units)
-            || lens.iter().sum::<usize>() * lanes * of.loops.size > MAX_WORKSPACE
-        {
+        let is_worse = usual_speed * percent_used(planes) >= RELATIVE_SPEED * percent_used(units)
+            || lens.iter().sum::<usize>() * lanes * of.loops.size > MAX_WORKSPACE;
+        // No other routine for the weights pads the images.
+        if is_worse && (shards.is_none() || of.interior.is_none()) {
             return Ok(None);
         }
 
@@ -122,6 +125,13 @@ impl Narrow {
         Ok(Some(Self { geometry: of.clone(), tables, lens, planes, plane_step, shards }))
     }
 
+    /// The most threads that it can use.
+    pub(super) fn tasks(&self) -> usize {
+        let of = &self.geometry;
+        let sets = (of.images * of.groups).div_ceil(of.loops.lanes);
+        self.shards.map_or(sets, |shards| self.blocks() * shards.count())
+    }
+
     fn vector_bytes(&self) -> usize {
         self.geometry.loops.lanes * self.geometry.loops.size
     }
@@ -132,22 +142,44 @@ impl Narrow {
         index * lanes..count.min((index + 1) * lanes)
     }
 
-    /// Lays some units of an input side by side.
+    /// Lays some units of an input side by side, with their padding.
     ///
     /// # Safety
     /// They must exist, and `to` have room for their vectors.
     unsafe fn lay_out(&self, input: usize, from: Ptr, units: Range<usize>, to: Ptr) {
-        let (loops, depth) = (&self.geometry.loops, self.lens[input]);
-        let (from, across) =
-            (from + units.start * depth * loops.size, (depth * loops.size) as isize);
-        // SAFETY: the caller's promise.
+        let (of, len, vector) = (&self.geometry, self.lens[input], self.vector_bytes());
+        // An input without padding is one long row.
+        let (planes, Interior { shape: [height, row_len], start, pitch }) = match of.interior {
+            Some(interior) if input == 0 => (of.channels, interior),
+            _ => (1, Interior { shape: [1, len], start: 0, pitch: len }),
+        };
+        let (size, stored) = (of.loops.size, planes * height * row_len);
+        let (from, across) = (from + units.start * stored * size, (stored * size) as isize);
+        // SAFETY: the caller's promise. What a flip takes past its row is within the unit, and padding
+        // only moves elements away from its end.
         unsafe {
-            if units.len() < loops.lanes {
+            let clear = |run: Range<usize>| {
+                (to + run.start * vector).slice_mut::<u8>(run.len() * vector).fill(0)
+            };
+            if units.len() < of.loops.lanes {
                 // What was there might be subnormal, and slow.
-                to.slice_mut::<u8>(depth * self.vector_bytes()).fill(0);
+                clear(0..len);
             }
-            let along = self.vector_bytes() as isize;
-            (loops.flip)(&Block { from, across, along, width: units.len(), depth, to });
+            let mut done = 0;
+            for row in 0..planes * height {
+                let at = row / height * of.plane + start + row % height * pitch;
+                clear(done..at);
+                (of.loops.flip)(&Block {
+                    from: from + row * row_len * size,
+                    across,
+                    along: vector as isize,
+                    width: units.len(),
+                    depth: row_len.max(MIN_FLIP).min(stored - row * row_len),
+                    to: to + at * vector,
+                });
+                done = at + row_len;
+            }
+            clear(done..len);
         }
     }
 
@@ -239,8 +271,7 @@ impl Blocks for Narrow {
 
 impl Routine for Narrow {
     fn workspace(&self) -> Workspace {
-        let per_thread = self.lens.iter().sum::<usize>() * self.vector_bytes()
-            + self.geometry.loops.lanes * self.geometry.padded_bytes();
+        let per_thread = self.lens.iter().sum::<usize>() * self.vector_bytes();
         self.shards.map_or(Workspace { per_thread, shared: 0 }, |shards| shards.workspace(self))
     }
 
@@ -256,9 +287,6 @@ impl Routine for Narrow {
         let at_once = if self.lens[2] > self.lens[0] { MAX_PLANES } else { self.planes };
         team.split(count.div_ceil(lanes), self.cost(), &|sets, a| {
             let (b, c) = (a + self.lens[0] * self.vector_bytes(), a + self.scratch_bytes());
-            let room = c + self.lens[2] * self.vector_bytes();
-            // SAFETY: the workspace ends with this room.
-            unsafe { room.slice_mut::<u8>(lanes * of.padded_bytes()).fill(0) };
             // The group of the first lane, of the weights that are laid out.
             let mut laid_out = None;
             for units in sets.map(|set| self.set(set, count)) {
@@ -272,15 +300,7 @@ impl Routine for Narrow {
                             copy(to, (from, [0, 1]), [1, self.lens[1]]);
                         }
                     }
-                    match of.interior {
-                        None => self.lay_out(0, reads[0], units.clone(), a),
-                        Some(_) => self.lay_out(
-                            0,
-                            of.padded(reads[0], units.clone(), room),
-                            0..units.len(),
-                            a,
-                        ),
-                    }
+                    self.lay_out(0, reads[0], units.clone(), a);
                     for planes in even_runs(at_once, self.planes) {
                         self.multiply([a, b, c], planes.clone(), false);
                         self.take_apart(c, [units.clone(), planes], writes[0]);

@@ -55,14 +55,18 @@ impl Shards {
         Ok(Self { sum: Fold::new(ReduceOp::Sum, dtype, target.simd)?, images, len, wanted_tasks })
     }
 
+    pub fn count(&self) -> usize {
+        self.images.div_ceil(self.len)
+    }
+
     /// Whether the threads would gain from more blocks than these.
     pub fn wants_more(&self, blocks: usize) -> bool {
-        blocks * self.images.div_ceil(self.len) < self.wanted_tasks
+        blocks * self.count() < self.wanted_tasks
     }
 
     /// Images in a task's subtree of shards.
     fn subtree(&self, work: &impl Blocks) -> usize {
-        let mut subtree = self.len * self.images.div_ceil(self.len).next_power_of_two();
+        let mut subtree = self.len * self.count().next_power_of_two();
         while subtree > self.len
             && work.blocks() * self.images.div_ceil(subtree) < self.wanted_tasks
         {
@@ -76,7 +80,7 @@ impl Shards {
             (work.block_len() * self.sum.size, self.images.div_ceil(self.subtree(work)));
         Workspace {
             per_thread: work.scratch_bytes().next_multiple_of(CACHE_LINE)
-                + Tree::depth(self.images.div_ceil(self.len)) * bytes,
+                + Tree::depth(self.count()) * bytes,
             shared: if subtrees > 1 { work.blocks() * subtrees * bytes } else { 0 },
         }
     }

@@ -162,6 +162,18 @@ impl Loops {
         })
     }
 
+    /// Panels of four vectors, if there are the registers and the `filters` fill them. They load
+    /// less for each product, which speeds up the features by a tenth, but neither gradient.
+    pub fn for_features(dtype: DType, simd: Simd, filters: usize) -> Result<Self> {
+        match (dtype, simd, filters % 64) {
+            #[cfg(target_arch = "x86_64")]
+            (DType::Float32, Simd::Avx512, 0) => {
+                Ok(loops!(avx512, std::arch::x86_64::__m512, 4, [1, 2, 3, 4]))
+            }
+            _ => Self::new(dtype, simd),
+        }
+    }
+
     /// Channels in a panel.
     pub fn width(&self) -> usize {
         self.lanes * self.sweeps.len()

@@ -56,6 +56,11 @@ impl Weights {
         Ok(weights)
     }
 
+    /// The most threads that it can use.
+    pub(super) fn tasks(&self) -> usize {
+        self.blocks() * self.shards.count()
+    }
+
     /// A block's group, filters and rows.
     fn locate(&self, block: usize) -> (usize, Range<usize>, Range<usize>) {
         let (of, per_panel) = (&self.geometry, self.rows.len().div_ceil(self.block));
