@@ -191,7 +191,8 @@ impl Children {
                     // A login on another machine may print anything.
                     let line = String::from_utf8_lossy(&bytes).trim_end().to_owned();
                     if line == READY {
-                        report.send(News::Ready(role)).await.ok()?;
+                        // Nobody listens once the run ends, but this child must still be killed.
+                        _ = report.send(News::Ready(role)).await;
                     } else if !line.is_empty() {
                         last_words.push(line);
                     }
