@@ -22,8 +22,10 @@ use croton_graph::{
     DType, Result, error,
     ops::{Convolution, ConvolutionForm},
 };
+use narrow::Narrow;
 use shards::Shards;
 use sweep::Loops;
+use weights::Weights;
 
 use super::{
     Routine, Target,
@@ -99,15 +101,6 @@ impl Geometry {
         })
     }
 
-    /// With narrower vectors, if these `tasks` would leave half of the threads idle. A task holds a
-    /// vector's worth of something, so there may then be twice as many.
-    fn for_more_tasks(&self, tasks: usize, dtype: DType, target: Target) -> Result<Option<Self>> {
-        let helps = target.simd == Simd::Avx512 && 2 * tasks <= target.threads;
-        helps
-            .then(|| Ok(Self { loops: Loops::new(dtype, Simd::Avx2)?, ..self.clone() }))
-            .transpose()
-    }
-
     /// The offset in an image of each weight of a filter.
     fn filter_offsets(&self) -> Result<Vec<usize>> {
         offsets(self.channels, self.plane, &self.taps)
@@ -179,6 +172,21 @@ impl Geometry {
     }
 }
 
+/// Makes a routine again with narrower vectors, if its tasks would leave half of the threads idle.
+/// A task holds a vector's worth of something, so there may then be twice as many.
+fn with_more_tasks<R>(
+    wide: R,
+    (of, dtype, target): (&Geometry, DType, Target),
+    tasks: fn(&R) -> usize,
+    make: impl FnOnce(Geometry) -> Result<Option<R>>,
+) -> Result<R> {
+    if target.simd != Simd::Avx512 || 2 * tasks(&wide) > target.threads {
+        return Ok(wide);
+    }
+    let finer = make(Geometry { loops: Loops::new(dtype, Simd::Avx2)?, ..of.clone() })?;
+    Ok(finer.filter(|finer| tasks(finer) > tasks(&wide)).unwrap_or(wide))
+}
+
 /// `views` are the two inputs and the output.
 pub(super) fn compile(
     op: &Convolution,
@@ -189,13 +197,11 @@ pub(super) fn compile(
     let (of, dtype) = (Geometry::new(op, views, target)?, views[0].dtype);
     let shards = Shards::new(of.images, chain, dtype, target)?;
     let pointwise = pointwise::Pointwise::new(&of, &op.form, dtype, target)?;
-    let narrow = |of: &Geometry| narrow::Narrow::new(of, &op.form, shards);
     if pointwise.is_none()
-        && let Some(wide) = narrow(&of)?
+        && let Some(wide) = Narrow::new(&of, &op.form, shards)?
     {
-        let finer =
-            of.for_more_tasks(wide.tasks(), dtype, target)?.as_ref().map_or(Ok(None), narrow)?;
-        return Ok(Box::new(finer.filter(|finer| finer.tasks() > wide.tasks()).unwrap_or(wide)));
+        let make = |of| Narrow::new(&of, &op.form, shards);
+        return Ok(Box::new(with_more_tasks(wide, (&of, dtype, target), Narrow::tasks, make)?));
     }
     let loops =
         sparse::Loops::new(dtype, target.simd).filter(|_| of.products() >= sparse::MIN_PRODUCTS);
@@ -219,11 +225,10 @@ pub(super) fn compile(
         ConvolutionForm::Weights => {
             let shortcut = loops
                 .and_then(|loops| sparse_weights::SparseWeights::new(of.clone(), loops, shards));
-            let dense = |of: Geometry| weights::Weights::new(of, shards);
-            let wide = dense(of.clone())?;
-            let finer = of.for_more_tasks(wide.tasks(), dtype, target)?.map(dense).transpose()?;
-            let best = finer.filter(|finer| finer.tasks() > wide.tasks()).unwrap_or(wide);
-            or_dense(shortcut, (1, views[1]), Box::new(best))
+            let wide = Weights::new(of.clone(), shards)?;
+            let make = |of| Weights::new(of, shards).map(Some);
+            let dense = with_more_tasks(wide, (&of, dtype, target), Weights::tasks, make)?;
+            or_dense(shortcut, (1, views[1]), Box::new(dense))
         }
     })
 }
