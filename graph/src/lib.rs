@@ -21,6 +21,7 @@ pub mod plan;
 pub mod probe;
 pub mod reference;
 mod scalar_ops;
+pub mod tensor_core;
 mod tensor_type;
 pub mod tree;
 

@@ -3,7 +3,8 @@
 //! Three tensors take part: images `[n, channels, height, width]`, weights `[filters, channels in a
 //! group, rows, columns]` and features `[n, filters, rows, columns]`. Any two give the third. Each
 //! element is one chain of fused multiply-adds from zero, in the order that its form states, and a
-//! tap in the padding multiplies a zero.
+//! tap in the padding multiplies a zero. In bfloat16 and TF32 it is a matrix product instead, whose
+//! terms come channels-last, as tensor cores need them.
 
 use serde::{Deserialize, Serialize};
 
@@ -115,6 +116,68 @@ impl Convolution {
         }
         Array::new(shape, sums)
     }
+
+    /// The terms run over taps and then channels for features, over taps and then filters for
+    /// images, and over images and then positions for weights. A tap that meets nothing gives a zero.
+    fn compute_channels_last(&self, inputs: [&Array; 2], shape: Vec<usize>) -> Array {
+        let [image, weight, feature] = self.arrange([inputs[0].shape(), inputs[1].shape(), &shape]);
+        let [a, b] = inputs.map(Array::elements::<f32>);
+        let (channels, filters, taps) = (weight[1], weight[0] / self.groups, weight[2] * weight[3]);
+        let (pixels, positions) = (image[2] * image[3], feature[2] * feature[3]);
+        let pixel_under = |position: usize, tap: usize| {
+            let source = |axis: usize, position, tap| {
+                self.window.source(axis, position, tap, image[2 + axis])
+            };
+            let row = source(0, position / feature[3], tap / weight[3])?;
+            Some(row * image[3] + source(1, position % feature[3], tap % weight[3])?)
+        };
+        let mut position_over = vec![None; pixels * taps];
+        for (position, tap) in (0..positions * taps).map(|at| (at / taps, at % taps)) {
+            if let Some(pixel) = pixel_under(position, tap) {
+                position_over[pixel * taps + tap] = Some(position);
+            }
+        }
+        let patch = |n: usize, channel: usize, position, tap| {
+            let plane = n * image[1] + channel;
+            pixel_under(position, tap).map_or(0.0, |pixel| a[plane * pixels + pixel])
+        };
+        let plane_len = shape[2] * shape[3];
+        let element = |at: usize| {
+            let (outer, inner, place) = (
+                at / plane_len / shape[1],
+                at / plane_len % shape[1],
+                at % plane_len,
+            );
+            let (left, right): (Vec<f32>, Vec<f32>) = match self.form {
+                ConvolutionForm::Features => (0..taps * channels)
+                    .map(|k| {
+                        let (tap, channel) = (k / channels, k % channels);
+                        let x = patch(outer, inner / filters * channels + channel, place, tap);
+                        (x, b[(inner * channels + channel) * taps + tap])
+                    })
+                    .unzip(),
+                ConvolutionForm::Images(_) => (0..taps * filters)
+                    .map(|k| {
+                        let (tap, filter) = (k / filters, inner / channels * filters + k % filters);
+                        let plane = outer * feature[1] + filter;
+                        let position = position_over[place * taps + tap];
+                        let y = position.map_or(0.0, |position| a[plane * positions + position]);
+                        (y, b[(filter * channels + inner % channels) * taps + tap])
+                    })
+                    .unzip(),
+                ConvolutionForm::Weights => (0..image[0] * positions)
+                    .map(|k| {
+                        let (n, position) = (k / positions, k % positions);
+                        let x = patch(n, outer / filters * channels + inner, position, place);
+                        (x, b[(n * feature[1] + outer) * positions + position])
+                    })
+                    .unzip(),
+            };
+            self.precision.dot(&left, &right)
+        };
+        let sums = (0..shape.iter().product()).map(element).collect();
+        Array::new(shape, sums)
+    }
 }
 
 impl Rules for Convolution {
@@ -189,6 +252,9 @@ impl Rules for Convolution {
         let shape = outputs[0].fixed_shape()?;
         let inputs = [0, 1].map(|input| self.precision.rounded(inputs[input]));
         Ok(vec![match outputs[0].dtype {
+            dtype if self.precision.rounds(dtype) => {
+                self.compute_channels_last(inputs.each_ref(), shape)
+            }
             DType::Float32 => self.compute::<f32>(inputs.each_ref(), shape),
             _ => self.compute::<f64>(inputs.each_ref(), shape),
         }])

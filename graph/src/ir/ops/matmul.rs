@@ -1,4 +1,4 @@
-//! The matrix product. Each output is one chain of fused multiply-adds, from zero, in index order.
+//! The matrix product. Each output adds up its terms in index order, as its [`Precision`] says.
 
 use serde::{Deserialize, Serialize};
 
@@ -43,20 +43,18 @@ impl Matmul {
             false => Ok(input),
         };
         let [a, b] = [0, 1].map(|input| self.precision.rounded(inputs[input]));
-        let (a, b) = (upright(a, self.transpose_a)?, upright(b, self.transpose_b)?);
+        let (a, b) = (
+            upright(a, self.transpose_a)?,
+            upright(b, !self.transpose_b)?,
+        );
         let (m, k, n) = (shape[rank - 2], a.shape()[rank - 1], shape[rank - 1]);
-        let mut product = vec![T::zeroed(); shape.iter().product()];
-        for (row, sums) in product.chunks_mut(n.max(1)).enumerate() {
-            let matrix = &b.elements::<T>()[row / m * k * n..];
-            for (&factor, others) in a.elements::<T>()[row * k..][..k]
-                .iter()
-                .zip(matrix.chunks(n))
-            {
-                sums.iter_mut()
-                    .zip(others)
-                    .for_each(|(sum, &other)| *sum = factor.multiply_add(other, *sum));
-            }
-        }
+        let (rows, columns) = (a.elements::<T>(), b.elements::<T>());
+        let element = |at: usize| {
+            let (row, column) = (at / n, at / (m * n) * n + at % n);
+            self.precision
+                .dot(&rows[row * k..][..k], &columns[column * k..][..k])
+        };
+        let product = (0..shape.iter().product()).map(element).collect();
         Ok(Array::new(shape, product))
     }
 }

@@ -1,8 +1,11 @@
-//! What the float32 inputs of a product are rounded to. Its sums stay float32.
+//! What the float32 inputs of a product are rounded to, and how its terms are added up.
+
+use std::convert::Infallible;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Array, DType};
+use super::BinaryOp;
+use crate::{Array, DType, Element, tensor_core, tree::combine_leaves};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,6 +28,55 @@ impl Precision {
     /// Whether it changes inputs of this dtype.
     pub fn rounds(self, dtype: DType) -> bool {
         dtype == DType::Float32 && !self.is_full()
+    }
+
+    /// The one that a product of this dtype has: only float32 has a choice.
+    pub fn of(self, dtype: DType) -> Self {
+        if self.rounds(dtype) {
+            self
+        } else {
+            Self::Float32
+        }
+    }
+
+    /// The terms that are added to a sum in one step.
+    pub const fn group_len(self) -> usize {
+        match self {
+            Self::Float32 => 1,
+            Self::Tf32 => 8,
+            Self::BFloat16 => 16,
+        }
+    }
+
+    /// The terms of one chain. Blocks let a long sum run in parallel, and bound its error. Their
+    /// length is fixed so that no sum depends on how many others there are.
+    pub const fn block_len(self) -> usize {
+        match self {
+            Self::Float32 => 1024,
+            Self::Tf32 | Self::BFloat16 => 8192,
+        }
+    }
+
+    /// One element of a product, from rounded factors: a chain from zero in each block, and the
+    /// fixed tree over the blocks.
+    pub(super) fn dot<T: Element>(self, a: &[T], b: &[T]) -> T {
+        let precision = self.of(T::DTYPE);
+        let chain = |(a, b): (&[T], &[T])| {
+            if precision.is_full() {
+                let terms = a.iter().zip(b);
+                return terms.fold(T::zeroed(), |sum, (&x, &y)| x.multiply_add(y, sum));
+            }
+            let [a, b] = [a, b].map(bytemuck::cast_slice);
+            bytemuck::cast(tensor_core::accumulate(precision, 0.0, a, b))
+        };
+        let len = precision.block_len();
+        if a.len() <= len {
+            return chain((a, b));
+        }
+        let blocks = a.chunks(len).zip(b.chunks(len)).map(chain);
+        let add = |x: T, y| Ok::<_, Infallible>(x.binary(BinaryOp::Add, y));
+        let Ok(sum) = combine_leaves(blocks, add);
+        sum.unwrap_or(T::zeroed())
     }
 
     /// To the nearest value, and in a tie to the even one.
