@@ -118,7 +118,8 @@ impl Convolution {
     }
 
     /// The terms run over taps and then channels for features, over taps and then filters for
-    /// images, and over images and then positions for weights. A tap that meets nothing gives a zero.
+    /// images, and over images and then positions for weights. A tap beyond an edge gives a zero, and
+    /// one that the stride keeps off a pixel is no term of it.
     fn compute_channels_last(&self, inputs: [&Array; 2], shape: Vec<usize>) -> Array {
         let [image, weight, feature] = self.arrange([inputs[0].shape(), inputs[1].shape(), &shape]);
         let [a, b] = inputs.map(Array::elements::<f32>);
@@ -157,6 +158,11 @@ impl Convolution {
                     })
                     .unzip(),
                 ConvolutionForm::Images(_) => (0..taps * filters)
+                    .filter(|k| {
+                        let tap = k / filters;
+                        self.window.is_in_step(0, place / image[3], tap / weight[3])
+                            && self.window.is_in_step(1, place % image[3], tap % weight[3])
+                    })
                     .map(|k| {
                         let (tap, filter) = (k / filters, inner / channels * filters + k % filters);
                         let plane = outer * feature[1] + filter;

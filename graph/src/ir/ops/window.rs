@@ -73,6 +73,12 @@ impl Window {
             .filter(|&at| at < len)
     }
 
+    /// Whether a tap would fall on a pixel at some position, if the window slid on past both edges.
+    pub fn is_in_step(&self, axis: usize, pixel: usize, tap: usize) -> bool {
+        let distance = (pixel + self.padding[axis][0]).abs_diff(tap * self.dilation[axis]);
+        distance.is_multiple_of(self.stride[axis])
+    }
+
     /// `images`, with the number of the window's positions in place of its last two lengths.
     pub(super) fn slide(&self, op: &str, images: &TensorType) -> Result<TensorType> {
         self.check(op)?;
