@@ -34,6 +34,17 @@ pub struct Description {
     /// As in `avx2, 2 threads`. For a GPU, its model and the versions that its bits depend on.
     pub detail: String,
     pub memory_bytes: u64,
+    pub conformance: Conformance,
+}
+
+/// How much of the [defined arithmetic](croton_graph::reference) a device follows, bit for bit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Conformance {
+    Full,
+    /// Its tensor cores sum otherwise, in bfloat16 and TF32 products, convolutions and attention.
+    ExceptTensorCores,
+    /// It flushes subnormals, or does not round division and square roots correctly.
+    None,
 }
 
 /// A kernel, with the views that it works on.

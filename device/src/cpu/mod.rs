@@ -41,7 +41,8 @@ use simd::Simd;
 use team::{Team, Workspace};
 
 use crate::device::{
-    Allocation, BackEnd, Buffer, Compiled, Description, Device, Launch, Settings, own_run,
+    Allocation, BackEnd, Buffer, Compiled, Conformance, Description, Device, Launch, Settings,
+    own_run,
 };
 
 pub static BACK_END: BackEnd = BackEnd {
@@ -97,6 +98,7 @@ impl Tuning {
             name: BACK_END.name.into(),
             detail,
             memory_bytes,
+            conformance: Conformance::Full,
         }
     }
 }

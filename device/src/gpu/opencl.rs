@@ -11,7 +11,10 @@ use croton_graph::{Error, Result, ensure, error};
 use opencl3::{
     command_queue::CommandQueue,
     context::Context,
-    device::{self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT},
+    device::{
+        self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT,
+        CL_FP_DENORM,
+    },
     error_codes::{self as codes, ClError},
     kernel::Kernel,
     memory::{self, CL_MEM_READ_WRITE, ClMem},
@@ -26,8 +29,8 @@ use super::{
     render::{Dialect, Rendered, render},
 };
 use crate::device::{
-    Allocation, BackEnd, Buffer, Compiled, Description, Device, Launch, Settings, host_bytes,
-    own_run,
+    Allocation, BackEnd, Buffer, Compiled, Conformance, Description, Device, Launch, Settings,
+    host_bytes, own_run,
 };
 
 pub static BACK_END: BackEnd = BackEnd {
@@ -101,11 +104,18 @@ fn describe(index: usize) -> Result<Description> {
         "{name} is not little-endian with work-groups of {MOST_THREADS}; use another device"
     );
     let driver = device.driver_version().map_err(failure)?;
+    let needed = CL_FP_DENORM | CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
+    let conforms = device.single_fp_config().map_err(failure)? & needed == needed;
     Ok(Description {
         name: format!("{}:{index}", BACK_END.name),
         // Jobs store it, so its wording is part of their format.
         detail: format!("{}, driver {driver}", name.trim()),
         memory_bytes: device.global_mem_size().map_err(failure)?,
+        conformance: if conforms {
+            Conformance::Full
+        } else {
+            Conformance::None
+        },
     })
 }
 

@@ -26,7 +26,8 @@ use super::{
     render::{Dialect, Rendered, render},
 };
 use crate::device::{
-    Allocation, BackEnd, Buffer, Compiled, Description, Device, Launch, Reading, Settings, own_run,
+    Allocation, BackEnd, Buffer, Compiled, Conformance, Description, Device, Launch, Reading,
+    Settings, own_run,
 };
 
 pub static BACK_END: BackEnd = BackEnd {
@@ -60,6 +61,7 @@ fn describe(index: usize) -> Result<Description> {
         name: format!("{}:{index}", BACK_END.name),
         detail: format!("{name}, {processors} multiprocessors, NVRTC {nvrtc}, cuBLASLt {blas}"),
         memory_bytes,
+        conformance: Conformance::Full,
     })
 }
 
