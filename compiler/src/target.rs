@@ -18,6 +18,11 @@ pub struct Target {
     pub has_blas: bool,
     /// Whether it has NVIDIA's instructions for bfloat16 matrices.
     pub has_tensor_cores: bool,
+    /// Whether it has Hopper's too, which are asynchronous, and its copy engine.
+    pub has_wgmma: bool,
+    /// The multiprocessors that have tensor cores, and the shared memory that a block may take.
+    pub processors: usize,
+    pub shared_bytes: usize,
     /// The most terms in a fused pass, and the most views that it reads and writes.
     pub max_terms: usize,
     pub max_views: usize,

@@ -59,6 +59,9 @@ const TARGET: Target = Target {
     execution: Execution::Cores,
     has_blas: false,
     has_tensor_cores: false,
+    has_wgmma: false,
+    processors: 0,
+    shared_bytes: 0,
     // These bound the tiles that a kernel keeps in cache, and the inputs that it keeps alive.
     max_terms: 96,
     max_views: 24,

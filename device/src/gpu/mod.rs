@@ -14,6 +14,9 @@ const TARGET: Target = Target {
     execution: Execution::Grid,
     has_blas: false,
     has_tensor_cores: false,
+    has_wgmma: false,
+    processors: 0,
+    shared_bytes: 0,
     max_terms: 192,
     // OpenCL promises 1,024 bytes of arguments, and a view takes 16.
     max_views: 48,

@@ -18,9 +18,10 @@ use cudarc::{
 
 use super::{
     cache::Cache,
-    context::{Context, check, check_driver_runs, made, missing},
+    context::{Context, HOPPER, check, check_driver_runs, made, missing},
+    tensor_map::encode,
 };
-use crate::gpu::render::{Dialect, Rendered};
+use crate::gpu::render::{Dialect, Rendered, Resources};
 
 /// The cache is trimmed at the first kernel that a process adds, and then after each so many.
 const ADDED_BETWEEN_TRIMS: usize = 1024;
@@ -69,9 +70,10 @@ impl Compiler {
             Unsupported,
             "NVRTC {version} cannot compile for this GPU (sm_{architecture}); install a version of CUDA that can"
         );
-        // A multiply and an add must round apart, as the reference evaluator's do.
+        let features = if architecture == HOPPER { "a" } else { "" };
         let options = vec![
-            format!("--gpu-architecture=sm_{architecture}"),
+            format!("--gpu-architecture=sm_{architecture}{features}"),
+            // A multiply and an add must round apart, as the reference evaluator's do.
             "--fmad=false".into(),
             "-w".into(),
         ];
@@ -159,6 +161,7 @@ pub struct Function {
     context: Arc<Context>,
     module: driver::CUmodule,
     raw: driver::CUfunction,
+    resources: Resources,
 }
 
 // SAFETY: any thread may use a module, which never changes.
@@ -169,8 +172,8 @@ unsafe impl Sync for Function {}
 impl Function {
     /// # Safety
     /// `binary` must come from a [`Compiler`].
-    pub unsafe fn load(context: &Arc<Context>, binary: &[u8], name: &str) -> Result<Self> {
-        let name = CString::new(name).unwrap_or_default();
+    pub unsafe fn load(context: &Arc<Context>, binary: &[u8], source: &Rendered) -> Result<Self> {
+        let name = CString::new(source.name.as_str()).unwrap_or_default();
         context.enter()?;
         // SAFETY: the binary is a whole cubin from NVRTC, and the context is this thread's.
         unsafe {
@@ -181,10 +184,16 @@ impl Function {
                 context: context.clone(),
                 module,
                 raw: ptr::null_mut(),
+                resources: source.resources.clone(),
             };
             function.raw = made(function.raw, |raw| {
                 driver::cuModuleGetFunction(raw, module, name.as_ptr())
             })?;
+            let most =
+                driver::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            if let bytes @ 1.. = source.resources.shared_bytes {
+                check(driver::cuFuncSetAttribute(function.raw, most, bytes as i32))?;
+            }
             Ok(function)
         }
     }
@@ -199,14 +208,35 @@ impl Function {
         arguments: &mut [u64],
         stream: driver::CUstream,
     ) -> Result<()> {
-        let mut pointers =
-            Vec::from_iter(arguments.iter_mut().map(|own| ptr::from_mut(own).cast()));
+        let Resources {
+            shared_bytes,
+            tensor_maps,
+        } = &self.resources;
+        let maps = tensor_maps
+            .iter()
+            .map(|map| encode(map, arguments[map.view]));
+        let mut maps = maps.collect::<Result<Vec<_>>>()?;
+        let addresses = arguments
+            .iter_mut()
+            .map(|address| ptr::from_mut(address).cast());
+        let maps = maps.iter_mut().map(|map| ptr::from_mut(map).cast());
+        let mut pointers = Vec::from_iter(addresses.chain(maps));
         let (pointers, none) = (pointers.as_mut_ptr(), ptr::null_mut());
         // SAFETY: there is a pointer to each argument that the kernel takes, and the driver copies
         // them before it returns.
         check(unsafe {
             driver::cuLaunchKernel(
-                self.raw, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, none,
+                self.raw,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                *shared_bytes as u32,
+                stream,
+                pointers,
+                none,
             )
         })
     }

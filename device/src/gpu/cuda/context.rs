@@ -11,6 +11,9 @@ use cudarc::driver::{
 /// The first with `cuStreamGetCaptureInfo_v3`.
 const OLDEST_DRIVER: i32 = 12030;
 
+/// The one architecture that has `wgmma`.
+pub const HOPPER: i32 = 90;
+
 pub fn check(status: CUresult) -> Result<()> {
     use CUresult::*;
     let cause = || {
@@ -115,6 +118,8 @@ pub struct Card {
     /// As in 90, for compute capability 9.0.
     pub architecture: i32,
     pub processors: i32,
+    /// The most that one block may take.
+    pub shared_bytes: usize,
     pub memory_bytes: u64,
 }
 
@@ -142,6 +147,8 @@ impl Card {
                 architecture: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                     + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
                 processors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+                shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                    as usize,
                 memory_bytes: made(0, |bytes| sys::cuDeviceTotalMem_v2(bytes, device))? as u64,
             })
         }

@@ -188,6 +188,7 @@ impl Staging {
             if (i < count) to[i] = from[i];
         }";
         let source = Rendered {
+            resources: Default::default(),
             name: "copy".into(),
             text: text.into(),
             blocks: 1,
@@ -195,7 +196,7 @@ impl Staging {
         };
         let binary = compiler.compile_all(&[&source], 1)?.remove(0);
         // SAFETY: the compiler made the binary.
-        let copier = unsafe { Function::load(context, &binary, &source.name) }?;
+        let copier = unsafe { Function::load(context, &binary, &source) }?;
         Ok(Self {
             shelves: Arc::default(),
             copier: Arc::new(copier),

@@ -7,12 +7,13 @@ mod context;
 mod environment;
 mod memory;
 mod replay;
+mod tensor_map;
 
 use std::{ops::Range, sync::Arc};
 
 use blas::{Handle, Multiplication};
 use compiler::{Compiler, Function};
-use context::{Card, Context, count};
+use context::{Card, Context, HOPPER, count};
 use croton_compiler::{
     Target,
     ir::{GridKernel, Kernel},
@@ -38,9 +39,13 @@ pub static BACK_END: BackEnd = BackEnd {
     open,
 };
 
+/// An H100. An open device puts in its own figures.
 const TARGET: Target = Target {
     has_blas: true,
     has_tensor_cores: true,
+    has_wgmma: true,
+    processors: 132,
+    shared_bytes: 227 << 10,
     ..super::TARGET
 };
 const FIRST_WITH_BFLOAT16: i32 = 80;
@@ -73,7 +78,7 @@ struct Cuda {
     compiling_threads: usize,
     library: Library<Function>,
     blas: Arc<Handle>,
-    architecture: i32,
+    card: Card,
 }
 
 /// A kernel that is yet to be compiled, or a library's.
@@ -94,7 +99,7 @@ fn open(Settings { index, threads, .. }: Settings) -> Result<Box<dyn Device>> {
         library: Library::new(),
         blas: Arc::new(Handle::new(&context)?),
         context,
-        architecture: card.architecture,
+        card,
     }))
 }
 
@@ -113,7 +118,10 @@ impl Cuda {
 impl Device for Cuda {
     fn target(&self) -> Target {
         Target {
-            has_tensor_cores: self.architecture >= FIRST_WITH_BFLOAT16,
+            has_tensor_cores: self.card.architecture >= FIRST_WITH_BFLOAT16,
+            has_wgmma: self.card.architecture == HOPPER,
+            processors: self.card.processors as usize,
+            shared_bytes: self.card.shared_bytes,
             ..TARGET
         }
     }
@@ -168,7 +176,7 @@ impl Device for Cuda {
             let binaries = self.compiler.compile_all(new, self.compiling_threads)?;
             // SAFETY: the compiler made each binary.
             let load = |(binary, source): (Vec<u8>, &&Rendered)| unsafe {
-                Function::load(&self.context, &binary, &source.name)
+                Function::load(&self.context, &binary, source)
             };
             binaries.into_iter().zip(new).map(load).collect()
         })?;

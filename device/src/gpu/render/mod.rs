@@ -15,6 +15,7 @@ mod generate;
 mod index;
 mod map;
 mod reduce;
+mod resources;
 mod scalar;
 mod tensor_cores;
 mod window;
@@ -27,6 +28,7 @@ use croton_graph::{
     Result, ensure, error,
     ops::{Elementwise, KernelSource},
 };
+pub use resources::{Resources, TensorMap};
 use scalar::type_name;
 
 use crate::device::Launch;
@@ -57,6 +59,7 @@ pub struct Rendered {
     pub text: String,
     pub blocks: usize,
     pub threads: usize,
+    pub resources: Resources,
 }
 
 impl Rendered {
@@ -98,6 +101,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         depth: 1,
         grid: [0; 2],
         longest: 0,
+        resources: Resources::default(),
     };
     let unfit = || error!(Unsupported, "a GPU has no kernel for {kernel:?}");
     let label = match kernel {
@@ -178,6 +182,7 @@ struct Renderer<'a> {
     grid: [usize; 2],
     /// An index that may exceed the size of every tensor.
     longest: usize,
+    resources: Resources,
 }
 
 impl Renderer<'_> {
@@ -224,6 +229,7 @@ impl Renderer<'_> {
             body,
             grid: [blocks, threads],
             longest,
+            resources,
             ..
         } = self;
         ensure!(
@@ -245,6 +251,7 @@ impl Renderer<'_> {
                 opening += &format!(" OPEN({constness}{ty}, {prefix}{index})");
             }
         }
+        parameters.extend(resources.parameters());
         // The margin is for threads past the end, which count on before they are turned away.
         let reach = |view: &View| view.count().max(view.span().len() / view.dtype.size());
         let most = reads
@@ -270,6 +277,7 @@ impl Renderer<'_> {
             text,
             blocks,
             threads,
+            resources,
         })
     }
 }
