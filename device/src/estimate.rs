@@ -3,9 +3,15 @@
 use std::collections::BTreeSet;
 
 use croton_compiler::{InPlace, compile};
-use croton_graph::{Graph, Result};
+use croton_graph::{Graph, Result, error};
 
-use crate::back_ends::DeviceKind;
+use crate::{
+    back_ends::DeviceKind,
+    gpu::{
+        Dialect,
+        listing::{ListedKernel, list},
+    },
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Estimate {
@@ -33,4 +39,23 @@ pub fn estimate_on(kind: DeviceKind, graph: &Graph, in_place: &[InPlace]) -> Res
         scratch_bytes,
         portable_ops: names.into_iter().map(String::from).collect(),
     })
+}
+
+/// The kernels that a kind of GPU would launch. This machine need not have one.
+pub fn list_kernels(
+    kind: DeviceKind,
+    graph: &Graph,
+    in_place: &[InPlace],
+) -> Result<Vec<ListedKernel>> {
+    let dialect = match kind {
+        DeviceKind::Cuda => Dialect::Cuda,
+        DeviceKind::OpenCl => Dialect::OpenCl,
+        DeviceKind::Cpu => {
+            return Err(error!(
+                Value,
+                "only a GPU's kernels can be listed; add `--device cuda` or `--device opencl`"
+            ));
+        }
+    };
+    list(graph, in_place, &kind.back_end().target, dialect)
 }

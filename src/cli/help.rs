@@ -16,6 +16,7 @@ const EXAMPLES: &[&str] = &[
     "croton run job.toml --data-dir /data --device cuda --json",
     "croton check job.toml --workers 4",
     "croton check job.toml --stages 4 --dot | dot -Tsvg > job.svg",
+    "croton check job.toml --device cuda --kernels",
     "croton verify job.toml --set epochs=2",
     "croton inspect houses.csv --rows 10",
     "croton inspect set.npz --key images",

@@ -93,14 +93,17 @@ pub fn inline(items: &mut [Item], tensors: &[Tensor], delivered: &[&View], targe
             && tensor.is_covered_by(made)
             && draft.pass.terms.len() <= MAX_TERMS
             && draft.reads.len() <= MAX_LOADS
-            && (target.is_grid() || !draft.is_transposition());
+            && match target.is_grid() {
+                true => !narrows(draft),
+                false => !draft.is_transposition(),
+            };
         if !is_movable {
             continue;
         }
         let has_one_reader = own.readers == 1 && tensor.is_scratch();
         let is_light = is_simple(draft) && loads_little(draft, made.dtype.size());
         let is_cheap = match target.is_grid() {
-            true => loads_little(draft, made.dtype.size().max(4)),
+            true => loads_little(draft, made.dtype.size().max(widest_load(draft))),
             false => is_light && !own.is_read_from_memory,
         };
         // An epilogue would compute it only once.
@@ -112,6 +115,21 @@ pub fn inline(items: &mut [Item], tensors: &[Tensor], delivered: &[&View], targe
 
 fn is_product(draft: &Draft) -> bool {
     matches!(draft.pass.domain, Domain::Product(_))
+}
+
+/// Whether it ends by rounding to 16 bits. That is the form to store, so its readers load it.
+fn narrows(draft: &Draft) -> bool {
+    let last = &draft.pass.terms[draft.pass.stores[0].term];
+    matches!(last.formula, Formula::Apply(Elementwise::Cast(to)) if to != to.for_sums())
+}
+
+/// The size of the widest element, up to float32's, among the loads that repeat none.
+fn widest_load(draft: &Draft) -> usize {
+    let whole = (draft.reads.iter()).filter(|view| view.distinct() == view.count());
+    whole
+        .map(|view| view.dtype.size().min(4))
+        .max()
+        .unwrap_or(4)
 }
 
 /// Whether it loads about `size` bytes for an element at most. That allows for a bias or a mask.

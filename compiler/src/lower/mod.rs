@@ -2,6 +2,8 @@
 
 mod attention;
 mod index;
+#[allow(dead_code)]
+mod layout;
 mod movement;
 mod nodes;
 mod outputs;
@@ -43,6 +45,7 @@ pub fn lower(graph: &Graph, overwritten: &[Option<usize>], target: &Target) -> R
         items: Vec::new(),
         index_checks: Vec::new(),
         made: Made::default(),
+        only_narrowed: layout::only_narrowed(graph.nodes(), graph.outputs()),
     };
     for node in graph.nodes() {
         let views = lowering.node(node).map_err(|error| node.blame(error))?;
@@ -63,6 +66,7 @@ struct Lowering<'a> {
     /// The steps that check a grid's indices, after the run.
     index_checks: Vec<Step>,
     made: Made,
+    only_narrowed: Vec<bool>,
 }
 
 /// What several nodes may need, and is made once.
@@ -74,6 +78,8 @@ struct Made {
     /// By the kernels' first reads: the result with its statistics, and the three gradients.
     attention: HashMap<(Attention, Vec<View>), [View; 2]>,
     attention_gradients: HashMap<(View, View), [View; 3]>,
+    /// Tensors that are computed from broadcasts alone, and so ask for no layout.
+    without_layout: HashSet<usize>,
     /// Indices, with their number of choices.
     checked: HashSet<(View, Indexing, usize)>,
 }
@@ -170,16 +176,20 @@ impl Lowering<'_> {
         shape: &[usize],
     ) -> View {
         let result = self.temporary(dtype, shape);
-        self.map(&result, |own, draft| {
+        self.apply_into(formula, operands, &result);
+        result
+    }
+
+    fn apply_into(&mut self, formula: Formula, operands: &[View], result: &View) {
+        self.map(result, |own, draft| {
             // Cores run terms in order, so fusion should meet the operands as the graph made them.
             let mut made = Vec::from_iter(operands.iter().filter(|_| !own.target.is_grid()));
             made.sort_by_key(|view| (!own.tensors[view.buffer].is_scratch(), view.buffer));
             made.into_iter()
                 .for_each(|view| _ = own.operand(draft, view));
             let operands = Vec::from_iter(operands.iter().map(|view| own.operand(draft, view)));
-            draft.add(formula, &operands, dtype, Level::Element)
+            draft.add(formula, &operands, result.dtype, Level::Element)
         });
-        result
     }
 
     /// Adds a pass that stores one term, unless it has no elements.

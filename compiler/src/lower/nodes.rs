@@ -34,12 +34,7 @@ impl Lowering<'_> {
             Op::Source(source) => self.source(source, node)?,
             Op::Elementwise(Elementwise::StopGradient) => self.elements(node.inputs[0]),
             &Op::Elementwise(op) if is_real || op == Elementwise::Select => {
-                let (operands, ty) = (
-                    node.inputs.iter().map(|&x| self.elements(x)),
-                    &node.types[0],
-                );
-                let operands = Vec::from_iter(operands);
-                self.apply(Formula::Apply(op), &operands, ty.dtype, &ty.fixed_shape()?)
+                self.elementwise(op, node)?
             }
             Op::Movement(movement) => self.movement(movement, node)?,
             Op::Reduction(Reduction::Reduce { op, axes }) if is_real => {

@@ -4,10 +4,13 @@
 
 pub mod cuda;
 mod library;
+pub mod listing;
 pub mod opencl;
+pub mod profile;
 mod render;
 
 use croton_compiler::{Execution, Target};
+pub use render::Dialect;
 
 /// A GPU with neither a vendor's library nor tensor cores.
 const TARGET: Target = Target {

@@ -4,6 +4,7 @@ use std::{
     ops::Range,
     ptr,
     sync::{Mutex, OnceLock, PoisonError},
+    time::Instant,
 };
 
 use croton_compiler::Target;
@@ -26,6 +27,7 @@ use opencl3::{
 use super::{
     TARGET,
     library::Library,
+    profile::{KernelCost, is_recording},
     render::{Dialect, Rendered, render},
 };
 use crate::device::{
@@ -133,6 +135,7 @@ struct Call {
     blocks: usize,
     threads: usize,
     addresses: Vec<(usize, usize)>,
+    cost: KernelCost,
 }
 
 fn open(Settings { index, .. }: Settings) -> Result<Box<dyn Device>> {
@@ -276,6 +279,7 @@ impl Device for OpenCl {
                 blocks: source.blocks,
                 threads: source.threads,
                 addresses: launch.addresses(),
+                cost: KernelCost::of(launch, &source.name),
             });
         let own = |run: &Vec<Launch>| Box::new(Vec::from_iter(calls.by_ref().take(run.len()))) as _;
         Ok(runs.iter().map(own).collect())
@@ -287,8 +291,10 @@ impl Device for OpenCl {
             blocks,
             threads,
             addresses,
+            cost,
         } in &*own_run::<Vec<Call>>(run)
         {
+            let began = is_recording().then(Instant::now);
             let kernel = kernel.lock().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: a kernel takes a buffer and an offset for each view, and stays within those
             // views, which `Device::launch` requires to lie within the buffers.
@@ -302,6 +308,11 @@ impl Device for OpenCl {
                 queue
                     .enqueue_nd_range_kernel(kernel.get(), 1, ptr::null(), &all, threads, &[])
                     .map_err(failure)?;
+            }
+            if let Some(began) = began {
+                self.queue.finish().map_err(failure)?;
+                let length = began.elapsed();
+                cost.record(length, length);
             }
         }
         Ok(())

@@ -8,6 +8,7 @@ mod balance;
 mod demand;
 mod depth;
 mod mesh_position;
+mod mixed_precision;
 mod pipeline;
 mod schedule;
 mod share;
@@ -18,6 +19,7 @@ use std::{collections::HashMap, ops::Range, sync::OnceLock};
 
 pub use balance::{Aim, balance};
 pub use mesh_position::MeshPosition;
+pub use mixed_precision::mixed_precision;
 use serde::{Deserialize, Serialize};
 pub use share::Share;
 pub use simplify::simplify;
@@ -93,7 +95,7 @@ impl Plan {
             "a phase needs a batch, 1 to {MAX_SHARDS} shards, and a role for each output"
         );
 
-        let mut graph = simplify(graph)?;
+        let mut graph = mixed_precision(simplify(graph)?)?;
         let variables = declare_variables(&mut graph, variables, roles)?;
         let mut cuts = Vec::with_capacity(graph.nodes().len());
         for node in graph.nodes() {
@@ -124,7 +126,7 @@ impl Plan {
         }
     }
 
-    /// What is computed, once composites are inlined and equal nodes merged.
+    /// What is computed, once composites are inlined, equal nodes merged and activations rounded.
     pub fn graph(&self) -> &Graph {
         &self.graph
     }

@@ -1,17 +1,14 @@
 //! Layers, with PyTorch's variable names, layouts and starting values.
 
-use croton_graph::{
-    DType, Expr, Len, Operand, Result, ensure,
-    ops::{Indexing, UnaryOp},
-    show_shape,
-};
+use croton_graph::{DType, Expr, Len, Result, ensure, ops::Indexing, show_shape};
 
 use super::{
     full,
     indexing::positions,
     linalg::{BY_TRANSPOSED, times_matrix},
     normal,
-    reduction::{count_along, mean_along},
+    reduction::count_along,
+    standardize::{moments, standardize, standardize_by},
     uniform,
     variables::by_mode,
 };
@@ -90,22 +87,6 @@ pub fn embedding(model: &mut Model, name: &str, x: &Expr, size: [usize; 2]) -> R
     )
 }
 
-/// The mean along `axes`, the deviations from it, and their mean square.
-fn moments(x: &Expr, axes: &[usize]) -> Result<[Expr; 3]> {
-    let mean = mean_along(x, axes)?;
-    let deviation = x.sub(mean.unreduce(axes, x.shape())?)?;
-    let variance = mean_along(&deviation.mul(&deviation)?, axes)?;
-    Ok([mean, deviation, variance])
-}
-
-fn standardized(deviation: &Expr, variance: &Expr, axes: &[usize], eps: f64) -> Result<Expr> {
-    ensure!(eps >= 0.0, Value, "`eps` cannot be negative, but got {eps}");
-    let scale = 1.0
-        .beside(variance)?
-        .div(variance.add(eps)?.unary(UnaryOp::Sqrt)?)?;
-    deviation.mul(scale.unreduce(axes, deviation.shape())?)
-}
-
 /// Normalises over the last axes, whose lengths are `shape`; by default, over the last one.
 pub fn layer_norm(
     model: &mut Model,
@@ -125,12 +106,11 @@ pub fn layer_norm(
         show_shape(x.shape())
     );
     let axes: Vec<_> = (x.rank() - shape.len()..x.rank()).collect();
-    let [_, deviation, variance] = moments(&x, &axes)?;
     let mut declare = |part: &str, start: i64| {
         let variable = model.layer_variable(&format!("{name}.{part}"), true, filled(shape, start));
         variable?.broadcast_to(x.shape())
     };
-    let scaled = standardized(&deviation, &variance, &axes, eps)?.mul(declare("weight", 1)?)?;
+    let scaled = standardize(&x, &axes, eps)?.mul(declare("weight", 1)?)?;
     if bias {
         scaled.add(declare("bias", 0)?)
     } else {
@@ -168,14 +148,10 @@ pub fn batch_norm(
     let batches = model.layer_variable(&counter, false, |_| Term::Int(0).expr())?;
 
     let spread = |channels: &Expr| channels.unreduce(&axes, x.shape());
-    let [mean, deviation, variance] = moments(&x, &axes)?;
-    let deviation = by_mode(training, &deviation, &x.sub(spread(&running_mean)?)?)?;
-    let normalized = standardized(
-        &deviation,
-        &by_mode(training, &variance, &running_var)?,
-        &axes,
-        eps,
-    )?;
+    let [mean, variance] = moments(&x, &axes)?;
+    let by_batch = standardize(&x, &axes, eps)?;
+    let by_running = standardize_by(&x, [&running_mean, &running_var], &axes, eps)?;
+    let normalized = by_mode(training, &by_batch, &by_running)?;
 
     // A short last batch may hold one value. It must not turn the running variance into NaN.
     let count = count_along(&x, &axes);
@@ -189,7 +165,7 @@ pub fn batch_norm(
     ] {
         model.add_running_update(RunningUpdate {
             variable,
-            cause: variance.clone(),
+            cause: by_batch.clone(),
             decay,
             addend,
         });

@@ -2,13 +2,13 @@
 
 use croton_graph::{
     Expr, Operand, Result, ensure, error,
-    ops::{BinaryOp, CompareOp, Indexing, ReduceOp, UnaryOp},
+    ops::{BinaryOp, CompareOp, ReduceOp, UnaryOp},
     show_shape,
 };
 
 use super::{
-    Axes, axes::move_axes, broadcast::align, compare, indexing::positions, log_softmax, mean,
-    reduce, reduction::in_float, resolve_axis, softplus,
+    Axes, axes::move_axes, broadcast::align, class_loss::class_losses, compare,
+    indexing::positions, log_softmax, mean, reduce, reduction::in_float, resolve_axis, softplus,
 };
 use crate::{
     Term, float_dtype,
@@ -52,14 +52,7 @@ pub fn cross_entropy(logits: &Expr, labels: &Expr, axis: Option<i64>) -> Result<
         show_shape(expected),
         show_shape(labels.shape())
     );
-    let labels = positions("cross_entropy", labels)?;
-    let indexing = Indexing {
-        batch_axes: last,
-        wraps: false,
-    };
-    log_softmax(&logits, -1)?
-        .gather(&labels, indexing)?
-        .unary(UnaryOp::Neg)
+    class_losses(&logits, &positions("cross_entropy", labels)?)
 }
 
 /// [`cross_entropy`], with a loss of 0 for the labels that equal `ignored`. A mean leaves them out.

@@ -1,7 +1,8 @@
 //! `croton run --profile`: where each process spent its time.
 //!
 //! Any crate marks a stretch of work with a span whose target is [`TARGET`], whose name is the kind
-//! of work, and whose one field says what it was. Each child records those in a file of its own, and
+//! of work, and whose one field says what it was. A GPU's kernel is an event with that target instead.
+//! Each child records those in a file of its own, and
 //! the command merges the files into one trace.
 
 mod recorder;

@@ -1,6 +1,8 @@
-//! Writes a line for each marked span: its kind, what it was, its start and its length in nanoseconds.
+//! Writes a line for each marked span: its kind, what it was, its start and its length in nanoseconds,
+//! and the bytes and floating-point operations of its work, where those are known.
 
 use std::{
+    collections::BTreeMap,
     fmt::{Debug, Write as _},
     fs::File,
     io::{BufWriter, Write},
@@ -9,7 +11,7 @@ use std::{
 };
 
 use tracing::{
-    Subscriber,
+    Event, Subscriber,
     field::Field,
     span::{Attributes, Id},
 };
@@ -51,6 +53,20 @@ impl Recorder {
             origin_since_epoch: UNIX_EPOCH.elapsed().ok()?,
         })
     }
+
+    fn write(&self, kind: &str, what: &str, began: Instant, [length, bytes, flops]: [u64; 3]) {
+        let start = (self.origin_since_epoch + (began - self.origin)).as_nanos();
+        let Log { file, room } = &mut *self.log.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(left) = room.checked_sub(1) {
+            *room = left;
+            let what = what.trim_matches('"');
+            _ = writeln!(file, "{kind}\t{what}\t{start}\t{length}\t{bytes}\t{flops}");
+        }
+        // A child is killed when the job is done, and all work that counts ends in a commit.
+        if kind == "commit" {
+            _ = file.flush();
+        }
+    }
 }
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
@@ -76,20 +92,25 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
         let Some(OpenSpan { what, began }) = span.extensions_mut().remove() else {
             return;
         };
-        let (kind, length) = (span.name(), began.elapsed().as_nanos());
-        let start = (self.origin_since_epoch + (began - self.origin)).as_nanos();
-        let Log { file, room } = &mut *self.log.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(left) = room.checked_sub(1) {
-            *room = left;
-            _ = writeln!(
-                file,
-                "{kind}\t{}\t{start}\t{length}",
-                what.trim_matches('"')
-            );
+        let length = began.elapsed().as_nanos() as u64;
+        self.write(span.name(), &what, began, [length, 0, 0]);
+    }
+
+    /// A GPU's kernel, which the host hears of when it is over.
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        if event.metadata().target() != TARGET {
+            return;
         }
-        // A child is killed when the job is done, and all work that counts ends in a commit.
-        if kind == "commit" {
-            _ = file.flush();
+        let mut fields = BTreeMap::new();
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            fields.insert(field.name(), format!("{value:?}"));
+        });
+        let number = |name: &str| fields.get(name)?.parse().ok();
+        let [ago, numbers @ ..] =
+            ["ago", "nanos", "bytes", "flops"].map(|name| number(name).unwrap_or(0));
+        let began = Instant::now().checked_sub(Duration::from_nanos(ago));
+        if let Some((what, began)) = fields.get("what").zip(began) {
+            self.write("kernel", what, began, numbers);
         }
     }
 }

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::MOST_EVENTS_A_PROCESS;
 
-const TOP_COSTS: usize = 12;
+const TOP_COSTS: usize = 24;
 
 struct Event {
     kind: String,
@@ -20,12 +20,16 @@ struct Event {
     /// In nanoseconds.
     start: u64,
     length: u64,
+    /// Zero where they are not known.
+    bytes: u64,
+    flops: u64,
 }
 
 impl Event {
     /// A killed process may leave half a line.
     fn parse(line: &str) -> Option<Self> {
-        let [kind, what, start, length] = Vec::from_iter(line.strip_suffix('\n')?.split('\t'))[..]
+        let [kind, what, start, length, bytes, flops] =
+            Vec::from_iter(line.strip_suffix('\n')?.split('\t'))[..]
         else {
             return None;
         };
@@ -35,7 +39,36 @@ impl Event {
             what: what.into(),
             start,
             length,
+            bytes: bytes.parse().ok()?,
+            flops: flops.parse().ok()?,
         })
+    }
+}
+
+#[derive(Default)]
+struct Total {
+    nanos: u64,
+    times: u64,
+    bytes: f64,
+    flops: f64,
+}
+
+impl Total {
+    fn add(&mut self, nanos: u64, [bytes, flops]: [u64; 2]) {
+        self.nanos += nanos;
+        self.times += 1;
+        self.bytes += bytes as f64;
+        self.flops += flops as f64;
+    }
+
+    fn rates(&self) -> String {
+        let nanos = self.nanos.max(1) as f64;
+        let rates = [
+            (self.bytes / nanos, "GB/s"),
+            (self.flops / nanos / 1e3, "TFLOP/s"),
+        ];
+        let known = rates.iter().filter(|(rate, _)| *rate > 0.0);
+        String::from_iter(known.map(|(rate, unit)| format!(", {rate:.1} {unit}")))
     }
 }
 
@@ -89,12 +122,17 @@ impl Trace {
                     what,
                     start,
                     length,
+                    bytes,
+                    flops,
                 } in events
                 {
                     let [start, length] = [start - origin, *length].map(|nanos| nanos as f64 / 1e3);
-                    let event = json!({
+                    let mut event = json!({
                         "ph": "X", "cat": kind, "name": what, "pid": pid, "tid": pid, "ts": start, "dur": length,
                     });
+                    if *bytes > 0 {
+                        event["args"] = json!({"bytes": bytes, "flops": flops});
+                    }
                     write!(out, ",\n{event}")?;
                 }
             }
@@ -106,31 +144,23 @@ impl Trace {
     /// Lines that give each kind of work's time, and then the greatest single costs.
     pub fn top_costs(&self) -> Vec<String> {
         let (mut kinds, mut costs) = (BTreeMap::new(), BTreeMap::new());
-        for Event {
-            kind, what, length, ..
-        } in self.processes.values().flatten()
-        {
-            for (table, name) in [
-                (&mut kinds, kind.clone()),
-                (&mut costs, format!("{kind}: {what}")),
-            ] {
-                let (nanos, times) = table.entry(name).or_insert((0, 0));
-                (*nanos, *times) = (*nanos + length, *times + 1);
-            }
+        for event in self.processes.values().flatten() {
+            let Event { kind, what, .. } = event;
+            let of_kind: &mut Total = kinds.entry(kind.clone()).or_default();
+            of_kind.add(event.length, [0; 2]);
+            let own: &mut Total = costs.entry(format!("{kind}: {what}")).or_default();
+            own.add(event.length, [event.bytes, event.flops]);
         }
-        let all = kinds.values().map(|(nanos, _)| nanos).sum::<u64>().max(1) as f64;
+        let all = kinds.values().map(|total| total.nanos).sum::<u64>().max(1) as f64;
         let mut lines = vec!["share   seconds     times  over all processes".to_owned()];
         for table in [kinds, costs] {
             let mut rows = Vec::from_iter(table);
-            rows.sort_by_key(|(_, (nanos, _))| std::cmp::Reverse(*nanos));
-            lines.extend(
-                rows.into_iter()
-                    .take(TOP_COSTS)
-                    .map(|(name, (nanos, times))| {
-                        let (share, seconds) = (100.0 * nanos as f64 / all, nanos as f64 / 1e9);
-                        format!("{share:4.1}% {seconds:9.3} {times:9}  {name}")
-                    }),
-            );
+            rows.sort_by_key(|(_, total)| std::cmp::Reverse(total.nanos));
+            lines.extend(rows.into_iter().take(TOP_COSTS).map(|(name, total)| {
+                let (nanos, times, rates) = (total.nanos as f64, total.times, total.rates());
+                let (share, seconds) = (100.0 * nanos / all, nanos / 1e9);
+                format!("{share:4.1}% {seconds:9.3} {times:9}  {name}{rates}")
+            }));
             lines.push(String::new());
         }
         if self.is_cut_short {

@@ -1,6 +1,7 @@
 //! `croton check`.
 
 mod dot;
+mod kernels;
 
 use std::sync::Arc;
 
@@ -25,6 +26,9 @@ pub struct Args {
     /// Print the graph for Graphviz instead, coloured by stage
     #[arg(long, conflicts_with = "json")]
     dot: bool,
+    /// List the kernels that a GPU would launch instead; with --json, their sources too
+    #[arg(long, conflicts_with = "dot")]
+    kernels: bool,
 }
 
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
@@ -43,6 +47,15 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let mut footprint = Footprint::of(&job, &layout, layout.memory).map_err(Failure::Refused)?;
     if args.dot {
         print(dot::draw(&job, &mut footprint).map_err(Failure::Refused)?);
+        return Ok(());
+    }
+    if args.kernels {
+        let listing = kernels::Listing::of(&job, &mut footprint, layout.devices[0].kind);
+        let listing = listing.map_err(Failure::Refused)?;
+        if as_json {
+            return report(listing.to_json());
+        }
+        listing.print();
         return Ok(());
     }
     if as_json {

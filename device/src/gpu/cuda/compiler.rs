@@ -162,6 +162,7 @@ pub struct Function {
     module: driver::CUmodule,
     raw: driver::CUfunction,
     resources: Resources,
+    pub name: String,
 }
 
 // SAFETY: any thread may use a module, which never changes.
@@ -185,6 +186,7 @@ impl Function {
                 module,
                 raw: ptr::null_mut(),
                 resources: source.resources.clone(),
+                name: source.name.clone(),
             };
             function.raw = made(function.raw, |raw| {
                 driver::cuModuleGetFunction(raw, module, name.as_ptr())

@@ -57,7 +57,7 @@ pub fn missing(library: &str) -> Error {
 }
 
 /// As in 12030, for a driver that supports CUDA up to 12.3.
-fn driver_version() -> Result<i32> {
+pub fn driver_version() -> Result<i32> {
     // SAFETY: the library is NVIDIA's, and is known to be there before it is called.
     unsafe {
         let present = sys::is_culib_present();

@@ -8,6 +8,7 @@ mod environment;
 mod memory;
 mod replay;
 mod tensor_map;
+mod timing;
 
 use std::{ops::Range, sync::Arc};
 

@@ -1,6 +1,6 @@
 //! Runs of kernels, replayed as CUDA graphs in which only true dependencies order them.
 
-use std::{ops::Range, ptr, slice, sync::Arc};
+use std::{ops::Range, ptr, slice, sync::Arc, time::Instant};
 
 use croton_compiler::view::View;
 use croton_graph::Result;
@@ -10,8 +10,12 @@ use super::{
     blas::Multiplication,
     compiler::Function,
     context::{Context, check, made},
+    timing::Mark,
 };
-use crate::device::Launch;
+use crate::{
+    device::Launch,
+    gpu::profile::{KernelCost, is_recording},
+};
 
 /// Kernels in one graph. It bounds the search for dependencies.
 pub const MOST_KERNELS: usize = 2048;
@@ -25,10 +29,20 @@ pub enum Callee {
     Library(Multiplication),
 }
 
+impl Callee {
+    fn name(&self) -> &str {
+        match self {
+            Self::Own { function, .. } => &function.name,
+            Self::Library(_) => "cublas",
+        }
+    }
+}
+
 struct Call {
     callee: Callee,
     reads: Vec<View>,
     writes: Vec<View>,
+    cost: KernelCost,
 }
 
 impl Call {
@@ -70,10 +84,11 @@ impl Run {
         launches: &[Launch],
         callees: impl Iterator<Item = Callee>,
     ) -> Self {
-        let call = |(Launch { reads, writes, .. }, callee): (&Launch, _)| Call {
+        let call = |(launch, callee): (&Launch, Callee)| Call {
+            cost: KernelCost::of(launch, callee.name()),
             callee,
-            reads: reads.clone(),
-            writes: writes.clone(),
+            reads: launch.reads.clone(),
+            writes: launch.writes.clone(),
         };
         let calls = launches.iter().zip(callees).map(call).collect();
         Self {
@@ -90,6 +105,10 @@ impl Run {
     /// The views must lie within the buffers at `bases`.
     pub unsafe fn launch(&mut self, bases: &[CUdeviceptr]) -> Result<()> {
         self.context.enter()?;
+        if is_recording() {
+            // SAFETY: the context was just entered, and the caller keeps the views within `bases`.
+            return unsafe { self.launch_timed(bases) };
+        }
         if self.bases != bases {
             self.forget_graph();
             self.bases = bases.into();
@@ -108,6 +127,26 @@ impl Run {
                     .try_for_each(|call| call.launch(bases, stream)),
             }
         }
+    }
+
+    /// Runs the kernels one after another, waits, and gives the profile each one's time.
+    ///
+    /// # Safety
+    /// As for [`Call::launch`].
+    unsafe fn launch_timed(&self, bases: &[CUdeviceptr]) -> Result<()> {
+        let mut marks = vec![Mark::new(&self.context)?];
+        for call in &self.calls {
+            // SAFETY: the caller keeps the views within `bases`, and has entered the context.
+            unsafe { call.launch(bases, self.context.stream) }?;
+            marks.push(Mark::new(&self.context)?);
+        }
+        self.context.finish()?;
+        let (last, ended) = (&marks[self.calls.len()], Instant::now());
+        for (call, around) in self.calls.iter().zip(marks.windows(2)) {
+            let (before_end, length) = (around[0].until(last)?, around[0].until(&around[1])?);
+            call.cost.record(ended.elapsed() + before_end, length);
+        }
+        Ok(())
     }
 
     /// # Safety

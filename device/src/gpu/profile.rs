@@ -1,0 +1,83 @@
+//! What a kernel is called, and the work that it does, for listings and profiles.
+
+use std::time::Duration;
+
+use croton_compiler::{
+    ir::{Algorithm, Domain, Kernel},
+    view::View,
+};
+use croton_graph::show_shape;
+
+use crate::device::Launch;
+
+/// Enough of the hash in a kernel's name to tell it from the others.
+const HASH_SHOWN: usize = 6;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KernelCost {
+    /// The start of its name, its lengths, and the dtypes of its large tensors.
+    pub title: String,
+    /// Of each element that it may read or write, once.
+    pub bytes: u64,
+    /// Of products alone.
+    pub flops: u64,
+}
+
+impl KernelCost {
+    pub(super) fn of(launch: &Launch, name: &str) -> Self {
+        let (reads, writes) = (&launch.reads, &launch.writes);
+        let bytes = |view: &View| (view.distinct() * view.dtype.size()) as u64;
+        let largest = reads.iter().chain(writes).map(bytes).max().unwrap_or(0);
+        let dtypes = |views: &[View]| {
+            let large = views.iter().filter(|view| bytes(view) * 32 >= largest);
+            String::from_iter(large.map(|view| format!(" {}", view.dtype)))
+        };
+        let (lengths, flops) = work_of(launch);
+        let (label, hash) = name.rsplit_once('_').unwrap_or((name, ""));
+        let ops = match &launch.kernel {
+            Kernel::Pass(pass) => format!(", {} ops", pass.terms.len()),
+            _ => String::new(),
+        };
+        Self {
+            title: format!(
+                "{label}_{hash:.HASH_SHOWN$} {}{ops},{} ->{}",
+                show_shape(&lengths),
+                dtypes(reads),
+                dtypes(writes)
+            ),
+            bytes: reads.iter().chain(writes).map(bytes).sum(),
+            flops,
+        }
+    }
+
+    /// Tells the profile that the kernel began so long `ago`, and took `length`.
+    pub(super) fn record(&self, ago: Duration, length: Duration) {
+        let [ago, nanos] = [ago, length].map(|time| time.as_nanos() as u64);
+        let (what, bytes, flops) = (&self.title, self.bytes, self.flops);
+        tracing::trace!(target: "profile", what, ago, nanos, bytes, flops);
+    }
+}
+
+/// Whether a profile is being recorded. Kernels then run one at a time, so that each can be timed.
+pub(super) fn is_recording() -> bool {
+    tracing::enabled!(target: "profile", tracing::Level::TRACE)
+}
+
+/// The lengths that describe a kernel, and its floating-point operations.
+fn work_of(launch: &Launch) -> (Vec<usize>, u64) {
+    let product = |lengths: &[usize]| {
+        let terms: u64 = lengths.iter().map(|&len| len as u64).product();
+        (lengths.to_vec(), 2 * terms)
+    };
+    let Kernel::Pass(pass) = &launch.kernel else {
+        let first = launch.reads.iter().chain(&launch.writes).next();
+        return (first.map(View::shape).unwrap_or_default(), 0);
+    };
+    match &pass.domain {
+        Domain::Reduce(reduce) => (vec![reduce.results(), reduce.length()], 0),
+        Domain::Product(own) if let Algorithm::Gemm(gemm) = &own.algorithm => {
+            product(&gemm.lengths())
+        }
+        _ => (vec![pass.count], 0),
+    }
+}
