@@ -21,6 +21,8 @@ const MAX_LOADS: usize = 9;
 /// most so many readings.
 const MAX_SIMPLE_OPS: usize = 4;
 const MAX_READINGS: usize = 4;
+/// A grid computes so many terms again for a view that repeats each element as often.
+const MAX_REPEATED_TERMS: usize = 12;
 
 /// What is known of a tensor.
 #[derive(Clone, Copy, Default)]
@@ -78,7 +80,8 @@ pub fn inline(items: &mut [Item], tensors: &[Tensor], delivered: &[&View], targe
                 };
                 let recipe = recipe
                     .filter(|_| may_follow)
-                    .and_then(|at| earlier[at].as_draft());
+                    .and_then(|at| earlier[at].as_draft())
+                    .filter(|recipe| may_repeat(recipe, view, target));
                 let computed = recipe.and_then(|recipe| follow(grown, recipe, view, level));
                 Some(computed.unwrap_or_else(|| grown.load(view, level)))
             });
@@ -155,11 +158,17 @@ fn is_simple(draft: &Draft) -> bool {
     ops.sum::<usize>() <= MAX_SIMPLE_OPS
 }
 
+/// Whether it is worth computing an element again each time that `view` repeats it.
+fn may_repeat(recipe: &Draft, view: &View, target: &Target) -> bool {
+    let most = match target.is_grid() && recipe.pass.terms.len() <= MAX_REPEATED_TERMS {
+        true => MAX_READINGS,
+        false => 1,
+    };
+    recipe.reads.is_empty() || view.count() <= most * view.distinct()
+}
+
 /// Adds the terms that compute `view`, which shows some of what `recipe` makes.
 fn follow(draft: &mut Draft, recipe: &Draft, view: &View, level: Level) -> Option<usize> {
-    if view.distinct() < view.count() && !recipe.reads.is_empty() {
-        return None;
-    }
     let is_all = *view == recipe.writes[0];
     let seen = |read: &View| read.pick(view.offset / view.dtype.size(), &view.axes);
     if !is_all {

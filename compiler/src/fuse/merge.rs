@@ -17,9 +17,13 @@ use crate::{
 /// Each takes shared memory.
 const MAX_REDUCTIONS: usize = 6;
 /// A grid repeats an epilogue's code for each output of a thread.
-const MAX_PRODUCT_TERMS: usize = 48;
+const MAX_PRODUCT_TERMS: usize = 64;
 /// The latest readers of a tensor that a new one is offered to.
 const NEIGHBOURS: usize = 8;
+/// A launch costs a grid more than a pass over so many elements does. It looks this far back for
+/// another to share one with.
+const SMALL_PASS: usize = 1 << 17;
+const SMALL_REACH: usize = 64;
 /// About what keeps a large GPU busy.
 const BUSY_THREADS: usize = 1 << 15;
 
@@ -141,8 +145,11 @@ impl Merger<'_> {
                 || self
                     .overwritten(second)
                     .any(|input| is_between(&self.readers[input]));
-            // A later product would keep its factors in memory for longer.
-            let stays = matches!(first.pass.domain, Domain::Product(_))
+            // A later product would keep its factors in memory for longer. That pays only where it
+            // then stores half the bytes.
+            let narrows =
+                self.target.is_grid() && second.writes.iter().all(|view| view.dtype.size() == 2);
+            let stays = matches!(first.pass.domain, Domain::Product(_)) && !narrows
                 || any_between(&self.readers, &first.writes)
                 || any_between(&self.writers, &first.writes);
             let place = if waits {
@@ -186,6 +193,30 @@ impl Merger<'_> {
             .into_iter()
             .rev()
             .chain(neighbours.0.into_iter().rev())
+            .chain(self.small_alike(place, draft))
+    }
+
+    /// For a small update, or the last step of a reduction, the latest places with the same loops.
+    fn small_alike(&self, place: usize, draft: &Draft) -> Vec<usize> {
+        let is_small = |draft: &Draft| {
+            draft.pass.count <= SMALL_PASS
+                && match &draft.pass.domain {
+                    Domain::Reduce(reduce) => reduce.finishes,
+                    _ => self.overwritten(draft).next().is_some(),
+                }
+        };
+        if !self.target.is_grid() || !is_small(draft) {
+            return Vec::new();
+        }
+        let is_alike = |other: &Draft| {
+            (other.pass.count, &other.pass.domain) == (draft.pass.count, &draft.pass.domain)
+                && is_small(other)
+        };
+        let latest = (place.saturating_sub(SMALL_REACH)..place).rev();
+        latest
+            .filter(|&other| self.pass(other).is_some_and(is_alike))
+            .take(2)
+            .collect()
     }
 
     /// The position among a pass's writes of the one in the same outermost tensor as `view`.
@@ -284,7 +315,15 @@ impl Merger<'_> {
 
 /// Whether a reduction has too few threads for its elements. Work that others wait for stays out of it.
 fn starves(reduce: &Reduce) -> bool {
-    let (count, steps) = (reduce.results() * reduce.length(), reduce.grid().steps);
+    let (count, leaf) = (
+        reduce.results() * reduce.length(),
+        reduce.shard_len.min(reduce.grid().leaf_len),
+    );
+    let steps = if reduce.folds {
+        leaf.div_ceil(32)
+    } else {
+        leaf
+    };
     count >= BUSY_THREADS && count / steps < BUSY_THREADS && steps > 4
 }
 

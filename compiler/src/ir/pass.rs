@@ -67,6 +67,12 @@ pub struct Term {
 pub enum Formula {
     /// An element of the read view with this position.
     Load(usize),
+    /// `first`, plus how many elements from its first the read view has this one. It spares a grid's
+    /// map or reduction the loads of a repeated `arange`.
+    Index {
+        read: usize,
+        first: u32,
+    },
     /// A value with these bits.
     Literal(u64),
     Apply(Elementwise),
@@ -90,7 +96,7 @@ impl Term {
 
     pub fn operands(&self) -> &[usize] {
         &self.operands[..match self.formula {
-            Formula::Load(_) | Formula::Literal(_) => 0,
+            Formula::Load(_) | Formula::Index { .. } | Formula::Literal(_) => 0,
             Formula::Apply(Elementwise::Select) => 3,
             Formula::Apply(Elementwise::Binary(_) | Elementwise::Compare(_)) | Formula::Product => {
                 2

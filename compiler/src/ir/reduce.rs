@@ -1,6 +1,6 @@
 //! Which elements a reduction combines, and in what order. That is the reference evaluator's.
 
-use croton_graph::ops::{REDUCE_CHAIN, REDUCE_LANES};
+use croton_graph::ops::{REDUCE_BLOCK, REDUCE_CHAIN};
 
 use crate::view::{Axes, coalesce, count, row_major};
 
@@ -9,24 +9,33 @@ pub struct Reduce {
     /// Both step through the row-major index of the elements.
     pub kept: Axes,
     pub reduced: Axes,
-    pub lanes: usize,
+    /// Whether the last axis is reduced, so that a leaf is a folded block, and not a chain.
+    pub folds: bool,
     /// Each run of this many of a result's elements is reduced apart, and those are combined in the
-    /// fixed tree. A grid gets one run.
+    /// fixed tree.
     pub shard_len: usize,
     /// Whether the elements are subtrees that an earlier pass on a grid left, and so form no chains.
     pub finishes: bool,
 }
 
-/// How a reduction is dealt out on a grid. A thread takes one lane of one chain.
+/// A block takes this many leaves of a result, unless it can take them all.
+const LEAVES_IN_A_BLOCK: usize = 16;
+const MOST_CHAINS_IN_A_BLOCK: usize = 32;
+/// With so many rows, each of up to so many leaves gets a block to itself.
+const ROWS_FOR_A_GPU: usize = 64;
+const MOST_LEAVES_OF_A_ROW: usize = 256;
+
+/// How a reduction is dealt out on a grid. Padded with the identity, the trees of all its shards join
+/// into one.
 #[derive(Clone, Copy, Debug)]
 pub struct ReduceGrid {
-    /// The elements of a thread.
-    pub steps: usize,
-    /// The chains of one result in a block: a power of two, so that they form a whole subtree.
-    pub chains: usize,
-    /// The results in a block.
-    pub width: usize,
-    /// The blocks that share one result. If there are several, each lane of each leaves a subtree.
+    /// The most elements in a leaf.
+    pub leaf_len: usize,
+    /// The leaves from the start of one shard to the next.
+    pub per_shard: usize,
+    /// The leaves of one result in a block, which form a whole subtree.
+    pub per_block: usize,
+    /// The blocks that share one result. If there are several, each leaves its subtree.
     pub groups: usize,
 }
 
@@ -42,16 +51,11 @@ impl Reduce {
             )
         };
         let (kept, reduced) = (those(false), those(true));
-        let lanes = if axes.last() == Some(&(shape.len() - 1)) {
-            REDUCE_LANES
-        } else {
-            1
-        };
         Self {
             shard_len: count(&reduced),
             kept,
             reduced,
-            lanes,
+            folds: axes.last() == Some(&(shape.len() - 1)),
             finishes: false,
         }
     }
@@ -66,42 +70,32 @@ impl Reduce {
     }
 
     pub fn grid(&self) -> ReduceGrid {
-        let in_lane = self.length().div_ceil(self.lanes);
-        let steps = if self.finishes {
-            in_lane.next_power_of_two()
-        } else {
-            in_lane
+        let (length, results) = (self.length(), self.results());
+        let leaf_len = match (self.folds, self.finishes) {
+            (true, _) => REDUCE_BLOCK,
+            // Any subtree can be a thread's, and a few loads each take the least time.
+            (_, true) => {
+                (length.next_power_of_two() / MOST_CHAINS_IN_A_BLOCK).clamp(8, REDUCE_CHAIN)
+            }
+            _ => REDUCE_CHAIN,
         };
-        let (steps, all_chains) = (steps.min(REDUCE_CHAIN), in_lane.div_ceil(REDUCE_CHAIN));
-        // With one lane, neighbouring threads must take neighbouring results to share their loads.
-        let most_width = self.results().next_power_of_two();
-        let least_width = if self.lanes == 1 {
-            most_width.min(32)
-        } else {
-            1
-        };
-        let chains = all_chains
-            .next_power_of_two()
-            .min(256 / self.lanes / least_width)
-            .min(32);
-        let width = (128 / self.lanes / chains).max(least_width);
-        let width = if self.lanes == 1 {
-            width.min(most_width)
-        } else {
-            width
-        };
-        let groups = all_chains.div_ceil(chains);
-        // Padded with the identity, the trees of all lanes join into one.
-        let groups = if self.lanes == 1 {
-            groups
-        } else {
-            groups.next_power_of_two()
+        let per_shard = self.shard_len.div_ceil(leaf_len).next_power_of_two();
+        let whole_shards = (length - 1) / self.shard_len;
+        let leaves =
+            whole_shards * per_shard + (length - whole_shards * self.shard_len).div_ceil(leaf_len);
+        let per_block = match self.folds {
+            true if results >= ROWS_FOR_A_GPU && leaves <= MOST_LEAVES_OF_A_ROW => leaves,
+            true => leaves.min(LEAVES_IN_A_BLOCK),
+            false if self.finishes || leaves <= MOST_CHAINS_IN_A_BLOCK => {
+                leaves.next_power_of_two().min(MOST_CHAINS_IN_A_BLOCK)
+            }
+            false => LEAVES_IN_A_BLOCK,
         };
         ReduceGrid {
-            steps,
-            chains,
-            width,
-            groups,
+            leaf_len,
+            per_shard,
+            per_block,
+            groups: leaves.div_ceil(per_block),
         }
     }
 

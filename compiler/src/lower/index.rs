@@ -2,13 +2,13 @@
 
 use croton_graph::{
     DType, Node, Result,
-    ops::{Index, IndexLayout, Indexing},
+    ops::{Elementwise, Index, IndexLayout, Indexing},
 };
 
 use super::Lowering;
 use crate::{
     expand::Sharded,
-    ir::{GridKernel, Kernel},
+    ir::{Formula, GridKernel, Kernel},
     schedule::{Action, Step},
     view::View,
 };
@@ -55,6 +55,55 @@ impl Lowering<'_> {
             _ => self.launch(kernel, reads, vec![result.clone()]),
         }
         Ok(result)
+    }
+
+    /// A grid's gather from a bfloat16 table, whose rows may be padded, with no float32 copy of it.
+    pub(super) fn gather_as_stored(
+        &mut self,
+        indexing: Indexing,
+        node: &Node,
+    ) -> Result<Option<View>> {
+        let [table, indices] = [self.unwidened(node.inputs[0]), node.inputs[1]];
+        let shape_of = |value| self.graph.ty(value).fixed_shape();
+        let (mut layout, shape) = (
+            indexing.layout(&shape_of(table)?, &shape_of(indices)?),
+            node.types[0].fixed_shape()?,
+        );
+        let (table, choices) = (self.elements(table), layout.choices);
+        if !self.target.is_grid() || table.dtype == node.types[0].dtype || table.count() == 0 {
+            return Ok(None);
+        }
+        if !table.is_dense() {
+            // The padding counts as further choices, which the check of the indices refuses.
+            let rows = table.reshape(&[layout.batch, choices * layout.item]);
+            match rows.as_ref().map(|rows| &rows.axes[..]) {
+                Some([row, column]) if column.stride == 1 && row.stride >= choices as isize => {
+                    layout.choices = row.stride as usize
+                }
+                _ => return Ok(None),
+            }
+            let end = table.offset + layout.batch * layout.choices * table.dtype.size();
+            if indexing.wraps || layout.item > 1 || end > self.tensors[table.buffer].bytes {
+                return Ok(None);
+            }
+        }
+        let table = View {
+            offset: table.offset,
+            ..View::dense(
+                table.buffer,
+                table.dtype,
+                &[layout.batch, layout.choices, layout.item],
+            )
+        };
+        let (indices, picked) = (self.dense(indices)?, self.temporary(table.dtype, &shape));
+        self.check_indices(&indices, indexing, choices, node);
+        self.launch(
+            Kernel::Gather { indexing, layout },
+            vec![table, indices],
+            vec![picked.clone()],
+        );
+        let widen = Formula::Apply(Elementwise::Cast(DType::Float32));
+        Ok(Some(self.apply(widen, &[picked], DType::Float32, &shape)))
     }
 
     fn check_indices(&mut self, indices: &View, indexing: Indexing, choices: usize, node: &Node) {

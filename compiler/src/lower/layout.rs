@@ -25,7 +25,7 @@ pub(super) fn memory_order(view: &View) -> Vec<usize> {
 }
 
 /// Whether its neighbours in memory are not its neighbours in row-major order.
-fn is_transposed(view: &View) -> bool {
+pub(super) fn is_transposed(view: &View) -> bool {
     let last = view.axes.iter().rposition(|axis| axis.len > 1);
     last.is_some() && memory_order(view).last() != last.as_ref()
 }
@@ -64,8 +64,8 @@ impl Lowering<'_> {
         self.only_narrowed[self.views.len()]
     }
 
-    /// On a grid, the result follows the layout of most of its operands' bytes. So channels-last
-    /// features stay so from one convolution to the next.
+    /// On a grid, the result follows a transposed operand, so channels-last features stay so from one
+    /// convolution to the next. But it stays row-major beside a variable, which it may overwrite.
     pub(super) fn elementwise(&mut self, op: Elementwise, node: &Node) -> Result<View> {
         let mut operands = Vec::from_iter(node.inputs.iter().map(|&x| self.elements(x)));
         let (dtype, mut shape) = (node.types[0].dtype, node.types[0].fixed_shape()?);
@@ -76,18 +76,17 @@ impl Lowering<'_> {
         if !self.target.is_grid() {
             return Ok(self.apply(Formula::Apply(op), &operands, dtype, &shape));
         }
-        let has_layout = |view: &View| {
-            view.distinct() == view.count() && !self.made.without_layout.contains(&view.buffer)
+        let is_of_inputs = |view: &View| {
+            !self.tensors[view.buffer].is_scratch() || self.made.of_inputs.contains(&view.buffer)
         };
-        let is_free = !operands.iter().any(has_layout);
+        let has_only_inputs = operands.iter().all(is_of_inputs);
         let mut order = Vec::from_iter(0..shape.len());
         let shaped = operands.iter().map(|view| view.reshape(&shape));
         if let Some(shaped) = shaped.collect::<Option<Vec<_>>>() {
-            let (transposed, others): (Vec<_>, Vec<_>) = (shaped.iter())
-                .filter(|view| has_layout(view))
-                .partition(|view| is_transposed(view));
-            let bytes = |views: &[&View]| views.iter().map(|view| view.dtype.size()).sum::<usize>();
-            if bytes(&transposed) > bytes(&others) {
+            let whole = shaped.iter().filter(|view| view.distinct() == view.count());
+            let (transposed, others): (Vec<_>, Vec<_>) =
+                whole.partition(|view| is_transposed(view));
+            if !transposed.is_empty() && !others.into_iter().any(is_of_inputs) {
                 order = memory_order(transposed[0]);
                 operands = Vec::from_iter(shaped.iter().map(|view| view.permute(&order)));
                 shape = operands[0].shape();
@@ -101,8 +100,14 @@ impl Lowering<'_> {
             }
             _ => self.temporary(dtype, &shape),
         };
-        if is_free {
-            self.made.without_layout.insert(result.buffer);
+        if has_only_inputs {
+            self.made.of_inputs.insert(result.buffer);
+        }
+        if op == Elementwise::Cast(DType::Int32)
+            && self.tensors[operands[0].buffer].is_covered_by(&operands[0])
+            && let Some(&start) = self.made.iotas.get(&operands[0].buffer)
+        {
+            self.made.iotas.insert(result.buffer, start);
         }
         self.apply_into(Formula::Apply(op), &operands, &result);
         Ok(unpermuted(&result, &order))

@@ -2,11 +2,11 @@
 
 mod attention;
 mod index;
-#[allow(dead_code)]
 mod layout;
 mod movement;
 mod nodes;
 mod outputs;
+mod pooling;
 mod products;
 mod reduce;
 mod windows;
@@ -15,7 +15,7 @@ use std::collections::{HashMap, HashSet};
 
 use croton_graph::{
     Array, DType, Graph, Kind, Node, Result, Scalar, TensorType, Value,
-    ops::{Attention, Indexing, Precision},
+    ops::{Attention, Indexing, Precision, Window},
 };
 
 use crate::{
@@ -78,8 +78,12 @@ struct Made {
     /// By the kernels' first reads: the result with its statistics, and the three gradients.
     attention: HashMap<(Attention, Vec<View>), [View; 2]>,
     attention_gradients: HashMap<(View, View), [View; 3]>,
-    /// Tensors that are computed from broadcasts alone, and so ask for no layout.
-    without_layout: HashSet<usize>,
+    /// Tensors that elementwise ops make of the graph's inputs and constants alone.
+    of_inputs: HashSet<usize>,
+    /// Tensors whose elements count up, from this one.
+    iotas: HashMap<usize, usize>,
+    /// The tap that wins each window over some images.
+    winners: HashMap<(View, Window), View>,
     /// Indices, with their number of choices.
     checked: HashSet<(View, Indexing, usize)>,
 }

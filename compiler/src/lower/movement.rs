@@ -12,6 +12,8 @@ use crate::{
     view::{Axis, View, row_major},
 };
 
+const MOST_CHOSEN_PARTS: usize = 4;
+
 impl Lowering<'_> {
     pub(super) fn movement(&mut self, movement: &Movement, node: &Node) -> Result<View> {
         let (x, ty) = (node.inputs[0], &node.types[0]);
@@ -31,7 +33,9 @@ impl Lowering<'_> {
                 let len = length(x, stride.axis)?;
                 if self.target.is_grid()
                     && let (1, Ok(start)) = (stride.step, stride.start.fixed())
-                    && let Some(padded) = self.pad_by_choice(x, stride.axis, start, &shape)?
+                    && start.is_multiple_of(len.max(1))
+                    && let Some(padded) =
+                        self.choose_parts(&[(start / len.max(1), x)], stride.axis, &shape)?
                 {
                     return Ok(padded);
                 }
@@ -46,6 +50,16 @@ impl Lowering<'_> {
             &Movement::Concat { axis } => {
                 let lengths = node.inputs.iter().map(|&input| length(input, axis));
                 let lengths = lengths.collect::<Result<Vec<_>>>()?;
+                let is_interleaved = shape[..axis].iter().any(|&len| len > 1);
+                if self.target.is_grid()
+                    && is_interleaved
+                    && lengths.len() <= MOST_CHOSEN_PARTS
+                    && lengths.iter().all(|&len| len == lengths[0])
+                    && let parts = Vec::from_iter(node.inputs.iter().copied().enumerate())
+                    && let Some(joined) = self.choose_parts(&parts, axis, &shape)?
+                {
+                    return Ok(joined);
+                }
                 let whole = self.temporary(ty.dtype, &shape);
                 let mut start = 0;
                 for (&input, len) in node.inputs.iter().zip(lengths) {
@@ -63,45 +77,45 @@ impl Lowering<'_> {
         }
     }
 
-    /// Pads `x` as an elementwise choice, which fuses, if it fills one of several equal parts of the
-    /// padded axis. The gradient of a split is a sum of such pads.
-    fn pad_by_choice(
+    /// Puts values in the numbered parts of an axis, and zeros in the others, as an elementwise choice,
+    /// which fuses. It needs parts of one length, as in a rotary embedding or the gradient of a split.
+    fn choose_parts(
         &mut self,
-        x: Value,
+        given: &[(usize, Value)],
         axis: usize,
-        start: usize,
         shape: &[usize],
     ) -> Result<Option<View>> {
-        let (len, whole) = (self.graph.ty(x).shape[axis].fixed()?, shape[axis]);
-        let (from, count) = (self.elements(x), shape.iter().product::<usize>());
-        if count == 0 || len == 0 || !whole.is_multiple_of(len) || !start.is_multiple_of(len) {
+        let (ty, count) = (self.graph.ty(given[0].1), shape.iter().product::<usize>());
+        let (len, dtype) = (ty.shape[axis].fixed()?, ty.dtype);
+        if count == 0 || len == 0 || !shape[axis].is_multiple_of(len) {
             return Ok(None);
         }
         let (parts, run) = (
-            whole / len,
+            shape[axis] / len,
             len * shape[axis + 1..].iter().product::<usize>(),
         );
-        let folded = [from.count() / run, parts, run];
+        let folded = [count / parts / run, parts, run];
         let mut axes = row_major(&[folded[0], 1, run]);
         axes[1] = Axis {
             len: parts,
             stride: 0,
         };
-        let Some(repeated) = from.pick(0, &axes) else {
+        let repeated = given
+            .iter()
+            .map(|&(part, x)| Some((part, self.elements(x).pick(0, &axes)?)));
+        let Some(mut repeated) = repeated.collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };
-        let marks = (0..parts)
-            .map(|part| Bool::from(part == start / len))
-            .collect();
-        let marks = self
-            .constant(Array::new([1, parts, 1], marks))
-            .broadcast(&folded);
-        let operands = [marks, repeated, self.zeros(from.dtype, shape)];
-        Ok(Some(self.apply(
-            Formula::Apply(Elementwise::Select),
-            &operands,
-            from.dtype,
-            shape,
-        )))
+        let mut chosen = match repeated.pop_if(|_| given.len() == parts && parts > 1) {
+            Some((_, last)) => last,
+            None => self.zeros(dtype, shape),
+        };
+        for (part, view) in repeated {
+            let marks = (0..parts).map(|own| Bool::from(own == part)).collect();
+            let marks = self.constant(Array::new([1, parts, 1], marks));
+            let operands = [marks.broadcast(&folded), view, chosen];
+            chosen = self.apply(Formula::Apply(Elementwise::Select), &operands, dtype, shape);
+        }
+        Ok(Some(chosen))
     }
 }

@@ -49,9 +49,11 @@ impl Lowering<'_> {
             Op::Matmul(op) => self.matmul(*op, node, &sharded)?,
             Op::Convolution(op) => self.convolution(op, node, &sharded)?,
             Op::Attention(op) => self.attention(*op, node)?,
-            Op::Pooling(op) => {
-                let reads = self.dense_inputs(node)?;
-                self.kernel_for(node, Kernel::Pooling(op.clone()), reads)?
+            Op::Pooling(op) => self.pooling(op, node)?,
+            &Op::Index(Index::Gather(indexing))
+                if let Some(picked) = self.gather_as_stored(indexing, node)? =>
+            {
+                picked
             }
             Op::Index(index) if is_real || matches!(index, Index::Gather(_)) => {
                 self.index(index, node, &sharded)?
@@ -96,7 +98,9 @@ impl Lowering<'_> {
                 Ok(self.constant(node.op.evaluate_one(&[])?))
             }
             Source::Iota { start, .. } => {
-                self.kernel_for(node, Kernel::Iota { start: *start }, Vec::new())
+                let iota = self.kernel_for(node, Kernel::Iota { start: *start }, Vec::new())?;
+                self.made.iotas.insert(iota.buffer, *start);
+                Ok(iota)
             }
             Source::Random { key, whole, part } => {
                 let shape = whole.fixed_shape()?;

@@ -7,9 +7,9 @@ use croton_graph::{DType, Result};
 
 use super::{Lowered, Lowering};
 use crate::{
-    draft::Item,
+    draft::{Draft, Item},
     fuse::{Update, fuse},
-    ir::Domain,
+    ir::{Domain, Formula, Level},
     schedule::{Action, Step},
     tensor::{Storage, outermost},
     view::View,
@@ -69,6 +69,7 @@ impl Lowering<'_> {
         let items = std::mem::take(&mut self.items);
         self.items = fuse(items, &self.tensors, &results, &updates, self.target);
         if self.target.is_grid() {
+            self.count_in_place_of_loading();
             let reads = vec![self.pack(&results)];
             closing.insert(
                 0,
@@ -100,6 +101,32 @@ impl Lowering<'_> {
             tensors: self.tensors,
             input_count: self.inputs.len(),
         })
+    }
+
+    /// Has maps and reductions compute the elements of an `arange` from their positions.
+    fn count_in_place_of_loading(&mut self) {
+        for item in &mut self.items {
+            let Item::Pass(Draft { pass, reads, .. }) = item else {
+                continue;
+            };
+            if matches!(pass.domain, Domain::Product(_)) {
+                continue;
+            }
+            for term in pass
+                .terms
+                .iter_mut()
+                .filter(|term| term.level == Level::Element)
+            {
+                if let Formula::Load(read) = term.formula
+                    && let view = &reads[read]
+                    && let Some(start) = self.made.iotas.get(&view.buffer)
+                    && start.saturating_add(self.tensors[view.buffer].bytes) < 1 << 29
+                {
+                    let first = (start + view.offset / view.dtype.size()) as u32;
+                    term.formula = Formula::Index { read, first };
+                }
+            }
+        }
     }
 
     /// Puts whole tensors side by side, so that one copy brings them all to the host.

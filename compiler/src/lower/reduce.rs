@@ -40,7 +40,7 @@ impl Lowering<'_> {
     /// Where a grid's blocks share a result, a further pass reduces the subtrees that they leave.
     fn reduce(&mut self, op: ReduceOp, reduce: Reduce, x: &View, result: &View) {
         let is_last = !self.target.is_grid() || reduce.fits_a_block();
-        let shape = [reduce.lanes * reduce.grid().groups, reduce.results()];
+        let shape = [reduce.grid().groups, reduce.results()];
         let totals = if is_last {
             result.clone()
         } else {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use croton_graph::{
     Bool, DType, Element, Result, bf16, error, f16,
-    ops::{REDUCE_LANES, ReduceOp},
+    ops::{REDUCE_BLOCK, ReduceOp},
 };
 
 use super::{
@@ -13,6 +13,9 @@ use super::{
     simd::{Loop, LoopFn, Simd},
     strided::{CopyFn, copier},
 };
+
+/// The elements that a loop takes at once.
+pub const LANES: usize = 16;
 
 const OPS: [ReduceOp; 4] = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Min, ReduceOp::Max];
 
@@ -33,10 +36,7 @@ fn combine<T: Element, const OP: usize>(totals: &mut [T], row: &[T]) {
 
 /// Chains whole rows onto lanes that stay in registers.
 #[inline(always)]
-fn chain<T: Element, const OP: usize>(
-    mut lanes: [T; REDUCE_LANES],
-    rows: &[[T; REDUCE_LANES]],
-) -> [T; REDUCE_LANES] {
+fn chain<T: Element, const OP: usize>(mut lanes: [T; LANES], rows: &[[T; LANES]]) -> [T; LANES] {
     for row in rows {
         combine::<T, OP>(&mut lanes, row);
     }
@@ -66,7 +66,7 @@ impl<T: Element, const OP: usize> Loop for Down<T, OP> {
         // SAFETY: `Fold::rows` requires `len` elements and, apart from them, `width` totals.
         let (totals, mut elements) =
             unsafe { (totals.slice_mut::<T>(width), elements.slice::<T>(len)) };
-        if let Ok(lanes) = <&mut [T; REDUCE_LANES]>::try_from(&mut *totals) {
+        if let Ok(lanes) = <&mut [T; LANES]>::try_from(&mut *totals) {
             *lanes = chain::<T, OP>(*lanes, elements.as_chunks().0);
             return;
         }
@@ -77,7 +77,7 @@ impl<T: Element, const OP: usize> Loop for Down<T, OP> {
     }
 }
 
-/// Reduces each row, which is at most one chain long, to its total.
+/// Reduces each row, which is at most one block long, by folding it in halves.
 struct Across<T, const OP: usize>(PhantomData<T>);
 
 impl<T: Element, const OP: usize> Loop for Across<T, OP> {
@@ -101,17 +101,37 @@ impl<T: Element, const OP: usize> Loop for Across<T, OP> {
         let (totals, elements) =
             unsafe { (totals.slice_mut::<T>(len / width), elements.slice::<T>(len)) };
         let identity = OPS[OP].identity::<T>();
+        let mut halves = [[identity; LANES]; REDUCE_BLOCK / LANES / 2];
         for (total, row) in totals.iter_mut().zip(elements.chunks_exact(width)) {
             let (whole, rest) = row.as_chunks();
-            // The identity changes no lane: a sum that began at 0 is never -0.
-            let last = std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(identity));
-            let mut lanes =
-                chain::<T, OP>(chain::<T, OP>([identity; REDUCE_LANES], whole), &[last]);
-            for level in (0..REDUCE_LANES.ilog2()).rev() {
+            let last = || std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(identity));
+            let mut half = width.next_power_of_two() / LANES / 2;
+            let mut lanes = if half == 0 {
+                whole.first().copied().unwrap_or_else(last)
+            } else {
+                let (lower, upper) = whole.split_at(half);
+                for (at, (sum, &low)) in halves.iter_mut().zip(lower).enumerate() {
+                    *sum = upper
+                        .get(at)
+                        .map_or(low, |high| chain::<T, OP>(low, &[*high]));
+                }
+                if !rest.is_empty() {
+                    combine::<T, OP>(&mut halves[upper.len()], &last());
+                }
+                while half > 1 {
+                    let (lower, upper) = halves[..half].split_at_mut(half / 2);
+                    for (low, high) in lower.iter_mut().zip(upper) {
+                        *low = chain::<T, OP>(*low, &[*high]);
+                    }
+                    half /= 2;
+                }
+                halves[0]
+            };
+            for level in (0..LANES.ilog2()).rev() {
                 let (lower, upper) = lanes.split_at_mut(1 << level);
                 combine::<T, OP>(lower, upper);
             }
-            *total = lanes[0];
+            *total = identity.binary(const { OPS[OP].binary() }, lanes[0]);
         }
     }
 }
@@ -201,7 +221,7 @@ impl Fold {
         }
     }
 
-    /// Reduces each `width` of `len` elements to one total, through one chain on each lane.
+    /// Reduces each `width` of `len` elements to one total, as one leaf of a fold.
     ///
     /// # Safety
     /// As for [`Self::rows`].

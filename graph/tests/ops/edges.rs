@@ -58,19 +58,27 @@ pub fn inputs_are_checked_and_cut_by_row() {
     assert_eq!(run(&[]).unwrap_err().kind, ErrorKind::Value);
 }
 
-/// One lane: chains of 32, added in the fixed tree.
-fn lane_sum(lane: &[f32], chains: usize) -> f32 {
-    if chains == 1 {
-        return lane.iter().fold(0.0, |sum, x| sum + x);
+/// Leaves of `len` elements, added in the fixed tree.
+fn tree_sum(elements: &[f32], len: usize, leaf: fn(&[f32]) -> f32) -> f32 {
+    if elements.len() <= len {
+        return leaf(elements);
     }
-    let left = chains.next_power_of_two() / 2;
-    let (first, rest) = lane.split_at(lane.len().min(32 * left));
-    lane_sum(first, left) + lane_sum(rest, chains - left)
+    let (left, right) = elements.split_at(elements.len().next_power_of_two() / 2);
+    tree_sum(left, len, leaf) + tree_sum(right, len, leaf)
+}
+
+/// Folding in halves ends by adding the even elements' total to the odd ones'.
+fn folded(elements: &[f32]) -> f32 {
+    let part = |first| Vec::from_iter(elements.iter().copied().skip(first).step_by(2));
+    match elements {
+        [only] => *only,
+        _ => folded(&part(0)) + folded(&part(1)),
+    }
 }
 
 #[test]
 fn sums_follow_the_documented_order() {
-    for length in [1, 15, 17, 33, 512, 513, 1543, 3600] {
+    for length in [1, 15, 17, 33, 768, 1024, 1025, 1543, 5600] {
         let x = float32s(&[length]);
         let elements = x.elements::<f32>();
         let summed = |shape: &[usize]| {
@@ -79,19 +87,9 @@ fn sums_follow_the_documented_order() {
                 .unwrap();
             value_of(&total).unwrap().elements::<f32>()[0]
         };
-        assert_eq!(
-            summed(&[length, 1]),
-            lane_sum(elements, length.div_ceil(32))
-        );
-
-        let lane = |first| Vec::from_iter(elements.iter().copied().skip(first).step_by(16));
-        let mut lanes: Vec<_> = (0..16)
-            .map(|i| lane_sum(&lane(i), length.div_ceil(512)))
-            .collect();
-        for half in [8, 4, 2, 1] {
-            lanes = (0..half).map(|i| lanes[i] + lanes[i + half]).collect();
-        }
-        assert_eq!(summed(&[length]), lanes[0]);
+        let chain = |leaf: &[f32]| leaf.iter().fold(0.0, |sum, x| sum + x);
+        assert_eq!(summed(&[length, 1]), tree_sum(elements, 32, chain));
+        assert_eq!(summed(&[length]), tree_sum(elements, 1024, folded));
     }
 }
 

@@ -7,6 +7,7 @@ mod custom;
 mod draw;
 mod edges;
 mod gradient;
+mod mixed_precision;
 mod oracle;
 mod placed;
 mod rules;

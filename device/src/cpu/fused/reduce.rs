@@ -1,9 +1,9 @@
 //! Reduces the values of fused code as they are computed, in the order that
 //! [`croton_graph::ops::Reduction`] defines.
 //!
-//! Work comes in units: one output, whose elements are dealt to lanes, or else a run of neighbouring
-//! outputs, which are the lanes. Where units are too few for the threads, their elements are cut
-//! into pieces that are whole subtrees, and a second pass combines those.
+//! Work comes in units: one output, whose elements are folded in blocks, or else a run of neighbouring
+//! outputs, which are chained side by side. Where units are too few for the threads, their elements are
+//! cut into pieces that are whole subtrees, and a second pass combines those.
 
 use std::ops::Range;
 
@@ -13,13 +13,13 @@ use croton_compiler::{
 };
 use croton_graph::{
     Result,
-    ops::{REDUCE_CHAIN, REDUCE_LANES},
+    ops::{REDUCE_BLOCK, REDUCE_CHAIN},
 };
 
 use super::{code::Code, machine::Machine};
 use crate::cpu::{
     Operands, Routine, Tuning,
-    fold::Fold,
+    fold::{Fold, LANES},
     memory::Ptr,
     team::{MIN_TASK_COST, TASKS_PER_THREAD, Team, Workspace, runs_of},
     tree::Tree,
@@ -33,7 +33,7 @@ pub struct Reducer {
     kept: Axes,
     reduced: Axes,
     /// Whether a unit is one output.
-    dealt: bool,
+    folds: bool,
     /// Outputs whose elements are neighbours. A unit holds up to `unit_width` of them.
     neighbours: usize,
     unit_width: usize,
@@ -49,7 +49,6 @@ pub struct Reducer {
 struct Unit {
     first_output: usize,
     outputs: usize,
-    lanes: usize,
 }
 
 impl Reducer {
@@ -64,21 +63,17 @@ impl Reducer {
         let Formula::Reduce(op) = total.formula else {
             unreachable!("cores only store a result")
         };
-        let (kept, reduced, dealt) = (
-            reduce.kept.clone(),
-            reduce.reduced.clone(),
-            reduce.lanes > 1,
-        );
+        let (kept, reduced, folds) = (reduce.kept.clone(), reduce.reduced.clone(), reduce.folds);
         let neighbours = kept
             .last()
-            .filter(|axis| !dealt && axis.stride == 1)
+            .filter(|axis| !folds && axis.stride == 1)
             .map_or(1, |axis| axis.len);
         let unit_width = neighbours.min(code.tile);
         let units = view::count(&kept) / neighbours * neighbours.div_ceil(unit_width);
 
         let len = view::count(&reduced);
         let wanted = tuning.threads * TASKS_PER_THREAD;
-        let chain = REDUCE_CHAIN * if dealt { REDUCE_LANES } else { 1 };
+        let chain = if folds { REDUCE_BLOCK } else { REDUCE_CHAIN };
         let worthwhile = MIN_TASK_COST / (unit_width * code.cost);
         let piece_len = (len / wanted)
             .max(worthwhile)
@@ -94,7 +89,7 @@ impl Reducer {
             code,
             kept,
             reduced,
-            dealt,
+            folds,
             neighbours,
             unit_width,
             units,
@@ -108,11 +103,9 @@ impl Reducer {
         let per_run = self.neighbours.div_ceil(self.unit_width);
         let skipped = index % per_run * self.unit_width;
         let outputs = self.unit_width.min(self.neighbours - skipped);
-        let lanes = if self.dealt { REDUCE_LANES } else { outputs };
         Unit {
             first_output: index / per_run * self.neighbours + skipped,
             outputs,
-            lanes,
         }
     }
 
@@ -120,14 +113,15 @@ impl Reducer {
         self.len.div_ceil(self.shard_len)
     }
 
-    /// Room for any unit's lanes.
+    /// Room for any unit's totals.
     fn lane_bytes(&self) -> usize {
-        self.unit_width.max(REDUCE_LANES) * self.fold.size
+        self.unit_width.max(LANES) * self.fold.size
     }
 
-    /// After the machine's workspace come the stacks of the tree of chains and the tree of shards.
+    /// After the machine's workspace come a block's elements, and the stacks of the tree of leaves
+    /// and the tree of shards.
     fn stacks(&self) -> [usize; 3] {
-        let chains = self.code.workspace_bytes();
+        let chains = self.code.workspace_bytes() + REDUCE_BLOCK * self.fold.size;
         let shards =
             chains + Tree::depth(self.shard_len.div_ceil(REDUCE_CHAIN)) * self.lane_bytes();
         [
@@ -137,13 +131,15 @@ impl Reducer {
         ]
     }
 
-    /// Feeds some of a unit's elements to the tree of chains.
+    /// Feeds some of a unit's elements to the tree of leaves.
     ///
     /// # Safety
-    /// `elements` must be in range, within one shard, and not evaluated before.
+    /// `elements` must be in range, within one shard, and not evaluated before. `workspace` must
+    /// be the machine's.
     unsafe fn chain(
         &self,
         machine: &mut Machine<'_>,
+        workspace: Ptr,
         unit: Unit,
         elements: Range<usize>,
         tree: &mut Tree,
@@ -151,7 +147,6 @@ impl Reducer {
         let Unit {
             first_output,
             outputs,
-            lanes,
         } = unit;
         let base = view::position(&self.kept, first_output);
         let index_of = |element: usize| (base + view::position(&self.reduced, element)) as usize;
@@ -160,8 +155,13 @@ impl Reducer {
             .reduced
             .last()
             .filter(|axis| axis.stride == outputs as isize);
-        let (size, chain_len) = (self.fold.size, lanes * REDUCE_CHAIN);
-        let (mut element, mut index, mut chained) = (elements.start, index_of(elements.start), 0);
+        let (size, block) = (self.fold.size, workspace + self.code.workspace_bytes());
+        let leaf_len = if self.folds {
+            REDUCE_BLOCK
+        } else {
+            outputs * REDUCE_CHAIN
+        };
+        let (mut element, mut index, mut filled) = (elements.start, index_of(elements.start), 0);
         while element < elements.end {
             let rows = adjacent.map_or(1, |axis| {
                 (axis.len - element % axis.len)
@@ -171,37 +171,39 @@ impl Reducer {
             element += rows;
             let (mut left, next) = (rows * outputs, index_of(element));
             // SAFETY: the caller gives elements that are in range and not yet evaluated. Each fold
-            // stays within the tile and the next leaf.
+            // stays within the tile, the block and the next leaf.
             unsafe {
                 let mut values = machine.evaluate(index, left, next);
                 while left > 0 {
-                    if chained == 0 {
-                        self.fold.clear(tree.next_leaf(), lanes);
-                    }
-                    let lane = chained % lanes;
-                    let width = left.min(lanes - lane);
-                    let len = if width == lanes {
-                        (left - left % lanes).min(chain_len - chained)
+                    let len = left.min(leaf_len - filled);
+                    let is_last = element == elements.end && len == left;
+                    let ends_a_leaf = filled + len == leaf_len || is_last;
+                    if !self.folds {
+                        if filled == 0 {
+                            self.fold.clear(tree.next_leaf(), outputs);
+                        }
+                        self.fold.rows(tree.next_leaf(), values, len, outputs);
+                    } else if filled == 0 && ends_a_leaf {
+                        self.fold.groups(tree.next_leaf(), values, len, len);
                     } else {
-                        width
-                    };
-                    self.fold
-                        .rows(tree.next_leaf() + lane * size, values, len, width);
-                    (values, left, chained) = (values + len * size, left - len, chained + len);
-                    if chained == chain_len {
+                        (block + filled * size).copy_from(values, len * size);
+                        if ends_a_leaf {
+                            self.fold
+                                .groups(tree.next_leaf(), block, filled + len, filled + len);
+                        }
+                    }
+                    (values, left, filled) = (values + len * size, left - len, filled + len);
+                    if ends_a_leaf {
                         tree.push();
-                        chained = 0;
+                        filled = 0;
                     }
                 }
             }
             index = next;
         }
-        if chained > 0 {
-            tree.push();
-        }
     }
 
-    /// Writes a unit's outputs, with `fill` giving the tree of chains the leaves of each shard.
+    /// Writes a unit's outputs, with `fill` giving a tree the leaves of each shard.
     ///
     /// # Safety
     /// `results` must be the reduction's written view, and `workspace` this thread's.
@@ -215,18 +217,11 @@ impl Reducer {
         let ([chains, shards, _], size) = (self.stacks(), self.fold.size);
         // SAFETY: `stacks` leaves room for both trees, and the unit's outputs are this thread's.
         unsafe {
-            let mut chains = Tree::new(self.fold, workspace + chains, unit.lanes);
+            let mut chains = Tree::new(self.fold, workspace + chains, unit.outputs);
             let mut shards = Tree::new(self.fold, workspace + shards, unit.outputs);
             for shard in runs_of(self.shard_len, 0..self.len) {
                 fill(shard, &mut chains);
-                if self.dealt {
-                    let lanes = chains.finish();
-                    self.fold
-                        .groups(shards.next_leaf(), lanes, REDUCE_LANES, REDUCE_LANES);
-                    shards.push();
-                } else {
-                    shards.push_copy(chains.finish());
-                }
+                shards.push_copy(chains.finish());
             }
             (results + unit.first_output * size).copy_from(shards.finish(), unit.outputs * size);
         }
@@ -234,13 +229,9 @@ impl Reducer {
 
     /// Whether the outputs' elements are short runs, one after another, which need no tree.
     fn has_short_rows(&self) -> bool {
-        self.dealt
+        self.folds
             && matches!(self.reduced[..], [] | [Axis { stride: 1, .. }])
-            && self.len
-                <= self
-                    .shard_len
-                    .min(self.code.tile)
-                    .min(REDUCE_LANES * REDUCE_CHAIN)
+            && self.len <= self.shard_len.min(self.code.tile).min(REDUCE_BLOCK)
     }
 
     /// # Safety
@@ -269,9 +260,9 @@ impl Reducer {
                     let end = (start + piece_len)
                         .min(shard_start + self.shard_len)
                         .min(self.len);
-                    let mut tree = Tree::new(self.fold, workspace + self.stacks()[0], unit.lanes);
-                    self.chain(&mut machine, unit, start..end, &mut tree);
-                    subtotal(index, piece).copy_from(tree.finish(), unit.lanes * self.fold.size);
+                    let mut tree = Tree::new(self.fold, workspace + self.stacks()[0], unit.outputs);
+                    self.chain(&mut machine, workspace, unit, start..end, &mut tree);
+                    subtotal(index, piece).copy_from(tree.finish(), unit.outputs * self.fold.size);
                 }
             }
         });
@@ -331,7 +322,7 @@ impl Routine for Reducer {
                     }
                     for unit in units.map(|index| self.unit(index)) {
                         self.finish(unit, results, workspace, |shard, tree| {
-                            self.chain(&mut machine, unit, shard, tree)
+                            self.chain(&mut machine, workspace, unit, shard, tree)
                         });
                     }
                 }

@@ -2,16 +2,21 @@
 
 use croton_compiler::{
     ir::{Formula, Level, Pass},
-    view::View,
+    view::{Axis, View, coalesce},
 };
 
 use super::{
     Mask, Renderer, comes_in_fours, position,
     scalar::{formula, type_name},
+    vector::{Vectors, Work, is_large},
 };
 
-/// With fewer elements, more threads are worth more than wider loads.
-const LEAST_IN_FOURS: usize = 1 << 15;
+/// A thread takes this many rows, where those share a bias or a scale and there are elements enough.
+const ROWS_TOGETHER: usize = 4;
+const LEAST_FOR_SEVERAL_ROWS: usize = 1 << 20;
+const MOST_TERMS_FOR_SEVERAL_ROWS: usize = 48;
+/// A shorter row fills no line of the cache.
+const LEAST_ROW: usize = 32;
 
 /// The length and the stride of a view's last axis.
 fn inner(view: &View) -> (usize, isize) {
@@ -29,17 +34,82 @@ fn loads(pass: &Pass) -> impl Iterator<Item = usize> {
         })
 }
 
+fn in_rows(pass: &Pass, row: usize, width: usize) -> Vectors {
+    let steps = |len: usize, stride: usize| {
+        coalesce([Axis {
+            len,
+            stride: stride as isize,
+        }])
+    };
+    Vectors::new(&steps(pass.count / row, row), &steps(row, 1), width)
+}
+
 impl Renderer<'_> {
     pub(super) fn map(&mut self, pass: &Pass) -> &'static str {
-        let width = if pass.count >= LEAST_IN_FOURS && self.has_rows_of_four(pass) {
-            4
-        } else {
-            1
-        };
-        self.for_each(pass.count / width);
-        put!(self, "const idx first = i * {width};");
-        self.elements(pass, width);
+        let wide = self
+            .vector_widths(pass)
+            .iter()
+            .find_map(|&width| self.deal_map(pass, width));
+        let vectors = wide.unwrap_or_else(|| in_rows(pass, pass.count, 1));
+        let (width, steps) = (vectors.width, vectors.steps);
+        let row = croton_compiler::view::count(&vectors.inner);
+        let across = row.div_ceil(width);
+        self.for_each(pass.count / row / steps * across);
+        put!(self, "const idx inner = i % {across} * {width};");
+        match vectors.has_tail {
+            true => put!(
+                self,
+                "const idx valid = {row} - inner < {width} ? {row} - inner : {width};"
+            ),
+            false => put!(self, "const idx valid = {width};"),
+        }
+        self.line("const bool live = true;");
+        let place = format!("const idx outer = i / {across} * {steps} + s;");
+        let vectors = Vectors { place, ..vectors };
+        let work = Work::of(pass, Vec::from_iter(0..pass.stores.len()), &[]);
+        self.load_vectors(
+            pass,
+            &self.loads_among(pass, work.terms.iter().copied()),
+            &vectors,
+        );
+        self.compute_vectors(pass, &work, &vectors, &[]);
+        self.line("}");
         "map"
+    }
+
+    /// Cuts the elements into rows, so that most of their bytes move in vectors of this width.
+    fn deal_map(&self, pass: &Pass, width: usize) -> Option<Vectors> {
+        let large = self.large_views(pass);
+        let packed = |vectors: &Vectors| large.iter().filter(|view| vectors.packs(view)).count();
+        let mut best = in_rows(pass, pass.count, width);
+        // Padded rows each end in a tail of their own.
+        for (row, _) in large.iter().map(|view| inner(view)) {
+            let by_rows = in_rows(pass, row, width);
+            if row >= LEAST_ROW && packed(&by_rows) > packed(&best) {
+                best = by_rows;
+            }
+        }
+        let shared_rows = loads(pass)
+            .map(|read| &self.reads[read])
+            .filter_map(|view| match view.axes[..] {
+                [.., Axis { stride: 0, .. }, Axis { len, stride: 1 }] if !is_large(view) => {
+                    Some(len)
+                }
+                _ => None,
+            });
+        if let Some(row) = shared_rows.min()
+            && row >= LEAST_ROW
+            && pass.count >= LEAST_FOR_SEVERAL_ROWS
+            && pass.count.is_multiple_of(row * ROWS_TOGETHER)
+            && pass.terms.len() <= MOST_TERMS_FOR_SEVERAL_ROWS
+            && packed(&in_rows(pass, row, width)) >= packed(&best)
+        {
+            best = Vectors {
+                steps: ROWS_TOGETHER,
+                ..in_rows(pass, row, width)
+            };
+        }
+        self.is_mostly_packed(pass, &best).then_some(best)
     }
 
     /// Whether each four elements from a multiple of four lie within one row of every view.
@@ -50,7 +120,7 @@ impl Renderer<'_> {
         views.all(|view| inner(&view.coalesced()).0.is_multiple_of(4))
     }
 
-    /// Computes and stores `width` elements from `first`. A product's are `sums[y][x]` and onward.
+    /// Runs an epilogue on `width` elements from `first`. The product's are `sums[y][x]` and onward.
     pub(super) fn elements(&mut self, pass: &Pass, width: usize) {
         let named = |prefix: char, views: &[View]| {
             let name =

@@ -14,10 +14,12 @@ mod gemm;
 mod generate;
 mod index;
 mod map;
+mod pooling;
 mod reduce;
 mod resources;
 mod scalar;
 mod tensor_cores;
+mod vector;
 mod window;
 
 use croton_compiler::{
@@ -163,7 +165,6 @@ fn guards(pass: &Pass) -> Vec<Option<(usize, bool)>> {
 }
 
 struct Mask {
-    term: usize,
     read: usize,
     negation: &'static str,
 }
@@ -215,7 +216,6 @@ impl Renderer<'_> {
         };
         let is_small = self.reads[read].distinct() < pass.count / 2;
         is_small.then_some(Mask {
-            term: condition,
             read,
             negation: if arm { "" } else { "!" },
         })

@@ -67,7 +67,7 @@ pub fn formula(terms: &[Term], index: usize, name: impl Fn(usize) -> String) -> 
         Formula::Apply(Elementwise::Select) => format!("{} ? {} : {}", x(0), x(1), x(2)),
         Formula::Apply(Elementwise::Cast(_)) => cast(from(), dtype, &x(0)),
         Formula::Apply(Elementwise::StopGradient) => x(0),
-        Formula::Load(_) | Formula::Reduce(_) | Formula::Product => {
+        Formula::Load(_) | Formula::Index { .. } | Formula::Reduce(_) | Formula::Product => {
             unreachable!("the loops around it write these")
         }
     }

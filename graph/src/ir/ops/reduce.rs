@@ -1,10 +1,9 @@
 //! Reductions and scans, and the order in which they combine elements.
 //!
-//! The reduced elements are read in row-major order and dealt out to lanes: [`REDUCE_LANES`] of
-//! them when the last axis is reduced, and otherwise one, since a kernel then vectorises across
-//! outputs. A lane chains [`REDUCE_CHAIN`] elements at a time onto the identity. Its chains are
-//! combined in the fixed tree. Last, the upper half of the lanes is folded onto the lower half
-//! until one is left.
+//! The reduced elements are read in row-major order and cut into leaves, whose totals are combined in
+//! the fixed tree. Where the last axis is reduced, a leaf is [`REDUCE_BLOCK`] elements, and its upper
+//! half is folded onto its lower until one is left: vectors and warps of any width can follow that.
+//! Otherwise a kernel vectorises across outputs, and a leaf is a chain of [`REDUCE_CHAIN`].
 
 use std::convert::Infallible;
 
@@ -19,7 +18,7 @@ use crate::{
     with_element,
 };
 
-pub const REDUCE_LANES: usize = 16;
+pub const REDUCE_BLOCK: usize = 1024;
 pub const REDUCE_CHAIN: usize = 32;
 
 impl ReduceOp {
@@ -48,31 +47,22 @@ impl ReduceOp {
         matches!(self, Self::Min | Self::Max)
     }
 
-    fn fold<T: Element>(self, elements: &[T], lanes: usize) -> T {
-        let combine = |into: &mut [T], from: &[T]| {
-            into.iter_mut()
-                .zip(from)
-                .for_each(|(a, &b)| *a = a.binary(self.binary(), b));
-        };
-        let chains = elements.chunks(lanes * REDUCE_CHAIN).map(|block| {
-            let mut totals = [self.identity(); REDUCE_LANES];
-            block
-                .chunks(lanes)
-                .for_each(|row| combine(&mut totals, row));
-            totals
+    fn total<T: Element>(self, elements: &[T], folds: bool) -> T {
+        let combine = |a: T, b: T| a.binary(self.binary(), b);
+        let leaves = elements.chunks(if folds { REDUCE_BLOCK } else { REDUCE_CHAIN });
+        let totals = leaves.map(|leaf| {
+            let mut lower = leaf.to_vec();
+            while folds && lower.len() > 1 {
+                let upper = lower.split_off(lower.len().next_power_of_two() / 2);
+                for (low, high) in lower.iter_mut().zip(upper) {
+                    *low = combine(*low, high);
+                }
+            }
+            // No sum is then -0, so a kernel may pad a leaf or the tree with zeros.
+            lower.into_iter().fold(self.identity(), combine)
         });
-        let Ok(totals) = tree::combine_leaves(chains, |mut left, right| {
-            combine(&mut left, &right[..lanes]);
-            Ok::<_, Infallible>(left)
-        });
-        let Some(mut totals) = totals else {
-            return self.identity();
-        };
-        for half in (0..lanes.ilog2()).rev().map(|level| 1 << level) {
-            let (lower, upper) = totals.split_at_mut(half);
-            combine(lower, upper);
-        }
-        totals[0]
+        let Ok(total) = tree::combine_leaves(totals, |a, b| Ok::<_, Infallible>(combine(a, b)));
+        total.unwrap_or(self.identity())
     }
 }
 
@@ -115,12 +105,8 @@ impl Reduction {
             .map(|i: usize| &moved.elements::<T>()[i * length..][..length]);
         Ok(match self {
             Self::Reduce { op, axes } => {
-                let lanes = if axes.last() == Some(&(rank - 1)) {
-                    REDUCE_LANES
-                } else {
-                    1
-                };
-                Array::new(shape, groups.map(|group| op.fold(group, lanes)).collect())
+                let folds = axes.last() == Some(&(rank - 1));
+                Array::new(shape, groups.map(|group| op.total(group, folds)).collect())
             }
             Self::Arg { largest, .. } => Array::new(
                 shape,

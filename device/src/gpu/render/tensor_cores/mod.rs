@@ -4,7 +4,9 @@ use croton_compiler::{
     ir::AttentionPart,
     view::{View, coalesce, count},
 };
-use croton_graph::ops::{REDUCE_CHAIN, REDUCE_LANES};
+use croton_graph::ops::REDUCE_CHAIN;
+
+const REDUCE_LANES: usize = 16;
 
 use super::{Renderer, position, scalar::type_name};
 
