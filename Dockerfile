@@ -1,4 +1,4 @@
-# The image for `croton launch kubernetes`. For NVIDIA GPUs, give a base with NVRTC and cuBLASLt:
+# The image for `croton launch kubernetes`. For NVIDIA GPUs, give a base with NVRTC:
 #   docker build --build-arg BASE=nvidia/cuda:13.0.1-runtime-ubuntu24.04 --tag IMAGE .
 ARG BASE=debian:bookworm-slim
 

@@ -4,7 +4,7 @@ use croton_graph::DType;
 use smallvec::{SmallVec, smallvec};
 
 use crate::{
-    ir::{Algorithm, Domain, Formula, Gemm, Kernel, Level, Pass, Product, Store, Term},
+    ir::{Algorithm, Domain, Formula, Kernel, Level, Pass, Product, Store, Term},
     schedule::{Action, Step},
     view::View,
 };
@@ -55,24 +55,6 @@ impl Item {
             },
             Self::Fixed(step) => step,
         }
-    }
-}
-
-impl Pass {
-    /// A grid's own kernel for a product that its library declines, and the views that it reads.
-    pub fn in_place_of_blas([a, b, result]: [&View; 3]) -> (Self, Vec<View>) {
-        // It takes the library's addresses, so two factors stay two reads even if they are one tensor.
-        let views = [
-            a,
-            &View {
-                buffer: usize::MAX,
-                ..b.clone()
-            },
-            result,
-        ];
-        let Draft { pass, reads, .. } =
-            Draft::product(Algorithm::Gemm(Gemm::of_matrices(views).into()), views);
-        (pass, reads)
     }
 }
 

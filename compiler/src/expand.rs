@@ -63,8 +63,7 @@ fn cuts_into_runs(graph: &Graph, node: &Node, cut: &PerShard) -> bool {
     cut.combine == combine && cut.axes == axes && first.dtype.kind() != Kind::Complex
 }
 
-/// Whether it is a stack of bfloat16 products such as attention makes. Those never go to the library,
-/// whose order is its own, so that they give the same bits in a kernel of attention and alone.
+/// Whether it is a stack of bfloat16 products such as attention makes.
 pub fn is_narrow_stack(op: Matmul, factors: &[&TensorType]) -> bool {
     let (Ok(left), Ok(right)) = (factors[0].fixed_shape(), factors[1].fixed_shape()) else {
         return false;
@@ -97,10 +96,9 @@ fn fits_tensor_cores(inputs: &[&TensorType], definition: &Graph) -> bool {
 /// Replaces by plain ops each attention and each [`PerShard`] that the target has no kernel for.
 pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
-        let op = if target.is_grid() {
-            &node.op
-        } else {
-            Sharded::of(graph, node).op
+        let op = match Sharded::of(graph, node).op {
+            Op::Reduction(_) | Op::Index(_) if target.is_grid() => &node.op,
+            op => op,
         };
         if let Op::Placed(Placed::PerShard(cut)) = op {
             Some(cut)

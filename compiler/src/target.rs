@@ -14,8 +14,6 @@ pub enum Execution {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub execution: Execution,
-    /// Whether a vendor's library makes large products of floats.
-    pub has_blas: bool,
     /// Whether it has NVIDIA's instructions for bfloat16 matrices.
     pub has_tensor_cores: bool,
     /// Whether it has Hopper's too, which are asynchronous, and its copy engine.

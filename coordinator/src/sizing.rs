@@ -107,10 +107,7 @@ fn within_phase(phase: &Phase) -> impl Fn(croton_graph::Error) -> croton_graph::
 
 impl Sizer {
     pub fn new(job: Arc<Job>, device: DeviceKind, linker: Linker) -> Result<Self> {
-        let plan = |phase: &Phase| {
-            let plan = job.plan(phase).map_err(within_phase(phase))?;
-            Ok(plan.with_products_apart(device != DeviceKind::Cpu))
-        };
+        let plan = |phase: &Phase| job.plan(phase).map_err(within_phase(phase));
         let plans = job.phases.iter().map(plan).collect::<Result<_>>()?;
         let volumes = Volumes::of(&job)?;
         Ok(Self {

@@ -1,4 +1,4 @@
-/* Stands in for libcuda, libnvrtc and libcublasLt, as far as `croton devices` calls them.
+/* Stands in for libcuda and libnvrtc, as far as `croton devices` calls them.
    The environment gives each one's version. */
 #include <stdlib.h>
 #include <string.h>
@@ -17,5 +17,3 @@ int cuDeviceTotalMem_v2(size_t *out, int device) { *out = 1 << 30; return 0; }
 int nvrtcVersion(int *major, int *minor) { *major = version("STUB_NVRTC"); *minor = 9; return 0; }
 int nvrtcGetNumSupportedArchs(int *out) { *out = 1; return 0; }
 int nvrtcGetSupportedArchs(int *out) { *out = 88; return 0; }
-
-size_t cublasLtGetVersion(void) { return version("STUB_CUBLAS") * 10000 + 900; }

@@ -135,7 +135,7 @@ impl Engine {
             Work::Plan(span) => {
                 check_device(executor, &loaded.job)?;
                 self.peers.begin_span(&span);
-                loaded.plan(&span, !executor.device().is_cpu())
+                loaded.plan(&span)
             }
             Work::Allocate { kept, missing } => {
                 running.timed = Some(
@@ -291,8 +291,7 @@ impl Engine {
         running: &mut Running,
         symptom: Symptom,
     ) -> Result<Done> {
-        let is_on_a_gpu = !self.executor.device().is_cpu();
-        let diagnosis = Diagnosis::new(&loaded.job, &running.span, symptom, is_on_a_gpu)?;
+        let diagnosis = Diagnosis::new(&loaded.job, &running.span, symptom)?;
         loaded.forget_steps();
         running
             .diagnosis

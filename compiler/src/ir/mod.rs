@@ -3,16 +3,20 @@
 //! Each kernel comes with a list of views that it reads and a list that it writes. Those are dense
 //! and apart, unless its description says otherwise.
 
+mod gemm;
 mod pass;
 mod product;
 mod reduce;
+mod sum_order;
 
 use std::ops::Range;
 
 use croton_graph::ops::{IndexLayout, Indexing, KernelSource, Pooling, Window};
+pub use gemm::{Gemm, Tiling};
 pub use pass::{Domain, Formula, Level, Pass, Store, Term};
-pub use product::{Algorithm, Gemm, GemmTile, Product};
+pub use product::{Algorithm, Product};
 pub use reduce::{Reduce, ReduceGrid};
+pub use sum_order::{Subtree, SumOrder};
 
 #[derive(Clone, Debug)]
 pub enum Kernel {
@@ -54,10 +58,8 @@ pub enum Scan {
 /// The kernels that only a grid gets.
 #[derive(Clone, Debug)]
 pub enum GridKernel {
-    /// A product for the vendor's library. It reads `[batch…, m, k]` and `[batch…, k, n]`, each
-    /// dense or the transpose of that, and writes the result and a workspace.
-    Blas { tf32: bool },
-    /// For the tensor cores. Reads bfloat16 factors as [`Self::Blas`] does, and writes the result.
+    /// For the tensor cores. Reads `[batch…, m, k]` and `[batch…, k, n]` in bfloat16, each dense or the
+    /// transpose of that, and writes the result.
     StackedProduct,
     /// For the tensor cores. Reads a query, a key and a value in bfloat16, a scale, what its part
     /// names, and then any mask, which has the scores' shape and any strides.

@@ -2,7 +2,8 @@
 
 use croton_graph::ops::{Convolution, ConvolutionForm};
 
-use crate::view::{Axes, View, coalesce, count};
+use super::{Gemm, SumOrder};
+use crate::view::View;
 
 /// Cores read a factor straight from memory, without packing it, if the result has a shorter side.
 const LEAST_PACKED_SIDE: usize = 16;
@@ -17,31 +18,13 @@ pub struct Product {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Algorithm {
-    /// For cores. The factors are `[batch…, m, k]` and `[batch…, k, n]`, with any strides. Each
-    /// `chain` indices of `k` make one chain, and the chains are added in the fixed tree.
-    Matmul { chain: usize },
+    /// For cores. The factors are `[batch…, m, k]` and `[batch…, k, n]`, with any strides.
+    Matmul { order: SumOrder },
     /// For cores. The factors are the op's inputs, dense. Its images, read or written, lack only the
-    /// padding that `op` names. For the weights, each `chain` images make one chain.
-    Convolution { op: Convolution, chain: usize },
+    /// padding that `op` names. For the weights, each `shard_len` images are a shard.
+    Convolution { op: Convolution, shard_len: usize },
     /// For a grid.
     Gemm(Box<Gemm>),
-}
-
-/// A matrix product whose indices may each stand for several axes. So a convolution is one, with no
-/// im2col in memory.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Gemm {
-    /// The axes behind the batch, the rows and the columns of each factor, and of the result.
-    pub operands: [[Axes; 3]; 3],
-    /// Split-K: each run of this many terms gives a result of its own, and those lie one after another.
-    pub split_len: usize,
-}
-
-/// Along the rows or the columns of a result: the outputs of a block, and of a thread.
-#[derive(Clone, Copy, Debug)]
-pub struct GemmTile {
-    pub block: usize,
-    pub thread: usize,
 }
 
 impl Product {
@@ -72,47 +55,5 @@ impl Product {
     /// Cores finish a gradient by the weights in scattered pieces.
     pub(crate) fn takes_an_epilogue(&self) -> bool {
         !matches!(&self.algorithm, Algorithm::Convolution { op, .. } if op.form == ConvolutionForm::Weights)
-    }
-}
-
-impl Gemm {
-    /// Unsplit, from views whose last two axes are the rows and the columns.
-    pub(crate) fn of_matrices(views: [&View; 3]) -> Self {
-        let operands = views.map(|view| {
-            let (batch, matrix) = view.axes.split_at(view.axes.len() - 2);
-            [batch, &matrix[..1], &matrix[1..]].map(|axes| coalesce(axes.iter().copied()))
-        });
-        Self {
-            split_len: count(&operands[0][2]),
-            operands,
-        }
-    }
-
-    /// The lengths of the batch, `m`, `k` and `n`.
-    pub fn lengths(&self) -> [usize; 4] {
-        let [[batch, m, k], [.., n], _] = &self.operands;
-        [batch, m, k, n].map(|axes| count(axes))
-    }
-
-    pub fn tiles(&self) -> [GemmTile; 2] {
-        let [_, m, _, n] = self.lengths();
-        let [rows, columns] = [m, n].map(|len| len.next_power_of_two().clamp(16, 64));
-        let tall = if rows * columns == 64 * 64 { 8 } else { 4 };
-        [
-            GemmTile {
-                block: rows,
-                thread: tall,
-            },
-            GemmTile {
-                block: columns,
-                thread: 4,
-            },
-        ]
-    }
-
-    /// The blocks that make the result of one split.
-    pub fn blocks(&self) -> usize {
-        let ([batch, m, _, n], [rows, columns]) = (self.lengths(), self.tiles());
-        batch * m.div_ceil(rows.block) * n.div_ceil(columns.block)
     }
 }

@@ -20,7 +20,7 @@ impl Lowering<'_> {
         let (factors, mask) = node.inputs.split_at(op.form.inputs_before_mask());
         let factors = factors
             .iter()
-            .map(|&input| self.blas_factor(input, op.precision));
+            .map(|&input| self.tensor_core_factor(input, op.precision));
         let factors = factors.collect::<Result<Vec<_>>>()?;
         let mask = mask.first().map(|&mask| self.strided(mask)).transpose()?;
         let launch = |own: &mut Self, part, further: &[&View], writes: [&View; 2]| {

@@ -9,6 +9,7 @@ mod nodes;
 mod outputs;
 mod products;
 mod reduce;
+mod subtrees;
 mod windows;
 
 use std::collections::{HashMap, HashSet};
@@ -73,7 +74,7 @@ struct Lowering<'a> {
 #[derive(Default)]
 struct Made {
     dense_copies: HashMap<View, View>,
-    /// Values in the form that a library's products take.
+    /// Values in the form that tensor cores take.
     factors: HashMap<(View, Precision), View>,
     /// By the kernels' first reads: the result with its statistics, and the three gradients.
     attention: HashMap<(Attention, Vec<View>), [View; 2]>,

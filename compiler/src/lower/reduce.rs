@@ -1,10 +1,6 @@
 //! Lowers reductions and scans.
 
-use croton_graph::{
-    Array, Node, Result,
-    ops::{BinaryOp, Elementwise, ReduceOp},
-    with_element,
-};
+use croton_graph::{Array, Node, Result, ops::ReduceOp, with_element};
 
 use super::Lowering;
 use crate::{
@@ -13,9 +9,6 @@ use crate::{
     ir::{Domain, Formula, Kernel, Level, Reduce, Scan},
     view::View,
 };
-
-/// So many partial sums are added elementwise, which fuses with whatever reads the total.
-const ADDED_ELEMENTWISE: usize = 8;
 
 impl Lowering<'_> {
     pub(super) fn reduction(
@@ -58,32 +51,6 @@ impl Lowering<'_> {
             };
             self.reduce(op, subtrees, &totals, result);
         }
-    }
-
-    /// Has `write` fill `splits` tensors like `result`, one after another, and sums those.
-    pub(super) fn split_sum(
-        &mut self,
-        splits: usize,
-        result: &View,
-        write: impl FnOnce(&mut Self, &View),
-    ) {
-        if splits == 1 {
-            return write(self, result);
-        }
-        let shape = [splits, result.count()];
-        let all = self.temporary(result.dtype, &shape);
-        write(self, &all);
-        if splits > ADDED_ELEMENTWISE {
-            return self.reduce(ReduceOp::Sum, Reduce::new(&shape, &[0]), &all, result);
-        }
-        let add = Formula::Apply(Elementwise::Binary(BinaryOp::Add));
-        self.map(result, |_, draft| {
-            let first = draft.load(&all.slice(0, 0, 1, 1), Level::Element);
-            (1..splits).fold(first, |total, split| {
-                let term = draft.load(&all.slice(0, split, 1, 1), Level::Element);
-                draft.add(add, &[total, term], result.dtype, Level::Element)
-            })
-        });
     }
 
     pub(super) fn scan(&mut self, scan: Scan, axis: usize, node: &Node) -> Result<View> {

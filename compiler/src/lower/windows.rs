@@ -8,8 +8,8 @@ use croton_graph::{
 use super::Lowering;
 use crate::{
     expand::Sharded,
-    ir::{Algorithm, GridKernel, Kernel},
-    view::{Axis, View, row_major},
+    ir::{Algorithm, Gemm, GridKernel, Kernel, SumOrder},
+    view::{Axis, View, count, row_major},
 };
 
 /// A kernel on cores pads one group of one image at a time, in cache. That spares a pass over memory,
@@ -76,16 +76,16 @@ impl Lowering<'_> {
         };
         let result = self.temporary(dtype, &made);
         let views = [&reads[0], &reads[1], &result];
+        let shard_len = sharded.shard_len(whole[0]);
         match result.count() {
             0 => {}
-            _ if self.target.is_grid() => self.implicit_gemm(op, views),
+            _ if self.target.is_grid() => self.implicit_gemm(op, shard_len, views),
             _ => {
                 let mut op = op.clone();
                 if !pads_itself {
                     op.window.padding = [[0; 2]; 2];
                 }
-                let chain = sharded.shard_len(whole[0]);
-                self.product(Algorithm::Convolution { op, chain }, views);
+                self.product(Algorithm::Convolution { op, shard_len }, views);
             }
         }
         Ok(if makes_images {
@@ -97,7 +97,12 @@ impl Lowering<'_> {
 
     /// A convolution is a GEMM whose indices each run over several axes, with one matrix for each
     /// group. The images' gradient is a GEMM for each tap, and then a col2im.
-    fn implicit_gemm(&mut self, op: &Convolution, views @ [first, second, result]: [&View; 3]) {
+    fn implicit_gemm(
+        &mut self,
+        op: &Convolution,
+        shard_len: usize,
+        views @ [first, second, result]: [&View; 3],
+    ) {
         let shapes = op.arrange(views).map(View::shape);
         let (window, groups) = (op.window, op.groups);
         let grouped = |shape: &[usize], at: usize| -> [Axis; 5] {
@@ -128,24 +133,31 @@ impl Lowering<'_> {
             vec![feature],
             vec![example, row, column],
         ];
+        let positions = row.len * column.len;
         match op.form {
             ConvolutionForm::Features => {
+                let order = SumOrder::uncut(count(&taps));
                 let patches = [vec![image_group], taps, places];
-                self.gemm([weights, patches, features], [second, first, result]);
+                let gemm = Gemm::new([weights, patches, features], order);
+                self.gemm(gemm, [second, first, result]);
             }
             ConvolutionForm::Weights => {
                 let patches = [vec![image_group], places, taps];
-                self.gemm([features, patches, weights], [second, first, result]);
+                let block_len = Convolution::images_in_a_block(positions);
+                let order = SumOrder::new(image.len, shard_len, block_len).scaled(positions);
+                let gemm = Gemm::new([features, patches, weights], order);
+                self.gemm(gemm, [second, first, result]);
             }
             ConvolutionForm::Images(_) => {
-                let (taps, positions) = (window.size[0] * window.size[1], row.len * column.len);
+                let (taps, order) = (window.size[0] * window.size[1], SumOrder::uncut(filter.len));
                 let axes = row_major(&[image.len, groups, channel.len * taps, positions]);
                 let patches = [vec![axes[1]], vec![axes[2]], vec![axes[0], axes[3]]];
                 let shape = [shapes[0][0] * shapes[0][1], taps, row.len, column.len];
                 let (by_tap, [group, filter, in_filter]) =
                     (self.temporary(result.dtype, &shape), weights);
                 let turned = [group, in_filter, filter];
-                self.gemm([turned, features, patches], [second, first, &by_tap]);
+                let gemm = Gemm::new([turned, features, patches], order);
+                self.gemm(gemm, [second, first, &by_tap]);
                 let col2im = Kernel::Grid(GridKernel::Col2im(window));
                 self.launch(col2im, vec![by_tap], vec![result.clone()]);
             }

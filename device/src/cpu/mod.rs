@@ -57,7 +57,6 @@ pub static BACK_END: BackEnd = BackEnd {
 
 const TARGET: Target = Target {
     execution: Execution::Cores,
-    has_blas: false,
     has_tensor_cores: false,
     has_wgmma: false,
     processors: 0,

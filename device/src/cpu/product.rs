@@ -53,9 +53,9 @@ impl FusedProduct {
         let factors = [factor(0)?, factor(1)?];
         let is_computed = factors.each_ref().map(|factor| factor.code().is_some());
         let routine = match &product.algorithm {
-            &Algorithm::Matmul { chain } => matmul::compile(views, chain, is_computed, tuning)?,
-            Algorithm::Convolution { op, chain } => {
-                convolution::compile(op, *chain, views, is_computed[0], tuning)?
+            &Algorithm::Matmul { order } => matmul::compile(views, order, is_computed, tuning)?,
+            Algorithm::Convolution { op, shard_len } => {
+                convolution::compile(op, *shard_len, views, is_computed[0], tuning)?
             }
             Algorithm::Gemm(_) => unreachable!("only a grid gets one"),
         };

@@ -40,9 +40,14 @@ impl Tree {
 
     /// Takes in the leaf at [`Self::next_leaf`].
     pub fn push(&mut self) {
-        self.height += 1;
         self.leaves += 1;
-        (0..self.leaves.trailing_zeros()).for_each(|_| self.merge());
+        self.push_merging(self.leaves.trailing_zeros() as usize);
+    }
+
+    /// As [`Self::push`], for a caller that walks a [`SumOrder`](croton_compiler::ir::SumOrder).
+    pub fn push_merging(&mut self, merges: usize) {
+        self.height += 1;
+        (0..merges).for_each(|_| self.merge());
     }
 
     /// # Safety

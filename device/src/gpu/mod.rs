@@ -12,10 +12,9 @@ mod render;
 use croton_compiler::{Execution, Target};
 pub use render::Dialect;
 
-/// A GPU with neither a vendor's library nor tensor cores.
+/// A GPU without tensor cores.
 const TARGET: Target = Target {
     execution: Execution::Grid,
-    has_blas: false,
     has_tensor_cores: false,
     has_wgmma: false,
     processors: 0,
@@ -25,7 +24,7 @@ const TARGET: Target = Target {
     max_views: 48,
     product_block: 64,
     alignment: 256,
-    // Libraries and wide loads rely on it.
+    // Wide loads rely on it.
     inner_alignment: 16,
     unshared_bytes: 192 << 20,
 };

@@ -21,7 +21,6 @@ use crate::{
 
 pub const CORES: Target = Target {
     execution: Execution::Cores,
-    has_blas: false,
     has_tensor_cores: false,
     has_wgmma: false,
     processors: 0,

@@ -72,7 +72,6 @@ pub struct Plan {
     /// The input node of each variable that the phase reads or sets, by the variable's index.
     variables: Vec<(usize, Value)>,
     demand: Demand,
-    products_apart: bool,
     depths: OnceLock<Depths>,
     stages: usize,
     /// Each node's stage. Empty while there is one.
@@ -110,20 +109,10 @@ impl Plan {
             shard_rows: batch.div_ceil(shards),
             variables,
             demand,
-            products_apart: false,
             depths: OnceLock::new(),
             stages: 1,
             homes: Vec::new(),
         })
-    }
-
-    /// Has each shard's products and convolutions made on their own. A GPU needs that: the order of
-    /// its sums follows from their shapes, which must not depend on how many shards a worker holds.
-    pub fn with_products_apart(self, products_apart: bool) -> Self {
-        Self {
-            products_apart,
-            ..self
-        }
     }
 
     /// What is computed, once composites are inlined, equal nodes merged and activations rounded.

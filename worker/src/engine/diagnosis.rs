@@ -177,11 +177,11 @@ pub(super) struct Diagnosis {
 }
 
 impl Diagnosis {
-    pub fn new(job: &Job, span: &Span, symptom: Symptom, is_on_a_gpu: bool) -> Result<Self> {
+    pub fn new(job: &Job, span: &Span, symptom: Symptom) -> Result<Self> {
         let phase = &job.phases[span.phase];
         Ok(Self {
             symptom,
-            plan: job.plan(phase)?.with_products_apart(is_on_a_gpu),
+            plan: job.plan(phase)?,
             watched_variables: lasting(job, phase).chain(symptom.variable).collect(),
             probes_last: false,
             compiled: None,

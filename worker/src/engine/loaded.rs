@@ -69,14 +69,10 @@ impl Loaded {
     }
 
     /// Cuts the plan as the span says, and gives what this worker must hold for it.
-    pub fn plan(&mut self, span: &Span, is_on_a_gpu: bool) -> Result<Done> {
+    pub fn plan(&mut self, span: &Span) -> Result<Done> {
         let plan = match self.plans.entry(span.phase) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(
-                self.job
-                    .plan(&self.job.phases[span.phase])?
-                    .with_products_apart(is_on_a_gpu),
-            ),
+            Entry::Vacant(entry) => entry.insert(self.job.plan(&self.job.phases[span.phase])?),
         };
         let (position, last) = (span.mesh_position(), self.positions.get(&span.phase));
         // Such a phase is never cut, and says nothing of this worker's stage in the others.

@@ -1,11 +1,11 @@
-//! The gradient by the images. For each tap in turn, rows are positions, and each goes on with the
-//! chain of the pixel under it, over the filters. So no zero is multiplied, whatever the stride.
+//! The gradient by the images. For each tap in turn, rows are positions, and each adds a chain
+//! over the filters to the pixel under it. So no zero is multiplied, whatever the stride.
 
 use croton_graph::Result;
 
 use super::{
     Geometry, offsets,
-    sweep::{ROWS, Sweep},
+    sweep::{Finish, ROWS, Scattering, Sweep},
 };
 use crate::cpu::{
     Operands, Routine,
@@ -36,8 +36,15 @@ impl Images {
         self.geometry.filters * self.geometry.loops.row_bytes()
     }
 
+    /// Positions that are swept together.
+    fn block(&self) -> usize {
+        let of = &self.geometry;
+        of.run_len(of.positions.len()).next_multiple_of(ROWS)
+    }
+
+    /// A plane of pixels, and then a block's unfinished chains.
     fn stage_bytes(&self) -> usize {
-        self.geometry.plane * self.geometry.loops.row_bytes()
+        (self.geometry.plane + self.block()) * self.geometry.loops.row_bytes()
     }
 
     /// Lays out one group of one image, so that each tile reads its features from end to end.
@@ -84,7 +91,7 @@ impl Images {
         );
         let (channels, row_bytes) = (of.loops.panel(panel, of.channels), of.loops.row_bytes());
         let weights = packed + (group * panels + panel) * of.taps.len() * self.tap_bytes();
-        let block = of.run_len(of.positions.len()).next_multiple_of(ROWS);
+        let (block, apart) = (self.block(), ROWS * of.filters);
         let to = operands.writes[0]
             + of.image_offset(image, group)
             + channels.start * of.plane * of.loops.size;
@@ -97,13 +104,19 @@ impl Images {
                 let a = features + nth * block * of.filters * of.loops.size;
                 for (tap, offset) in of.taps.iter().enumerate() {
                     for run in runs_of(of.run_len(steps.len()), 0..steps.len()) {
+                        let pixels = stage + offset * row_bytes;
+                        let finish = match of.taps.len() {
+                            _ if run.end < steps.len() => Finish::NotYet,
+                            1 => Finish::Store(pixels),
+                            _ => Finish::Add(pixels),
+                        };
                         let sweep = Sweep {
                             a,
                             rows,
                             b: weights + tap * self.tap_bytes() + run.start * row_bytes,
-                            c: stage + offset * row_bytes,
-                            scatters: Some(ROWS * of.filters),
-                            resume: true,
+                            c: stage + of.plane * row_bytes,
+                            scatters: Some(Scattering { apart, finish }),
+                            resume: run.start > 0,
                             steps: &steps[run],
                         };
                         of.loops.sweep(channels.len(), &sweep);

@@ -1,5 +1,8 @@
 //! The inner loop of a [narrow](super::narrow) convolution, in which both factors are vectors.
 
+// Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
+#![allow(clippy::needless_range_loop)]
+
 use std::marker::PhantomData;
 
 use bytemuck::Zeroable;
@@ -25,14 +28,38 @@ pub struct LaneSweep {
     pub planes: usize,
     pub plane_steps: [usize; 2],
     pub resume: bool,
+    /// If given, each run of this many steps is a chain from zero, and those are added in turn.
+    pub chain: Option<usize>,
 }
 
 pub struct Lanewise<V>(PhantomData<V>);
 
 impl<V: Vector> Lanewise<V> {
+    /// Carries the chains on over these steps.
+    #[inline(always)]
+    unsafe fn chain<const HEIGHT: usize, const PLANES: usize>(
+        sums: &mut [[V; PLANES]; HEIGHT],
+        (starts, b, b_step): ([Ptr; HEIGHT], Ptr, usize),
+        steps: &[[usize; 2]],
+    ) {
+        // SAFETY: the tables' maker keeps each offset within its tensor of vectors.
+        unsafe {
+            for &[of_a, of_b] in steps {
+                let mut factors = [V::load(b + of_b); PLANES];
+                for plane in 1..PLANES {
+                    factors[plane] = V::load(b + plane * b_step + of_b);
+                }
+                for row in 0..HEIGHT {
+                    let x = V::load(starts[row] + of_a);
+                    for plane in 0..PLANES {
+                        sums[row][plane] = x.multiply_add(factors[plane], sums[row][plane]);
+                    }
+                }
+            }
+        }
+    }
+
     /// Gives its height.
-    // Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
-    #[allow(clippy::needless_range_loop)]
     #[inline(always)]
     unsafe fn tile<const HEIGHT: usize, const PLANES: usize>(
         sweep: &LaneSweep,
@@ -51,15 +78,26 @@ impl<V: Vector> Lanewise<V> {
                     sums[row][plane] = V::load(c + rows[row][1] + plane * c_step);
                 }
             }
-            for &[of_a, of_b] in &*sweep.steps {
-                let mut factors = zeros;
-                for plane in 0..PLANES {
-                    factors[plane] = V::load(b + plane * b_step + of_b);
+            let factors = (starts, b, b_step);
+            match sweep.chain {
+                None => Self::chain(&mut sums, factors, &*sweep.steps),
+                // Depthwise. Each product is added at once, so it takes no second tile of registers.
+                Some(1) => {
+                    for &[of_a, of_b] in &*sweep.steps {
+                        each_register!(plane < PLANES, row < HEIGHT, {
+                            let factor = V::load(b + plane * b_step + of_b);
+                            let term = V::load(starts[row] + of_a).multiply_add(factor, zeros[0]);
+                            sums[row][plane] = sums[row][plane].add(term)
+                        });
+                    }
                 }
-                for row in 0..HEIGHT {
-                    let x = V::load(starts[row] + of_a);
-                    for plane in 0..PLANES {
-                        sums[row][plane] = x.multiply_add(factors[plane], sums[row][plane]);
+                Some(len) => {
+                    for steps in (&*sweep.steps).chunks(len) {
+                        let mut chain = [zeros; HEIGHT];
+                        Self::chain(&mut chain, factors, steps);
+                        each_register!(row < HEIGHT, plane < PLANES, {
+                            sums[row][plane] = sums[row][plane].add(chain[row][plane])
+                        });
                     }
                 }
             }

@@ -7,12 +7,12 @@
 //! Three cases go other ways: windows of one pixel, results with too few channels to fill a vector,
 //! and gradients whose features are mostly zero.
 
+mod chains;
 mod features;
 mod images;
 mod lanewise;
 mod narrow;
 mod pointwise;
-mod shards;
 mod sparse_images;
 mod sparse_weights;
 mod sweep;
@@ -20,13 +20,13 @@ mod weights;
 
 use std::ops::Range;
 
-use croton_compiler::view::View;
+use chains::Chains;
+use croton_compiler::{ir::SumOrder, view::View};
 use croton_graph::{
     DType, Result, error,
     ops::{Convolution, ConvolutionForm},
 };
 use narrow::Narrow;
-use shards::Shards;
 use sweep::Loops;
 use weights::Weights;
 
@@ -241,18 +241,23 @@ fn with_more_tasks<R>(
 /// `views` are the two inputs and the output. Only the images of the features have a prologue.
 pub(super) fn compile(
     op: &Convolution,
-    chain: usize,
+    shard_len: usize,
     views: [&View; 3],
     has_prologue: bool,
     tuning: Tuning,
 ) -> Result<Box<dyn Routine>> {
     let (of, dtype) = (Geometry::new(op, views, tuning)?, views[0].dtype);
-    let shards = Shards::new(of.images, chain, dtype, tuning)?;
+    let block_len = Convolution::images_in_a_block(of.positions.len());
+    let chains = Chains::new(
+        SumOrder::new(of.images, shard_len, block_len),
+        dtype,
+        tuning,
+    )?;
     let pointwise = pointwise::Pointwise::new(&of, &op.form, dtype, has_prologue, tuning)?;
     if pointwise.is_none()
-        && let Some(wide) = Narrow::new(&of, &op.form, shards)?
+        && let Some(wide) = Narrow::new(&of, &op.form, chains)?
     {
-        let make = |of| Narrow::new(&of, &op.form, shards);
+        let make = |of| Narrow::new(&of, &op.form, chains);
         return Ok(Box::new(with_more_tasks(
             wide,
             (&of, dtype, tuning),
@@ -281,9 +286,9 @@ pub(super) fn compile(
         }
         ConvolutionForm::Weights => {
             let sparse = loops
-                .and_then(|loops| sparse_weights::SparseWeights::new(of.clone(), loops, shards));
-            let wide = Weights::new(of.clone(), shards)?;
-            let make = |of| Weights::new(of, shards).map(Some);
+                .and_then(|loops| sparse_weights::SparseWeights::new(of.clone(), loops, chains));
+            let wide = Weights::new(of.clone(), chains)?;
+            let make = |of| Weights::new(of, chains).map(Some);
             let dense = with_more_tasks(wide, (&of, dtype, tuning), Weights::tasks, make)?;
             or_dense(sparse, (1, views[1]), Box::new(dense))
         }

@@ -11,8 +11,8 @@ use croton_graph::{Result, ops::ConvolutionForm};
 
 use super::{
     Geometry, Interior,
+    chains::{Blocks, Chains},
     lanewise::{LaneSweep, MAX_HEIGHT, MAX_PLANES},
-    shards::{Blocks, Shards},
 };
 use crate::cpu::{
     Operands, Routine,
@@ -45,8 +45,10 @@ pub struct Narrow {
     /// Planes of a unit's output, and how many elements apart they start in the second input.
     planes: usize,
     plane_step: usize,
+    /// For the gradient by the images, as in a [`LaneSweep`].
+    tap_chain: Option<usize>,
     /// For the gradient by the weights.
-    shards: Option<Shards>,
+    chains: Option<Chains>,
 }
 
 /// Cuts `0..len` into runs of about one length, and at most `most`.
@@ -91,7 +93,7 @@ impl Narrow {
     pub(super) fn new(
         of: &Geometry,
         form: &ConvolutionForm,
-        shards: Shards,
+        chains: Chains,
     ) -> Result<Option<Self>> {
         let (lanes, positions, taps) = (of.loops.lanes, of.positions.len(), of.taps.len());
         let [images, weights, features] = [
@@ -104,14 +106,15 @@ impl Narrow {
             ConvolutionForm::Images(_) => ([features, weights, images], of.channels, taps),
             ConvolutionForm::Weights => ([images, features, weights], of.filters, positions),
         };
-        let shards = (*form == ConvolutionForm::Weights).then_some(shards);
-        let units = if shards.is_some() {
+        let chains = (*form == ConvolutionForm::Weights).then_some(chains);
+        let units = if chains.is_some() {
             of.groups
         } else {
             of.groups * of.images
         };
         // The usual loop loads and stores an image's sums for each tap, which few filters don't repay.
-        let is_short = matches!(form, ConvolutionForm::Images(_)) && of.filters < 6;
+        let makes_images = matches!(form, ConvolutionForm::Images(_));
+        let is_short = makes_images && of.filters < 6;
         let usual_speed = if is_short {
             100 * of.filters / (of.filters + 4)
         } else {
@@ -121,7 +124,7 @@ impl Narrow {
         let is_worse = usual_speed * percent_used(planes) >= RELATIVE_SPEED * percent_used(units)
             || lens.iter().sum::<usize>() * lanes * of.loops.size > MAX_WORKSPACE;
         // No other routine for the weights pads the images.
-        if is_worse && (shards.is_none() || of.interior.is_none()) {
+        if is_worse && (chains.is_none() || of.interior.is_none()) {
             return Ok(None);
         }
 
@@ -150,7 +153,8 @@ impl Narrow {
             lens,
             planes,
             plane_step,
-            shards,
+            tap_chain: (makes_images && taps > 1).then_some(of.filters),
+            chains,
         }))
     }
 
@@ -158,8 +162,8 @@ impl Narrow {
     pub(super) fn tasks(&self) -> usize {
         let of = &self.geometry;
         let sets = (of.images * of.groups).div_ceil(of.loops.lanes);
-        self.shards
-            .map_or(sets, |shards| self.blocks() * shards.count())
+        self.chains
+            .map_or(sets, |chains| self.blocks() * chains.count())
     }
 
     fn vector_bytes(&self) -> usize {
@@ -269,6 +273,7 @@ impl Narrow {
                         planes: set.len(),
                         plane_steps: [b_step, c_step],
                         resume,
+                        chain: self.tap_chain,
                     };
                     // SAFETY: the tables stay within a unit, and each lane has one laid out.
                     unsafe { (self.geometry.loops.lanewise)(&sweep) };
@@ -300,28 +305,28 @@ impl Blocks for Narrow {
     unsafe fn chain(
         &self,
         block: usize,
-        shard: Range<usize>,
+        chain: Range<usize>,
         [images, features, sums, a]: [Ptr; 4],
     ) {
         let (groups, b) = (
             self.set(block, self.geometry.groups),
             a + self.lens[0] * self.vector_bytes(),
         );
-        for image in shard.clone() {
+        for image in chain.clone() {
             let first = image * self.geometry.groups;
             let units = first + groups.start..first + groups.end;
-            // SAFETY: these groups exist in each image, and `Shards` gives this thread the scratch
+            // SAFETY: these groups exist in each image, and `Chains` gives this thread the scratch
             // for both inputs and the block of sums.
             unsafe {
                 self.lay_out(0, images, units.clone(), a);
                 self.lay_out(1, features, units, b);
-                self.multiply([a, b, sums], 0..self.planes, image > shard.start);
+                self.multiply([a, b, sums], 0..self.planes, image > chain.start);
             }
         }
     }
 
     unsafe fn store(&self, block: usize, sums: Ptr, weights: Ptr) {
-        // SAFETY: `Shards` gives this thread the finished block, and these groups of the weights.
+        // SAFETY: `Chains` gives this thread the finished block, and these groups of the weights.
         unsafe {
             self.take_apart(
                 sums,
@@ -335,12 +340,12 @@ impl Blocks for Narrow {
 impl Routine for Narrow {
     fn workspace(&self) -> Workspace {
         let per_thread = self.lens.iter().sum::<usize>() * self.vector_bytes();
-        self.shards.map_or(
+        self.chains.map_or(
             Workspace {
                 per_thread,
                 shared: 0,
             },
-            |shards| shards.workspace(self),
+            |chains| chains.workspace(self),
         )
     }
 
@@ -350,10 +355,10 @@ impl Routine for Narrow {
 
     unsafe fn run(&self, operands: &Operands, team: &mut Team) -> Result<()> {
         let Operands { reads, writes, .. } = operands;
-        if let Some(shards) = &self.shards {
+        if let Some(chains) = &self.chains {
             // SAFETY: these are the images, the features and the weights, and `workspace` asked for
-            // the shards' own.
-            unsafe { shards.run(self, [reads[0], reads[1], writes[0]], team) };
+            // the chains' own.
+            unsafe { chains.run(self, [reads[0], reads[1], writes[0]], team) };
             return Ok(());
         }
         let (of, copy) = (&self.geometry, copier(self.geometry.loops.size));

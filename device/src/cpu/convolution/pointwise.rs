@@ -1,7 +1,10 @@
 //! A window of one pixel makes each image a plain matrix product. Its vectors run across pixels, so
 //! nothing has to be turned.
 
-use croton_compiler::view::{Axis, View};
+use croton_compiler::{
+    ir::SumOrder,
+    view::{Axis, View},
+};
 use croton_graph::{DType, Result, ops::ConvolutionForm};
 
 use super::Geometry;
@@ -55,7 +58,8 @@ impl Pointwise {
                 .into(),
             ..b
         };
-        let product = matmul::compile([&weights, &b, &c], read.len, [false, has_prologue], tuning)?;
+        let order = SumOrder::uncut(read.len);
+        let product = matmul::compile([&weights, &b, &c], order, [false, has_prologue], tuning)?;
         Ok(Some(Self(product)))
     }
 }

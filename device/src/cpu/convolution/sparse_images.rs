@@ -1,7 +1,7 @@
 //! The gradient by the images, where the features are mostly zero.
 //!
 //! Each position has a list of its nonzero features. A panel is some taps of some channels, side by
-//! side, and a list goes on with the chains of the pixels under those taps. Later positions reach a
+//! side, and a list adds its chains to the pixels under those taps. Later positions reach a
 //! pixel with earlier taps, so they go first.
 
 use std::ops::Range;
@@ -160,6 +160,7 @@ impl SparseImages {
                         rows,
                         factors,
                         sums,
+                        adds: of.taps.len() > 1,
                     };
                     loops.scatter[self.columns(panel).len() - 1](&scatter);
                 }

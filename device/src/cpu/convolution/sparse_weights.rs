@@ -6,8 +6,9 @@
 use std::ops::Range;
 
 use super::{
-    Geometry, offsets,
-    shards::{Blocks, Shards},
+    Geometry,
+    chains::{Blocks, Chains},
+    offsets,
 };
 use crate::cpu::{
     Operands,
@@ -26,7 +27,7 @@ const MAX_POSITIONS: usize = 1024;
 pub struct SparseWeights {
     geometry: Geometry,
     loops: SparseLoops,
-    shards: Shards,
+    chains: Chains,
     /// Elements from one turned pixel to the next.
     pitch: usize,
     /// The offset in a window of each vector, in bytes, and the panels that they fall into.
@@ -46,7 +47,7 @@ pub struct SparseWeights {
 }
 
 impl SparseWeights {
-    pub(super) fn new(of: Geometry, loops: SparseLoops, shards: Shards) -> Option<Self> {
+    pub(super) fn new(of: Geometry, loops: SparseLoops, chains: Chains) -> Option<Self> {
         // Pixels that lie a large power of two apart would evict each other.
         let pitch = of.channels
             + if of.channels.is_multiple_of(128) {
@@ -81,7 +82,7 @@ impl SparseWeights {
         let (positions, row_bytes) = (of.positions.len(), loops.width() * SIZE);
         let fitting =
             (loops.depth * loops.width() * 3 / 4 / pitch.min(loops.width())).min(MAX_POSITIONS);
-        let bundle = (fitting / positions).clamp(1, shards.len);
+        let bundle = (fitting / positions).clamp(1, chains.longest());
         let windows = offsets(bundle, of.groups * of.plane, &of.positions).ok()?;
         let even = |count: usize, most: usize| count.div_ceil(count.div_ceil(most));
         let block_filters = even(of.filters, MAX_BLOCK_FILTERS);
@@ -96,13 +97,13 @@ impl SparseWeights {
             run: even(positions, fitting),
             geometry: of,
             loops,
-            shards,
+            chains,
             pitch,
             panels,
             block_filters,
             bundle,
         };
-        while shards.wants_more(routine.blocks()) && routine.block_filters >= 32 {
+        while chains.wants_more(routine.blocks()) && routine.block_filters >= 32 {
             routine.block_filters = routine.block_filters.div_ceil(2);
         }
         Some(routine)
@@ -131,7 +132,7 @@ impl SparseWeights {
 
     /// Where the turned images start in the shared workspace.
     fn turned_offset(&self) -> usize {
-        self.shards
+        self.chains
             .workspace(self)
             .shared
             .next_multiple_of(CACHE_LINE)
@@ -164,7 +165,7 @@ impl Blocks for SparseWeights {
     unsafe fn chain(
         &self,
         block: usize,
-        shard: Range<usize>,
+        chain: Range<usize>,
         [turned, features, sums, scratch]: [Ptr; 4],
     ) {
         let (of, loops, (group, filters, panels)) =
@@ -173,11 +174,11 @@ impl Blocks for SparseWeights {
             Lists::at(scratch, self.block_filters),
             &self.rows[..filters.len()],
         );
-        // SAFETY: `Shards` gives this thread a block of sums and the scratch for its lists. A
+        // SAFETY: `Chains` gives this thread a block of sums and the scratch for its lists. A
         // window's vectors end at most one past the last image, where there is room.
         unsafe {
             sums.slice_mut::<f32>(self.block_len()).fill(0.0);
-            for bundle in runs_of(self.bundle, shard) {
+            for bundle in runs_of(self.bundle, chain) {
                 let pixels = turned + (bundle.start * of.groups + group) * self.image_bytes();
                 let planes = features + of.feature_offset(bundle.start, group, filters.start);
                 for run in runs_of(self.run, 0..of.positions.len()) {
@@ -205,6 +206,7 @@ impl Blocks for SparseWeights {
                             rows,
                             factors,
                             sums,
+                            adds: false,
                         });
                     }
                 }
@@ -218,7 +220,7 @@ impl Blocks for SparseWeights {
             let to = (weights + of.filter_offset(group, filter)).cast::<f32>();
             for (nth, lanes) in self.lanes[panels.clone()].iter().enumerate() {
                 let from = (sums + nth * self.panel_len() * SIZE + self.rows[row]).cast::<f32>();
-                // SAFETY: `Shards` gives this thread the block's filters, whose weights these are.
+                // SAFETY: `Chains` gives this thread the block's filters, whose weights these are.
                 lanes.iter().for_each(|&[weight, lane]| unsafe {
                     to.add(weight).write(from.add(lane).read())
                 });
@@ -233,7 +235,7 @@ impl SparseRoutine for SparseWeights {
         let turned = of.images * of.groups * self.image_bytes() + self.loops.lanes * SIZE;
         Workspace {
             shared: self.turned_offset() + turned,
-            ..self.shards.workspace(self)
+            ..self.chains.workspace(self)
         }
     }
 
@@ -272,10 +274,10 @@ impl SparseRoutine for SparseWeights {
                 loops.all_finite(from, len)
             }
         });
-        // SAFETY: every image has been turned, and the team has the shards' workspace before those.
+        // SAFETY: every image has been turned, and the team has the chains' workspace before those.
         is_finite
             && unsafe {
-                self.shards.run(self, [turned, reads[1], writes[0]], team);
+                self.chains.run(self, [turned, reads[1], writes[0]], team);
                 !loops.any_negative_zero(writes[0], of.groups * of.filters * of.filter_len())
             }
     }

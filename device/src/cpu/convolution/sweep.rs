@@ -27,11 +27,25 @@ pub struct Sweep {
     pub b: Ptr,
     /// Rows of a panel.
     pub c: Ptr,
-    /// If given, `rows` picks the rows of `c` instead, and those of `a` are neighbours, in sets of
-    /// [`ROWS`] that start this far apart.
-    pub scatters: Option<usize>,
+    pub scatters: Option<Scattering>,
     /// Whether the chains go on from what `c` holds.
     pub resume: bool,
+}
+
+/// With this, the rows of `a` are neighbours, in sets of [`ROWS`] that start `apart` from each other.
+#[derive(Clone, Copy)]
+pub struct Scattering {
+    pub apart: usize,
+    pub finish: Finish,
+}
+
+/// Where a [`Scattering`] sweep puts its sums. `rows` picks those of the panel at the pointer.
+#[derive(Clone, Copy)]
+pub enum Finish {
+    /// In `c`, since the chains go on.
+    NotYet,
+    Store(Ptr),
+    Add(Ptr),
 }
 
 /// Fills the first `VECTORS` of each row of a panel that has `PANEL`.
@@ -81,11 +95,12 @@ impl<V: Vector, const VECTORS: usize, const PANEL: usize> Tiles<V, VECTORS, PANE
             let zeros = [V::splat(V::Element::zeroed()); VECTORS];
             let mut sums = [zeros; HEIGHT];
             for row in 0..HEIGHT {
-                let (of_a, of_c) = match sweep.scatters {
-                    Some(apart) => (first / ROWS * apart + row, rows[row]),
-                    None => (rows[row], first + row),
+                let of_a = match sweep.scatters {
+                    Some(Scattering { apart, .. }) => first / ROWS * apart + row,
+                    None => rows[row],
                 };
-                (a[row], c[row]) = (a[row] + of_a * size, c[row] + of_c * PANEL * vector_bytes);
+                a[row] = a[row] + of_a * size;
+                c[row] = c[row] + (first + row) * PANEL * vector_bytes;
             }
             if sweep.resume {
                 each_register!(row < HEIGHT, vector < VECTORS, {
@@ -105,6 +120,18 @@ impl<V: Vector, const VECTORS: usize, const PANEL: usize> Tiles<V, VECTORS, PANE
                     }
                 }
                 b = b + PANEL * vector_bytes;
+            }
+            let finish = sweep.scatters.map_or(Finish::NotYet, |own| own.finish);
+            if let Finish::Store(to) | Finish::Add(to) = finish {
+                for row in 0..HEIGHT {
+                    c[row] = to + rows[row] * PANEL * vector_bytes;
+                }
+            }
+            if let Finish::Add(_) = finish {
+                each_register!(row < HEIGHT, vector < VECTORS, {
+                    let earlier = V::load(c[row] + vector * vector_bytes);
+                    sums[row][vector] = earlier.add(sums[row][vector])
+                });
             }
             each_register!(row < HEIGHT, vector < VECTORS, {
                 sums[row][vector].store(c[row] + vector * vector_bytes)

@@ -1,12 +1,13 @@
-//! The gradient by the weights. Rows are a filter's weights, and chains run over a shard's images.
+//! The gradient by the weights. Rows are a filter's weights, and chains run over a few images.
 
 use std::ops::Range;
 
 use croton_graph::Result;
 
 use super::{
-    Geometry, RUN_BYTES, offsets,
-    shards::{Blocks, Shards},
+    Geometry, RUN_BYTES,
+    chains::{Blocks, Chains},
+    offsets,
     sweep::{ROWS, Sweep},
 };
 use crate::cpu::{
@@ -22,7 +23,7 @@ const MIN_BLOCK_ROWS: usize = 8 * ROWS;
 
 pub struct Weights {
     geometry: Geometry,
-    shards: Shards,
+    chains: Chains,
     rows: Vec<usize>,
     /// The offsets of all positions in a bundle of images.
     steps: Vec<usize>,
@@ -37,9 +38,9 @@ pub struct Weights {
 }
 
 impl Weights {
-    pub(super) fn new(of: Geometry, shards: Shards) -> Result<Self> {
+    pub(super) fn new(of: Geometry, chains: Chains) -> Result<Self> {
         let (len, row_bytes) = (of.filter_len(), of.loops.row_bytes());
-        let bundle = (RUN_BYTES / row_bytes / of.positions.len()).clamp(1, shards.len);
+        let bundle = (RUN_BYTES / row_bytes / of.positions.len()).clamp(1, chains.longest());
         let mut weights = Self {
             rows: of.filter_offsets()?,
             steps: offsets(bundle, of.groups * of.channels * of.plane, &of.positions)?,
@@ -47,10 +48,10 @@ impl Weights {
             run: of.run_len(of.positions.len()),
             panels: of.loops.panels(of.filters),
             block: len.div_ceil(len.div_ceil(MAX_BLOCK_BYTES / row_bytes)),
-            shards,
+            chains,
             geometry: of,
         };
-        while shards.wants_more(weights.blocks()) && weights.block >= 2 * MIN_BLOCK_ROWS {
+        while chains.wants_more(weights.blocks()) && weights.block >= 2 * MIN_BLOCK_ROWS {
             weights.block = weights.block.div_ceil(2);
         }
         Ok(weights)
@@ -58,7 +59,7 @@ impl Weights {
 
     /// The most threads that it can use.
     pub(super) fn tasks(&self) -> usize {
-        self.blocks() * self.shards.count()
+        self.blocks() * self.chains.count()
     }
 
     /// A block's group, filters and rows.
@@ -96,12 +97,12 @@ impl Blocks for Weights {
     unsafe fn chain(
         &self,
         block: usize,
-        shard: Range<usize>,
+        chain: Range<usize>,
         [images, features, sums, packed]: [Ptr; 4],
     ) {
         let (of, (group, filters, rows)) = (&self.geometry, self.locate(block));
         let (positions, mut resume) = (of.positions.len(), false);
-        for bundle in runs_of(self.bundle, shard) {
+        for bundle in runs_of(self.bundle, chain) {
             for run in runs_of(self.run, 0..positions) {
                 let sweep = Sweep {
                     a: images + of.image_offset(bundle.start, group),
@@ -112,7 +113,7 @@ impl Blocks for Weights {
                     scatters: None,
                     resume,
                 };
-                // SAFETY: a row plus a step lies within the bundle, and `Shards` gives this thread
+                // SAFETY: a row plus a step lies within the bundle, and `Chains` gives this thread
                 // the block of sums and the room to pack.
                 unsafe {
                     for (nth, image) in bundle.clone().enumerate() {
@@ -131,7 +132,7 @@ impl Blocks for Weights {
     unsafe fn store(&self, block: usize, sums: Ptr, weights: Ptr) {
         let (of, (group, filters, rows)) = (&self.geometry, self.locate(block));
         let to = weights + of.filter_offset(group, filters.start) + rows.start * of.loops.size;
-        // SAFETY: `Shards` gives this thread the finished block, and these rows of its filters.
+        // SAFETY: `Chains` gives this thread the finished block, and these rows of its filters.
         unsafe {
             of.loops
                 .unpack((to, self.rows.len()), sums, [filters.len(), rows.len()])
@@ -141,13 +142,13 @@ impl Blocks for Weights {
 
 impl Routine for Weights {
     fn workspace(&self) -> Workspace {
-        self.shards.workspace(self)
+        self.chains.workspace(self)
     }
 
     unsafe fn run(&self, Operands { reads, writes, .. }: &Operands, team: &mut Team) -> Result<()> {
         // SAFETY: these are the images, the features and the weights, and `workspace` asked for the
-        // shards' own.
-        unsafe { self.shards.run(self, [reads[0], reads[1], writes[0]], team) };
+        // chains' own.
+        unsafe { self.chains.run(self, [reads[0], reads[1], writes[0]], team) };
         Ok(())
     }
 }

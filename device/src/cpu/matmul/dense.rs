@@ -7,13 +7,16 @@
 
 use std::ops::Range;
 
-use croton_compiler::view::{self, View};
+use croton_compiler::{
+    ir::SumOrder,
+    view::{self, View},
+};
 use croton_graph::Result;
 
 use super::{
     Matrix,
     kernels::{HEIGHTS, Kernels},
-    slabs::{Slab, slabs},
+    slabs::{Slab, leaf_slots, slabs},
     tile::{MAX_DEPTH, Packing, ROWS, Subtree, Tile},
 };
 use crate::cpu::{
@@ -73,9 +76,9 @@ pub struct DenseGemm {
     m: usize,
     n: usize,
     k: usize,
-    chain: usize,
-    /// Indices of `k` in a subtree that tiles finish alone: one long chain, or several short ones.
-    leaf: usize,
+    order: SumOrder,
+    /// The slots of a subtree that tiles finish alone: one long chain, or several short ones.
+    span: usize,
     /// Indices of `k` in a slab.
     depth: usize,
     /// Runs of rows that are made one after another, so that each fits the shared workspace.
@@ -104,7 +107,7 @@ fn cut(whole: &Range<usize>, tile: usize, pieces: usize, index: usize) -> Range<
 impl DenseGemm {
     pub fn new(
         views: [&View; 3],
-        chain: usize,
+        order: SumOrder,
         is_computed: [bool; 2],
         tuning: Tuning,
     ) -> Result<Self> {
@@ -119,11 +122,8 @@ impl DenseGemm {
             false => ([a, b, c], m, n),
         };
 
-        let leaf = if chain > MAX_DEPTH {
-            chain
-        } else {
-            k.min(chain << (MAX_DEPTH / chain).ilog2())
-        };
+        let span = leaf_slots(order, MAX_DEPTH);
+        let leaf = order.terms_of(0..span).len();
         let depth = leaf.div_ceil(leaf.div_ceil(MAX_DEPTH));
         let blocks_with = |slab_bytes: usize| {
             let columns = (slab_bytes / (depth * size)).min(MAX_BLOCK_COLUMNS);
@@ -167,8 +167,8 @@ impl DenseGemm {
             m,
             n,
             k,
-            chain,
-            leaf,
+            order,
+            span,
             depth,
         };
         product.divide_among(tuning.threads);
@@ -278,7 +278,7 @@ impl DenseGemm {
     }
 
     fn levels(&self) -> usize {
-        Tree::depth(self.k.div_ceil(self.leaf))
+        Tree::depth(self.order.slots().div_ceil(self.span))
     }
 
     /// The workspace holds a slab of `b`, rows of `a`, a block's staged columns, and its subtrees
@@ -370,7 +370,7 @@ impl DenseGemm {
             2 * PACKED_ROWS * self.k,
             |index, workspace| {
                 let (batch, row) = (index / pieces, index % pieces * 2 * PACKED_ROWS);
-                for Slab { indices, .. } in slabs(self.k, self.leaf, self.depth) {
+                for Slab { indices, .. } in slabs(self.order, self.span, self.depth) {
                     let from = self.locate(0, a, batch, [band.start + row, indices.start]);
                     let to = shared + self.shared_panel(batch, &indices, row);
                     let shape = [(band.len() - row).min(2 * PACKED_ROWS), indices.len()];
@@ -425,7 +425,7 @@ impl DenseGemm {
         // SAFETY: the caller owns the part, which lies within the matrices, and `regions` leaves
         // room for all that is in the workspace.
         unsafe {
-            for slab in slabs(self.k, self.leaf, self.depth) {
+            for slab in slabs(self.order, self.span, self.depth) {
                 let mut b = self.locate(1, b, *batch, [slab.indices.start, columns.start]);
                 if self.packs_b() {
                     let shape = [columns.len(), slab.indices.len()];
@@ -477,7 +477,7 @@ impl DenseGemm {
             b,
             layout: self.layout(depth),
             depth,
-            chain: self.chain,
+            chain: self.order.block_len,
             resumes: slab.resumes,
             height: slab.height,
             merges: slab.merges,

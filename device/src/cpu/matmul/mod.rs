@@ -8,7 +8,10 @@ mod strips;
 mod thin;
 mod tile;
 
-use croton_compiler::view::{self, Axes, View};
+use croton_compiler::{
+    ir::SumOrder,
+    view::{self, Axes, View},
+};
 use croton_graph::Result;
 
 use super::{Routine, Tuning, sparse::or_dense};
@@ -42,17 +45,17 @@ impl Matrix {
 /// `views` are `a`, `b` and `c`. Only the dense routine takes a factor that `is_computed` by a prologue.
 pub(super) fn compile(
     views: [&View; 3],
-    chain: usize,
+    order: SumOrder,
     is_computed: [bool; 2],
     tuning: Tuning,
 ) -> Result<Box<dyn Routine>> {
     let is_in_memory = is_computed == [false; 2];
-    if is_in_memory && let Some(thin) = thin::Thin::new(views, chain, tuning) {
+    if is_in_memory && let Some(thin) = thin::Thin::new(views, order, tuning) {
         return Ok(Box::new(thin));
     }
-    let dense = Box::new(dense::DenseGemm::new(views, chain, is_computed, tuning)?);
+    let dense = Box::new(dense::DenseGemm::new(views, order, is_computed, tuning)?);
     let sparse = is_in_memory
-        .then(|| sparse::SparseGemm::new(views, chain, tuning))
+        .then(|| sparse::SparseGemm::new(views, order, tuning))
         .flatten();
     Ok(or_dense(sparse, (0, views[0]), dense))
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use croton_compiler::ir::SumOrder;
+
 use crate::cpu::team::runs_of;
 
 /// Indices of `k` that are part of one chain, or a subtree of whole chains.
@@ -14,22 +16,21 @@ pub struct Slab {
     pub merges: usize,
 }
 
-/// Cuts `0..k` into leaves of the fixed tree, and those into slabs.
-pub fn slabs(k: usize, leaf: usize, depth: usize) -> impl Iterator<Item = Slab> {
-    runs_of(leaf, 0..k)
-        .enumerate()
-        .flat_map(move |(before, whole)| {
-            let height = before.count_ones() as usize;
-            let merges = if whole.end == k {
-                height
-            } else {
-                before.trailing_ones() as usize
-            };
-            runs_of(depth, whole.clone()).map(move |indices| Slab {
-                resumes: indices.start > whole.start,
-                merges: if indices.end == whole.end { merges } else { 0 },
-                height,
-                indices,
-            })
+/// The slots of a leaf: one chain that is longer than `most` terms, or a subtree of shorter ones.
+pub fn leaf_slots(order: SumOrder, most: usize) -> usize {
+    1 << (most / order.block_len).max(1).ilog2()
+}
+
+/// Cuts a sum into leaves of `span` slots, and those into slabs.
+pub fn slabs(order: SumOrder, span: usize, depth: usize) -> impl Iterator<Item = Slab> {
+    let leaves = order.subtrees(0..order.slots(), span);
+    leaves.flat_map(move |leaf| {
+        let Range { start, end } = leaf.terms;
+        runs_of(depth, start..end).map(move |indices| Slab {
+            resumes: indices.start > start,
+            merges: if indices.end == end { leaf.merges } else { 0 },
+            height: leaf.height,
+            indices,
         })
+    })
 }

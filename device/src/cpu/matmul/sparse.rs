@@ -6,11 +6,11 @@
 
 use std::ops::Range;
 
-use croton_compiler::view::View;
+use croton_compiler::{ir::SumOrder, view::View};
 
 use super::{
     Matrix,
-    slabs::{Slab, slabs},
+    slabs::{Slab, leaf_slots, slabs},
 };
 use crate::cpu::{
     Operands, Tuning,
@@ -53,19 +53,16 @@ pub struct SparseGemm {
 
 impl SparseGemm {
     /// `None` where it could not gain.
-    pub(super) fn new([a, b, c]: [&View; 3], chain: usize, tuning: Tuning) -> Option<Self> {
+    pub(super) fn new([a, b, c]: [&View; 3], order: SumOrder, tuning: Tuning) -> Option<Self> {
         let (loops, rank) = (SparseLoops::new(c.dtype, tuning.simd)?, c.axes.len());
         let [m, n, k] = [c.axes[rank - 2], c.axes[rank - 1], a.axes[rank - 1]].map(|axis| axis.len);
         let (a, b) = (Matrix::of(a), Matrix::of(b));
         let is_large = m >= MIN_BLOCK_ROWS && (m * n).saturating_mul(k) >= MIN_PRODUCTS;
         (is_large && c.count() == m * n && (a.row == 1 || a.column == 1)).then_some(())?;
 
-        let most = loops.depth;
-        let leaf = if chain > most {
-            chain
-        } else {
-            k.min(chain << (most / chain).min(MAX_CHAINS).ilog2())
-        };
+        let (most, chain) = (loops.depth, order.block_len);
+        let span = leaf_slots(order, most.min(MAX_CHAINS * chain));
+        let leaf = order.terms_of(0..span).len();
         // A chain that is cut anyway leaves room in the cache for the sums that pass through.
         let pieces = leaf.div_ceil(most * 3 / 4);
         let depth = if leaf <= most {
@@ -73,7 +70,7 @@ impl SparseGemm {
         } else {
             leaf.div_ceil(pieces).next_multiple_of(8)
         };
-        let slabs = Vec::from_iter(slabs(k, leaf, depth));
+        let slabs = Vec::from_iter(slabs(order, span, depth));
         let row_bytes = slabs.len() * Lists::bytes(depth.div_ceil(chain), depth);
         let listed = Some(MAX_LIST_BYTES / row_bytes).filter(|&rows| rows >= MIN_BLOCK_ROWS)?;
         let wanted = if tuning.threads == 1 {
@@ -87,7 +84,7 @@ impl SparseGemm {
         let block = m.div_ceil(blocks.max(m.div_ceil(MAX_BLOCK_ROWS.min(listed))));
         Some(Self {
             offsets: Sift::table((0..depth).map(|index| index * loops.width() * SIZE))?,
-            levels: Tree::depth(k.div_ceil(leaf)),
+            levels: Tree::depth(order.slots().div_ceil(span)),
             band: (listed / block).min(m.div_ceil(block)) * block,
             loops,
             a,

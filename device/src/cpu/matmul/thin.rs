@@ -5,7 +5,10 @@
 
 use std::ops::Range;
 
-use croton_compiler::view::View;
+use croton_compiler::{
+    ir::{Subtree, SumOrder},
+    view::View,
+};
 use croton_graph::{Result, ops::ReduceOp};
 
 use super::{
@@ -18,7 +21,7 @@ use crate::cpu::{
     memory::Ptr,
     simd::LoopFn,
     strided::copier,
-    team::{PRODUCTS_PER_COST, Team, Workspace, runs_of},
+    team::{PRODUCTS_PER_COST, Team, Workspace},
     tree::Tree,
 };
 
@@ -40,14 +43,14 @@ pub struct Thin {
     m: usize,
     n: usize,
     k: usize,
-    chain: usize,
+    order: SumOrder,
     /// Strips in a block.
     block: usize,
 }
 
 impl Thin {
     /// `None` where the usual routine is faster.
-    pub(super) fn new(views: [&View; 3], chain: usize, tuning: Tuning) -> Option<Self> {
+    pub(super) fn new(views: [&View; 3], order: SumOrder, tuning: Tuning) -> Option<Self> {
         let (dtype, rank) = (views[2].dtype, views[2].axes.len());
         let [m, n] = [rank - 2, rank - 1].map(|axis| views[2].axes[axis].len);
         let (k, [a, b, c]) = (views[0].axes[rank - 1].len, views.map(Matrix::of));
@@ -77,7 +80,7 @@ impl Thin {
             m,
             n,
             k,
-            chain,
+            order,
         })
     }
 
@@ -100,7 +103,12 @@ impl Thin {
         // room for the tree.
         unsafe {
             let mut tree = Tree::new(self.sum, workspace, self.height * padded);
-            for chain in runs_of(self.chain, 0..self.k) {
+            for Subtree {
+                terms: chain,
+                merges,
+                ..
+            } in self.order.blocks()
+            {
                 (self.multiply)(&Strips {
                     a: a + chain.start * self.height * size,
                     b: b.offset(chain.start as isize * b_row + first as isize * b_column),
@@ -112,7 +120,7 @@ impl Thin {
                     sums: tree.next_leaf(),
                     sums_row: padded * size,
                 });
-                tree.push();
+                tree.push_merging(merges);
             }
             let (sums, whole) = (tree.finish(), columns.len() - columns.len() % self.width);
             let rest = columns.len() - whole;
@@ -135,7 +143,7 @@ impl Routine for Thin {
     fn workspace(&self) -> Workspace {
         let leaf = self.height * self.block * self.width * self.sum.size;
         Workspace {
-            per_thread: Tree::depth(self.k.div_ceil(self.chain)) * leaf,
+            per_thread: Tree::depth(self.order.slots()) * leaf,
             shared: self.k * self.height * self.sum.size,
         }
     }

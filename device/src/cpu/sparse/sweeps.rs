@@ -215,6 +215,8 @@ pub struct Scatter {
     pub rows: *const [usize],
     pub factors: [Ptr; VECTORS],
     pub sums: [Ptr; VECTORS],
+    /// Whether each list is instead a chain from zero, which is then added to its row.
+    pub adds: bool,
 }
 
 pub struct Scattered<V, const N: usize>(PhantomData<V>);
@@ -239,10 +241,17 @@ impl<V: Vector<Element = f32>, const N: usize> Loop for Scattered<V, N> {
                     continue;
                 }
                 let mut sums = [V::splat(0.0); N];
-                for vector in 0..N {
-                    sums[vector] = V::load(args.sums[vector] + offset);
+                if !args.adds {
+                    for vector in 0..N {
+                        sums[vector] = V::load(args.sums[vector] + offset);
+                    }
                 }
                 chain(&mut sums, &mut entry, end, |vector| factors[vector]);
+                if args.adds {
+                    for vector in 0..N {
+                        sums[vector] = V::load(args.sums[vector] + offset).add(sums[vector]);
+                    }
+                }
                 for vector in 0..N {
                     sums[vector].store(args.sums[vector] + offset);
                 }

@@ -1,10 +1,8 @@
-//! The CUDA device. The driver, NVRTC and cuBLASLt are loaded at run time.
+//! The CUDA device. The driver and NVRTC are loaded at run time.
 
-mod blas;
 mod cache;
 mod compiler;
 mod context;
-mod environment;
 mod memory;
 mod replay;
 mod tensor_map;
@@ -12,13 +10,9 @@ mod timing;
 
 use std::{ops::Range, sync::Arc};
 
-use blas::{Handle, Multiplication};
 use compiler::{Compiler, Function};
 use context::{Card, Context, HOPPER, count};
-use croton_compiler::{
-    Target,
-    ir::{GridKernel, Kernel},
-};
+use croton_compiler::Target;
 use croton_graph::{Result, ensure};
 use memory::{Memory, Staging};
 use replay::{Callee, MOST_KERNELS, Run};
@@ -42,7 +36,6 @@ pub static BACK_END: BackEnd = BackEnd {
 
 /// An H100. An open device puts in its own figures.
 const TARGET: Target = Target {
-    has_blas: true,
     has_tensor_cores: true,
     has_wgmma: true,
     processors: 132,
@@ -61,11 +54,10 @@ fn describe(index: usize) -> Result<Description> {
         memory_bytes,
         ..
     } = Card::new(index)?;
-    environment::check()?;
-    let (nvrtc, blas) = (Compiler::new(architecture)?.version, blas::version()?);
+    let nvrtc = Compiler::new(architecture)?.version;
     Ok(Description {
         name: format!("{}:{index}", BACK_END.name),
-        detail: format!("{name}, {processors} multiprocessors, NVRTC {nvrtc}, cuBLASLt {blas}"),
+        detail: format!("{name}, {processors} multiprocessors, NVRTC {nvrtc}"),
         memory_bytes,
         conformance: Conformance::Full,
     })
@@ -78,14 +70,7 @@ struct Cuda {
     compiler: Compiler,
     compiling_threads: usize,
     library: Library<Function>,
-    blas: Arc<Handle>,
     card: Card,
-}
-
-/// A kernel that is yet to be compiled, or a library's.
-enum Planned {
-    Own(Rendered),
-    Library(Multiplication),
 }
 
 fn open(Settings { index, threads, .. }: Settings) -> Result<Box<dyn Device>> {
@@ -98,22 +83,9 @@ fn open(Settings { index, threads, .. }: Settings) -> Result<Box<dyn Device>> {
         compiler,
         compiling_threads: threads,
         library: Library::new(),
-        blas: Arc::new(Handle::new(&context)?),
         context,
         card,
     }))
-}
-
-impl Cuda {
-    fn plan(&self, launch: &Launch) -> Result<Planned> {
-        if let Kernel::Grid(GridKernel::Blas { tf32 }) = launch.kernel
-            && let Some(product) =
-                Multiplication::new(&self.blas, tf32, &launch.reads, &launch.writes)?
-        {
-            return Ok(Planned::Library(product));
-        }
-        render(launch, Dialect::Cuda).map(Planned::Own)
-    }
 }
 
 impl Device for Cuda {
@@ -167,13 +139,10 @@ impl Device for Cuda {
 
     fn compile(&mut self, runs: &[Vec<Launch>]) -> Result<Vec<Compiled>> {
         self.context.enter()?;
-        let planned = runs.iter().flatten().map(|launch| self.plan(launch));
-        let planned = planned.collect::<Result<Vec<_>>>()?;
-        let sources = planned.iter().filter_map(|planned| match planned {
-            Planned::Own(source) => Some(source),
-            Planned::Library(_) => None,
-        });
-        self.library.provide(sources, |new| {
+        let launches = runs.iter().flatten();
+        let sources = launches.map(|launch| render(launch, Dialect::Cuda));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        self.library.provide(sources.iter(), |new| {
             let binaries = self.compiler.compile_all(new, self.compiling_threads)?;
             // SAFETY: the compiler made each binary.
             let load = |(binary, source): (Vec<u8>, &&Rendered)| unsafe {
@@ -181,13 +150,10 @@ impl Device for Cuda {
             };
             binaries.into_iter().zip(new).map(load).collect()
         })?;
-        let mut callees = planned.into_iter().map(|planned| match planned {
-            Planned::Library(product) => Callee::Library(product),
-            Planned::Own(source) => Callee::Own {
-                function: self.library.get(&source),
-                blocks: source.blocks as u32,
-                threads: source.threads as u32,
-            },
+        let mut callees = sources.iter().map(|source| Callee {
+            function: self.library.get(source),
+            blocks: source.blocks as u32,
+            threads: source.threads as u32,
         });
         let mut graph = |launches| Run::new(&self.context, launches, &mut callees);
         let graphs = runs

@@ -7,7 +7,6 @@ use croton_graph::Result;
 use cudarc::driver::sys::{self, CUdeviceptr, CUgraphNode, CUstream};
 
 use super::{
-    blas::Multiplication,
     compiler::Function,
     context::{Context, check, made},
     timing::Mark,
@@ -20,22 +19,10 @@ use crate::{
 /// Kernels in one graph. It bounds the search for dependencies.
 pub const MOST_KERNELS: usize = 2048;
 
-pub enum Callee {
-    Own {
-        function: Arc<Function>,
-        blocks: u32,
-        threads: u32,
-    },
-    Library(Multiplication),
-}
-
-impl Callee {
-    fn name(&self) -> &str {
-        match self {
-            Self::Own { function, .. } => &function.name,
-            Self::Library(_) => "cublas",
-        }
-    }
+pub struct Callee {
+    pub function: Arc<Function>,
+    pub blocks: u32,
+    pub threads: u32,
 }
 
 struct Call {
@@ -52,18 +39,14 @@ impl Call {
         let views = self.reads.iter().chain(&self.writes);
         let mut addresses =
             Vec::from_iter(views.map(|view| bases[view.buffer] + view.offset as u64));
+        let Callee {
+            function,
+            blocks,
+            threads,
+        } = &self.callee;
         // SAFETY: a kernel takes these addresses and stays within their views, which the caller
         // keeps within the buffers.
-        unsafe {
-            match &self.callee {
-                Callee::Library(product) => product.launch(&addresses, stream),
-                Callee::Own {
-                    function,
-                    blocks,
-                    threads,
-                } => function.launch(*blocks, *threads, &mut addresses, stream),
-            }
-        }
+        unsafe { function.launch(*blocks, *threads, &mut addresses, stream) }
     }
 }
 
@@ -85,7 +68,7 @@ impl Run {
         callees: impl Iterator<Item = Callee>,
     ) -> Self {
         let call = |(launch, callee): (&Launch, Callee)| Call {
-            cost: KernelCost::of(launch, callee.name()),
+            cost: KernelCost::of(launch, &callee.function.name),
             callee,
             reads: launch.reads.clone(),
             writes: launch.writes.clone(),
@@ -185,7 +168,6 @@ impl Run {
                 sys::cuStreamUpdateCaptureDependencies_v2(stream, first, ptr::null(), len, set)
             })
         };
-        // A library's call may be several nodes.
         let mut last_nodes: Vec<Vec<CUgraphNode>> = Vec::new();
         let accesses = Vec::from_iter(
             self.calls

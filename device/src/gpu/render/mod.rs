@@ -10,6 +10,7 @@ macro_rules! put {
     };
 }
 
+mod col2im;
 mod gemm;
 mod generate;
 mod index;
@@ -78,19 +79,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         writes,
         ..
     } = launch;
-    if let Kernel::Grid(GridKernel::Blas { .. }) = kernel {
-        let (pass, reads) = Pass::in_place_of_blas([&reads[0], &reads[1], &writes[0]]);
-        let (kernel, writes) = (Kernel::Pass(pass), writes.clone());
-        return render(
-            &Launch {
-                kernel,
-                reads,
-                writes,
-                blame: None,
-            },
-            dialect,
-        );
-    }
     let (preamble, body) = Default::default();
     let mut code = Renderer {
         reads,
@@ -120,7 +108,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         Kernel::ScatterAdd { .. } => return Err(unfit()),
         Kernel::Grid(kernel) => match *kernel {
-            GridKernel::Blas { .. } => return Err(unfit()),
             GridKernel::StackedProduct => code.stacked_product(),
             GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
             GridKernel::Col2im(ref window) => code.col2im(window),

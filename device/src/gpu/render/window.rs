@@ -1,4 +1,4 @@
-//! Pooling, and the col2im of a convolution's gradient. A thread makes one element.
+//! Pooling. A thread makes one element.
 
 use croton_compiler::view::View;
 use croton_graph::ops::{Pooling, PoolingForm, ReduceOp, Window};
@@ -155,28 +155,5 @@ impl Renderer<'_> {
         }
         self.line("w0[i] = sum;");
         if by_pixel { "unpool" } else { "pool" }
-    }
-
-    pub(super) fn col2im(&mut self, window: &Window) -> &'static str {
-        let ([rows, columns], [tall, wide]) = (plane(&self.reads[0]), window.size);
-        self.for_each_place(["y", "x"]);
-        self.over_windows(
-            &Window {
-                padding: [[0; 2]; 2],
-                ..*window
-            },
-            [rows, columns],
-        );
-        put!(
-            self,
-            "const pos tap = (plane * {tall} + y_tap) * {wide} + x_tap;"
-        );
-        put!(
-            self,
-            "sum += r0[(tap * {rows} + row) * {columns} + column];"
-        );
-        self.close_both();
-        self.line("w0[i] = sum;");
-        "col2im"
     }
 }

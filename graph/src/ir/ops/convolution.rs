@@ -2,17 +2,21 @@
 //!
 //! Three tensors take part: images `[n, channels, height, width]`, weights `[filters, channels in a
 //! group, rows, columns]` and features `[n, filters, rows, columns]`. Any two give the third. Each
-//! element is one chain of fused multiply-adds from zero, in the order that its form states, and a
-//! tap in the padding multiplies a zero. In bfloat16 and TF32 it is a matrix product instead, whose
+//! element is made of chains of fused multiply-adds from zero, as its form states, and a tap in the
+//! padding multiplies a zero. In bfloat16 and TF32 it is a matrix product instead, whose
 //! terms come channels-last, as tensor cores need them.
+
+use std::{convert::Infallible, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Backward, Cut, Precision, ReduceOp, Rules, Window, operands, shapes_agree,
+    Backward, BinaryOp, Cut, Precision, ReduceOp, Rules, Window, operands, shapes_agree,
     window::{plane_of, with_plane},
 };
-use crate::{Array, DType, Element, Expr, Len, Result, TensorType, ensure, error};
+use crate::{
+    Array, DType, Element, Expr, Len, Result, TensorType, ensure, error, tree::combine_leaves,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Convolution {
@@ -29,16 +33,22 @@ pub struct Convolution {
 pub enum ConvolutionForm {
     /// From images and weights. A chain runs over channels, and within each over taps.
     Features,
-    /// From features and weights, at this height and width. A chain runs over the taps that reach
-    /// the pixel, and within each over filters.
+    /// From features and weights, at this height and width. Each tap that reaches a pixel has a
+    /// chain over filters. Those are added to zero in the taps' order, unless the window has only one.
     Images([Len; 2]),
-    /// From images and features. A chain runs over images, and within each over positions.
+    /// From images and features. A chain runs over a block of images, and within each over
+    /// positions. The fixed tree adds the blocks.
     Weights,
 }
 
 const NAME: &str = "conv2d";
 
 impl Convolution {
+    /// The images in one chain of the weights' gradient, in float32 and float64.
+    pub fn images_in_a_block(positions: usize) -> usize {
+        (Precision::Float32.block_len() / positions.max(1)).max(1)
+    }
+
     fn in_form(&self, form: ConvolutionForm) -> Self {
         Self {
             form,
@@ -80,41 +90,66 @@ impl Convolution {
             .with_length(1, weights.shape[0].clone()))
     }
 
-    /// One nest of loops visits the terms of every form's chains in their order.
     fn compute<T: Element>(&self, inputs: [&Array; 2], shape: Vec<usize>) -> Array {
-        let [image, weight, feature] = self.arrange([inputs[0].shape(), inputs[1].shape(), &shape]);
-        let [a, b] = inputs.map(Array::elements::<T>);
-        let mut sums = vec![T::zeroed(); shape.iter().product()];
+        let shapes = self.arrange([inputs[0].shape(), inputs[1].shape(), &shape]);
+        let [image, _, feature] = shapes;
+        let block_len = match self.form {
+            ConvolutionForm::Weights => Self::images_in_a_block(feature[2] * feature[3]),
+            _ => image[0].max(1),
+        };
+        let blocks = (0..image[0].max(1)).step_by(block_len).map(|first| {
+            let mut sums = vec![T::zeroed(); shape.iter().product()];
+            let block = first..image[0].min(first + block_len);
+            self.add_images(inputs.map(Array::elements), shapes, block, &mut sums);
+            sums
+        });
+        let Ok(sums) = combine_leaves(blocks, |mut left, right| {
+            let pairs = left.iter_mut().zip(right);
+            pairs.for_each(|(sum, other)| *sum = sum.binary(BinaryOp::Add, other));
+            Ok::<_, Infallible>(left)
+        });
+        Array::new(shape, sums.unwrap_or_default())
+    }
+
+    /// One nest of loops visits the terms of every form's chains in their order.
+    fn add_images<T: Element>(
+        &self,
+        [a, b]: [&[T]; 2],
+        [image, weight, feature]: [&[usize]; 3],
+        block: Range<usize>,
+        sums: &mut [T],
+    ) {
         let (channels, filters, taps) = (weight[1], weight[0] / self.groups, weight[2] * weight[3]);
         let positions = feature[2] * feature[3];
-        for plane in 0..image[0] * image[1] {
+        for plane in block.start * image[1]..block.end * image[1] {
             let (n, channel) = (plane / image[1], plane % image[1]);
-            let group = (channel / channels * filters..).take(filters);
-            for (tap, filter) in (0..taps).flat_map(|tap| group.clone().map(move |f| (tap, f))) {
-                let w = (filter * channels + channel % channels) * taps + tap;
-                for position in 0..positions {
-                    let row =
-                        self.window
-                            .source(0, position / feature[3], tap / weight[3], image[2]);
-                    let column =
-                        self.window
-                            .source(1, position % feature[3], tap % weight[3], image[3]);
-                    let x = row
-                        .zip(column)
-                        .map(|(y, x)| (plane * image[2] + y) * image[3] + x);
+            for (tap, position) in (0..taps * positions).map(|at| (at / positions, at % positions))
+            {
+                let source = |axis: usize, position, tap| {
+                    self.window.source(axis, position, tap, image[2 + axis])
+                };
+                let row = source(0, position / feature[3], tap / weight[3]);
+                let column = source(1, position % feature[3], tap % weight[3]);
+                let x = (row.zip(column)).map(|(y, x)| (plane * image[2] + y) * image[3] + x);
+                let pixel = || x.map_or(T::zeroed(), |x| a[x]);
+                let mut of_tap = T::zeroed();
+                for filter in (channel / channels * filters..).take(filters) {
+                    let w = (filter * channels + channel % channels) * taps + tap;
                     let y = (n * feature[1] + filter) * positions + position;
-                    let pixel = || x.map_or(T::zeroed(), |x| a[x]);
-                    let (sum, factors) = match (&self.form, x) {
-                        (ConvolutionForm::Features, _) => (y, (pixel(), b[w])),
-                        (ConvolutionForm::Weights, _) => (w, (pixel(), b[y])),
-                        (ConvolutionForm::Images(_), Some(x)) => (x, (a[y], b[w])),
-                        (ConvolutionForm::Images(_), None) => continue,
+                    match self.form {
+                        ConvolutionForm::Features => sums[y] = pixel().multiply_add(b[w], sums[y]),
+                        ConvolutionForm::Weights => sums[w] = pixel().multiply_add(b[y], sums[w]),
+                        ConvolutionForm::Images(_) => of_tap = a[y].multiply_add(b[w], of_tap),
+                    }
+                }
+                if let (ConvolutionForm::Images(_), Some(x)) = (&self.form, x) {
+                    sums[x] = match taps {
+                        1 => of_tap,
+                        _ => sums[x].binary(BinaryOp::Add, of_tap),
                     };
-                    sums[sum] = factors.0.multiply_add(factors.1, sums[sum]);
                 }
             }
         }
-        Array::new(shape, sums)
     }
 
     /// The terms run over taps and then channels for features, over taps and then filters for

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Writer;
 use crate::{
     Result, Value,
-    ops::{Cut, Elementwise, Op, PerShard, Pieces, Placed, ReduceOp},
+    ops::{Cut, Elementwise, PerShard, Pieces, Placed, ReduceOp},
     plan::pieces_of,
     tree,
 };
@@ -102,16 +102,10 @@ impl Writer<'_> {
         shards: Range<usize>,
     ) -> Result<()> {
         let op = &self.bound.nodes()[value.node].op;
-        let apart = self.plan.products_apart
-            && matches!(op, Op::Matmul(_) | Op::Convolution(_) | Op::Attention(_));
-        let (together, mut parts) = (if apart { 1 } else { shards.len() }, Vec::new());
-        for first in shards.clone().step_by(together) {
-            let rows = self.rows_in(first..first + together);
-            let inputs = self.cut_inputs(value.node, cut, rows.clone())?;
-            let op = op.restricted(&self.part(value, axis, rows)?);
-            parts.push(self.push(op, &inputs)?[value.output]);
-        }
-        let part = (self.rows_in(shards), self.join(&parts, axis)?);
+        let rows = self.rows_in(shards);
+        let inputs = self.cut_inputs(value.node, cut, rows.clone())?;
+        let op = op.restricted(&self.part(value, axis, rows.clone())?);
+        let part = (rows, self.push(op, &inputs)?[value.output]);
         self.forms(value).parts.push(part);
         Ok(())
     }

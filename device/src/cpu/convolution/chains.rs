@@ -1,16 +1,17 @@
-//! Runs the chains of a gradient by the weights, one for each shard, and adds them in the fixed tree.
+//! Runs the chains of a gradient by the weights, each over a few images, and adds them in their tree.
 //!
-//! A task makes one block of the result for a whole subtree of shards. A second pass joins those.
+//! A task makes one block of the result for a whole subtree of chains. A second pass joins those.
 
 use std::ops::Range;
 
+use croton_compiler::ir::{Subtree, SumOrder};
 use croton_graph::{DType, Result, ops::ReduceOp};
 
 use crate::cpu::{
     Tuning,
     fold::Fold,
     memory::{CACHE_LINE, Ptr},
-    team::{Team, Workspace, runs_of},
+    team::{Team, Workspace},
     tree::Tree,
 };
 
@@ -28,12 +29,12 @@ pub trait Blocks: Sync {
     /// What one image adds to the cost of a block.
     fn cost(&self) -> usize;
 
-    /// One block's chains over one shard.
+    /// One block's chains over these images.
     ///
     /// # Safety
     /// These must be the images, the features, room for a block, and the scratch. The last two must
     /// be this thread's.
-    unsafe fn chain(&self, block: usize, shard: Range<usize>, memory: [Ptr; 4]);
+    unsafe fn chain(&self, block: usize, run: Range<usize>, memory: [Ptr; 4]);
 
     /// # Safety
     /// `sums` must be a finished block, and its part of `weights` this thread's.
@@ -41,16 +42,15 @@ pub trait Blocks: Sync {
 }
 
 #[derive(Clone, Copy)]
-pub struct Shards {
+pub struct Chains {
     sum: Fold,
-    images: usize,
-    /// Images in a shard.
-    pub len: usize,
+    /// Its terms are images.
+    order: SumOrder,
     wanted_tasks: usize,
 }
 
-impl Shards {
-    pub(super) fn new(images: usize, len: usize, dtype: DType, tuning: Tuning) -> Result<Self> {
+impl Chains {
+    pub(super) fn new(order: SumOrder, dtype: DType, tuning: Tuning) -> Result<Self> {
         let wanted_tasks = if tuning.threads == 1 {
             1
         } else {
@@ -58,14 +58,18 @@ impl Shards {
         };
         Ok(Self {
             sum: Fold::new(ReduceOp::Sum, dtype, tuning.simd)?,
-            images,
-            len,
+            order,
             wanted_tasks,
         })
     }
 
     pub fn count(&self) -> usize {
-        self.images.div_ceil(self.len)
+        self.order.blocks().count()
+    }
+
+    /// The most images in one.
+    pub fn longest(&self) -> usize {
+        self.order.block_len
     }
 
     /// Whether the threads would gain from more blocks than these.
@@ -73,25 +77,21 @@ impl Shards {
         blocks * self.count() < self.wanted_tasks
     }
 
-    /// Images in a task's subtree of shards.
-    fn subtree(&self, work: &impl Blocks) -> usize {
-        let mut subtree = self.len * self.count().next_power_of_two();
-        while subtree > self.len
-            && work.blocks() * self.images.div_ceil(subtree) < self.wanted_tasks
-        {
-            subtree /= 2;
+    /// The slots of a task's subtree, and how many such subtrees there are, empty ones included.
+    fn subtrees(&self, work: &impl Blocks) -> (usize, usize) {
+        let slots = self.order.slots();
+        let mut span = slots.next_power_of_two();
+        while span > 1 && work.blocks() * slots.div_ceil(span) < self.wanted_tasks {
+            span /= 2;
         }
-        subtree
+        (span, slots.div_ceil(span))
     }
 
     pub fn workspace(&self, work: &impl Blocks) -> Workspace {
-        let (bytes, subtrees) = (
-            work.block_len() * self.sum.size,
-            self.images.div_ceil(self.subtree(work)),
-        );
+        let (bytes, (_, subtrees)) = (work.block_len() * self.sum.size, self.subtrees(work));
         Workspace {
             per_thread: work.scratch_bytes().next_multiple_of(CACHE_LINE)
-                + Tree::depth(self.count()) * bytes,
+                + Tree::depth(self.order.slots()) * bytes,
             shared: if subtrees > 1 {
                 work.blocks() * subtrees * bytes
             } else {
@@ -109,25 +109,20 @@ impl Shards {
         [images, features, weights]: [Ptr; 3],
         team: &mut Team,
     ) {
-        let (blocks, subtree, partials) = (work.blocks(), self.subtree(work), team.shared());
-        let (subtrees, bytes) = (
-            self.images.div_ceil(subtree),
-            work.block_len() * self.sum.size,
-        );
+        let (order, (span, subtrees)) = (self.order, self.subtrees(work));
+        let (blocks, partials) = (work.blocks(), team.shared());
+        let bytes = work.block_len() * self.sum.size;
         let stack = work.scratch_bytes().next_multiple_of(CACHE_LINE);
-        let cost = subtree.min(self.images) * work.cost();
+        let cost = order.terms_of(0..span).len() * work.cost();
         team.each(blocks * subtrees, cost, |task, workspace| {
-            let (block, first) = (task % blocks, task / blocks * subtree);
+            let (block, first) = (task % blocks, task / blocks * span);
             // SAFETY: the workspace is this thread's, and so is the task's block or partial.
             unsafe {
                 let mut tree = Tree::new(self.sum, workspace + stack, work.block_len());
-                for shard in runs_of(self.len, first..self.images.min(first + subtree)) {
-                    work.chain(
-                        block,
-                        shard,
-                        [images, features, tree.next_leaf(), workspace],
-                    );
-                    tree.push();
+                for Subtree { terms, merges, .. } in order.subtrees(first..first + span, 1) {
+                    let memory = [images, features, tree.next_leaf(), workspace];
+                    work.chain(block, terms, memory);
+                    tree.push_merging(merges);
                 }
                 match subtrees {
                     1 => work.store(block, tree.finish(), weights),
@@ -140,8 +135,10 @@ impl Shards {
                 // SAFETY: every partial is written, and the block is this thread's.
                 unsafe {
                     let mut tree = Tree::new(self.sum, workspace + stack, work.block_len());
-                    for task in (block..blocks * subtrees).step_by(blocks) {
-                        tree.push_copy(partials + task * bytes);
+                    for Subtree { slots, merges, .. } in order.subtrees(0..order.slots(), span) {
+                        let task = slots.start / span * blocks + block;
+                        tree.next_leaf().copy_from(partials + task * bytes, bytes);
+                        tree.push_merging(merges);
                     }
                     work.store(block, tree.finish(), weights);
                 }
