@@ -11,8 +11,15 @@ use croton_graph::{
 use super::{
     Renderer,
     scalar::{identity, type_name, widened},
-    window::{MOST_UNROLLED, plane},
 };
+
+/// Loops over more taps than this are left rolled.
+const MOST_UNROLLED: usize = 8;
+
+/// The last two lengths.
+fn plane(view: &View) -> [usize; 2] {
+    [2, 1].map(|back| view.axes[view.axes.len() - back].len)
+}
 
 /// Where in a view the thread's plane has the pixel at these coordinates.
 fn position_in(view: &View, pixel: [&str; 2]) -> String {
@@ -78,7 +85,8 @@ impl Renderer<'_> {
             PoolingForm::Route => put!(self, "{each} if ((pos){first} == tap) sum[e] += {last};"),
             PoolingForm::Sum | PoolingForm::Spread(_) => put!(self, "{each} sum[e] += {last};"),
         }
-        self.close_both();
+        self.line("}");
+        self.line("}");
 
         let result = if *form == PoolingForm::Max {
             "best[e]"
@@ -172,6 +180,38 @@ impl Renderer<'_> {
                 put!(self, "if ({at} < 0 || {at} >= {len}) continue;");
             }
             self.longest = self.longest.max(len + before + after);
+        }
+    }
+
+    /// Opens two loops over each `row` and `column` whose window reaches `y` and `x`, in order.
+    fn over_windows(&mut self, window: &Window, [rows, columns]: [usize; 2]) {
+        for (axis, (at, place, len)) in [("y", "row", rows), ("x", "column", columns)]
+            .into_iter()
+            .enumerate()
+        {
+            let (span, before) = (window.span(axis), window.padding[axis][0]);
+            let (stride, dilation) = (window.stride[axis], window.dilation[axis]);
+            let most = span.div_ceil(stride);
+            let unrolled = most.min(MOST_UNROLLED);
+            put!(
+                self,
+                "UNROLL({unrolled}) for (pos back = {most} - 1; back >= 0; back--) {{"
+            );
+            put!(
+                self,
+                "const pos {place} = ({at} + {before}) / {stride} - back;"
+            );
+            put!(
+                self,
+                "const pos {at}_reach = {at} + {before} - {place} * {stride};"
+            );
+            put!(self, "const pos {at}_tap = {at}_reach / {dilation};");
+            let is_missed = format!("{at}_reach >= {span} || {at}_reach % {dilation}");
+            put!(
+                self,
+                "if ({place} < 0 || {place} >= {len} || {is_missed}) continue;"
+            );
+            self.longest = self.longest.max(len * stride + span + before);
         }
     }
 }
