@@ -12,6 +12,7 @@ pub use crate::library::{
     node::place::at_line,
     packing::{Pack, Packed},
     registry::{OpInfo, ParameterInfo},
+    tensor::with_running_updates,
 };
 use crate::{
     Accumulator, Registry, Shared, cli,

@@ -40,10 +40,12 @@ class Shared(Tensor):
         borrow: bool = False,
         broadcastable: Sequence[bool] | None = None,
         target: DeviceLike = None,
+        trainable: bool = True,
     ) -> None:
         flags = None if broadcastable is None else [bool(flag) for flag in broadcastable]
         self._settings = (name, bool(strict), optional_flag(allow_downcast), flags)
-        self._hold(_croton.Shared(_values.borrowed(value, borrow), *self._settings, target))
+        first = _values.borrowed(value, borrow)
+        self._hold(_croton.Shared(first, self._settings, target, bool(trainable)))
 
     def _hold(self, variable: _croton.Shared) -> None:
         self._variable, self._handle = variable, variable.tensor()
@@ -53,6 +55,11 @@ class Shared(Tensor):
     def broadcastable(self) -> tuple[bool, ...]:
         """For each axis, whether it must stay of length 1."""
         return tuple(self._settings[3] or [False] * self.ndim)
+
+    @property
+    def trainable(self) -> bool:
+        """Whether an optimizer may change it."""
+        return self._variable.is_trainable()
 
     def get_value(self, borrow: bool = False) -> Array:
         """A copy of its value. With `borrow`, a read-only array, which may save that copy."""
@@ -74,7 +81,7 @@ class Shared(Tensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         value = Tensor.from_value(self)
-        arguments = type(self), value, *self._settings, self._variable.schema()
+        arguments = type(self), value, *self._settings, self._variable.schema(), self.trainable
         return _restore_shared, arguments, getattr(self, "__dict__", None)
 
     def __repr__(self) -> str:
@@ -90,9 +97,12 @@ def _restore_shared(
     allow_downcast: bool | None,
     broadcastable: list[bool] | None,
     schema: str | None = None,
+    trainable: bool = True,
 ) -> Shared:
     variable = object.__new__(kind)
-    Shared.__init__(variable, value, name, strict, allow_downcast, False, broadcastable)
+    Shared.__init__(
+        variable, value, name, strict, allow_downcast, False, broadcastable, trainable=trainable
+    )
     if schema is not None:
         variable._variable.restore_schema(schema)
     return variable
@@ -126,6 +136,8 @@ def shared(
     borrow: bool = False,
     broadcastable: Sequence[bool] | None = None,
     target: DeviceLike = None,
+    *,
+    trainable: bool = True,
     **others: Any,
 ) -> Shared:
     """A shared variable. An array keeps its dtype; plain numbers give int64, float64 or complex128.
@@ -133,10 +145,11 @@ def shared(
     `strict` has `set_value` take only arrays of exactly that dtype, and `allow_downcast` has it
     convert values that the dtype cannot hold. With `borrow` the variable may keep your array, which
     must then not change. A `broadcastable` axis must stay of length 1, and `target` is a device.
-    Other keywords are for a `shared_constructor`.
+    No optimizer changes one that is not `trainable`. Other keywords are for a `shared_constructor`.
     """
     rare: dict[str, Any]
     rare = {"borrow": borrow or None, "broadcastable": broadcastable, "target": target}
+    rare["trainable"] = None if trainable else False
     keywords = {key: given for key, given in rare.items() if given is not None} | others
     for construct in reversed(_constructors):
         with suppress(TypeError):

@@ -30,8 +30,8 @@ mod _croton {
         interpreter::{command, host, note_fork},
         job::{Job, Optimizer, Outcome, Phase, RunningJob},
         network::{Network, Scope},
-        session::Session,
-        state::{Accumulator, Shared},
+        session::{Session, submit_locally},
+        state::{Accumulator, Shared, with_running_updates},
         tensor::{Initializer, grads, seed},
         value::Tensor,
     };

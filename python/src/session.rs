@@ -24,6 +24,19 @@ impl Drop for Session {
     }
 }
 
+#[pyfunction]
+pub fn submit_locally(
+    py: Python<'_>,
+    job: &Job,
+    workers: usize,
+    device: &str,
+    out: PathBuf,
+    fresh: bool,
+) -> PyResult<RunningJob> {
+    let builder = LocalBuilder::new(workers).device(device);
+    released(py, || builder.submit(&job.0, out, fresh)).map(RunningJob)
+}
+
 #[pymethods]
 impl Session {
     #[new]

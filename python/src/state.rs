@@ -8,6 +8,7 @@ use crate::{
     custom::Registry,
     device::Named,
     interpreter::{building, released},
+    tensor::{Operand, borrowed, checked},
     value::{Given, Tensor},
 };
 
@@ -20,14 +21,17 @@ impl Shared {
     fn new(
         py: Python<'_>,
         value: Given,
-        name: Option<&str>,
-        strict: bool,
-        allow_downcast: Option<bool>,
-        broadcastable: Option<Vec<bool>>,
+        settings: (Option<String>, bool, Option<bool>, Option<Vec<bool>>),
         target: Option<Named>,
+        trainable: bool,
     ) -> PyResult<Self> {
-        let mut builder = croton::Shared::builder().strict(strict);
-        builder = name.into_iter().fold(builder, croton::SharedBuilder::name);
+        let (name, strict, allow_downcast, broadcastable) = settings;
+        let mut builder = croton::Shared::builder()
+            .strict(strict)
+            .trainable(trainable);
+        builder = name
+            .iter()
+            .fold(builder, |builder, name| builder.name(name));
         builder = allow_downcast
             .into_iter()
             .fold(builder, croton::SharedBuilder::allow_downcast);
@@ -42,6 +46,10 @@ impl Shared {
 
     fn id(&self) -> u64 {
         binding::variable_id(&self.0)
+    }
+
+    fn is_trainable(&self) -> bool {
+        self.0.is_trainable()
     }
 
     fn schema(&self, py: Python<'_>) -> PyResult<Option<String>> {
@@ -66,6 +74,25 @@ impl Shared {
             None => self.0.set_value(value),
         })
     }
+}
+
+#[pyfunction]
+pub fn with_running_updates(
+    py: Python<'_>,
+    outputs: Vec<Operand>,
+    cause: Operand,
+    updates: Vec<(Py<Shared>, f64, Operand)>,
+) -> PyResult<Vec<Tensor>> {
+    let updates = updates
+        .into_iter()
+        .map(|(variable, decay, addend)| (variable.get().0.clone(), decay, addend.0));
+    let updates = Vec::from_iter(updates);
+    building(py, || {
+        binding::with_running_updates(&borrowed(&outputs), &cause.0, &updates)
+            .into_iter()
+            .map(checked)
+            .collect()
+    })
 }
 
 #[pyclass(frozen, module = "croton._croton")]

@@ -7,6 +7,7 @@ use croton_graph::{Expr, Result, ops::Input};
 use super::{Model, rewrite::Rewriter};
 
 /// `variable = decay * variable + addend`, in each step of a training phase that computes `cause`.
+/// A decay of 0 is an assignment.
 #[derive(Clone, Debug)]
 pub struct RunningUpdate {
     pub variable: Expr,
@@ -55,12 +56,12 @@ impl Model {
                 .is_some_and(|c| computed.contains(&c.id().0));
             if let (true, Some(name)) = (applies, name_of(&update.variable)) {
                 let old = updates.get(&name).unwrap_or(&update.variable);
-                let kept = if update.decay == 1.0 {
-                    old.clone()
-                } else {
-                    old.mul(update.decay)?
+                let next = match update.decay {
+                    0.0 => rewriter.rebuild_one(&update.addend)?,
+                    1.0 => old.add(rewriter.rebuild_one(&update.addend)?)?,
+                    decay => old.mul(decay)?.add(rewriter.rebuild_one(&update.addend)?)?,
                 };
-                updates.insert(name, kept.add(rewriter.rebuild_one(&update.addend)?)?);
+                updates.insert(name, next);
             }
         }
         for StateUpdate {

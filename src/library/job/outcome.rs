@@ -12,7 +12,6 @@ use croton_data::Files;
 use croton_graph::ensure;
 use croton_job::{Job, Resolver, Schema};
 use croton_proto::{Named, files_of};
-use tempfile::TempDir;
 
 use crate::{Array, InputSchema, Result, library::error::failure};
 
@@ -21,12 +20,15 @@ use crate::{Array, InputSchema, Result, library::error::failure};
 #[derive(Clone)]
 pub struct Outcome(Arc<Finished>);
 
+/// Where the files are. A temporary folder goes when it is dropped.
+pub(super) type Folder = Box<dyn AsRef<Path> + Send + Sync>;
+
 struct Finished {
     results: Results,
     variables: BTreeMap<String, Array>,
     accumulators: BTreeMap<String, Array>,
     schema: Schema,
-    folder: TempDir,
+    folder: Folder,
     /// `result.json` first.
     files: Vec<String>,
     /// The files that the job read.
@@ -78,7 +80,7 @@ impl Pass {
 }
 
 impl Outcome {
-    pub(super) fn new(results: Results, folder: TempDir, job: &Job) -> Self {
+    pub(super) fn new(results: Results, folder: Folder, job: &Job) -> Self {
         let (files, schema) = (
             file_names(job).map(String::from).collect(),
             job.schema.clone(),
@@ -97,6 +99,10 @@ impl Outcome {
             folder,
             files,
         }))
+    }
+
+    fn folder(&self) -> &Path {
+        (*self.0.folder).as_ref()
     }
 
     pub(super) fn summaries(&self) -> &[Named] {
@@ -168,7 +174,7 @@ impl Outcome {
             Value,
             "the job wrote no {file:?}"
         );
-        let files = Files::new(self.0.folder.path());
+        let files = Files::new(self.folder());
         Ok(Array(files.load(&files.describe(&file.into())?)?))
     }
 
@@ -182,7 +188,7 @@ impl Outcome {
         guard.record_adopted()?;
         for name in names.into_iter().rev() {
             guard.write(name, |out| {
-                let source = fs::File::open(self.0.folder.path().join(name));
+                let source = fs::File::open(self.folder().join(name));
                 let copied = source.and_then(|mut source| std::io::copy(&mut source, out));
                 copied
                     .map(drop)

@@ -2,6 +2,7 @@
 
 use std::{
     future::pending,
+    path::Path,
     sync::{Arc, Condvar, Mutex, PoisonError, mpsc::sync_channel},
     time::Duration,
 };
@@ -16,9 +17,9 @@ use croton_launch::{ProcessLayout, prepare};
 use croton_proto::{Notice, Submission, route::Route};
 use tokio::sync::{Notify, mpsc};
 
-use super::{Job, Outcome, Pass, claim::Claim};
+use super::{Job, Outcome, Pass, claim::Claim, outcome::Folder};
 use crate::{
-    Result, Session,
+    LocalBuilder, Result, Session,
     library::{
         error::failure,
         lock,
@@ -72,10 +73,62 @@ impl Session {
     }
 }
 
+impl LocalBuilder {
+    /// Starts a job on processes of its own, with its commits and results in the folder `out`, as
+    /// `croton run --out` does. The same job there again resumes. Another is refused, unless `fresh`
+    /// discards what the folder holds.
+    pub fn submit(self, job: &Job, out: impl AsRef<Path>, fresh: bool) -> Result<RunningJob> {
+        let layout = self.layout()?;
+        let submission = prepare(Compiled::clone(&job.compiled), &layout)?;
+        let claim = Claim::on(&job.bindings, &submission.id)?;
+        let out = claim_folder(out.as_ref(), &submission, fresh)?;
+        let session = self.volatile(false).start_in(layout, out.state())?;
+        let runtime = runtime()?;
+        RunningJob::spawn(move |state| {
+            let cluster = session.cluster();
+            let cluster = cluster.ok_or_else(|| failure!(Interrupted, "the session is closed"))?;
+            let (contact, followed) = (&cluster.contact, Followed::Attached(submission.clone()));
+            let folder = Box::new(out.path().to_path_buf());
+            let outcome = runtime.block_on(follow_in(
+                contact,
+                &followed,
+                &submission,
+                state,
+                &out,
+                folder,
+            ));
+            // The processes end before the folder's lock is released.
+            session.close()?;
+            claim.settle(outcome?)
+        })
+    }
+}
+
+/// A job's id covers only samples of a large file, so the folder also records its version.
+fn claim_folder(path: &Path, submission: &Submission, fresh: bool) -> Result<OutFolder> {
+    let (out, job) = (OutFolder::claim(path, submission, fresh)?, &submission.job);
+    let versions = Files::versions(&out.state());
+    if fresh {
+        versions.forget()?;
+    } else if let Some(file) = versions.check(job, &[])? {
+        return Err(failure!(
+            Data,
+            "{} may have changed since this run began; choose another `out`, or start over with \
+             `fresh`",
+            file.display()
+        ));
+    }
+    versions.record(job, &[])?;
+    job.gpu
+        .iter()
+        .try_for_each(|gpu| out.hold_to_gpu(gpu, false))?;
+    Ok(out)
+}
+
 impl RunningJob {
     fn start(job: &Job, cluster: Option<Arc<Cluster>>) -> Result<Self> {
         let config = job.bindings.device.config().clone();
-        let (runtime, state) = (runtime()?, Arc::new(JobState::default()));
+        let runtime = runtime()?;
         let attach = |layout: &ProcessLayout| -> Result<_> {
             let mut submission = prepare(Compiled::clone(&job.compiled), layout)?;
             if cluster.is_some() {
@@ -113,19 +166,23 @@ impl RunningJob {
                 )
             }
         };
+        Self::spawn(move |state| {
+            let outcome = runtime.block_on(async {
+                match cluster {
+                    Some(cluster) => follow(&cluster.contact, &followed, &submission, state).await,
+                    None => run_in_process(config, submission, state).await,
+                }
+            });
+            claim.settle(outcome?)
+        })
+    }
+
+    /// Follows a job to its end, on a thread of its own.
+    fn spawn(run: impl FnOnce(&JobState) -> Result<Outcome> + Send + 'static) -> Result<Self> {
+        let state = Arc::new(JobState::default());
         let shared_state = state.clone();
         let follow = move || {
-            let end = guarded(|| {
-                let outcome = runtime.block_on(async {
-                    match cluster {
-                        Some(cluster) => {
-                            follow(&cluster.contact, &followed, &submission, &shared_state).await
-                        }
-                        None => run_in_process(config, submission, &shared_state).await,
-                    }
-                });
-                Ok(outcome.and_then(|outcome| claim.settle(outcome))?)
-            });
+            let end = guarded(|| Ok(run(&shared_state)?));
             *lock(&shared_state.end) = Some(end.map_err(Into::into));
             shared_state.ended.notify_all();
         };
@@ -235,10 +292,19 @@ async fn follow(
     let folder = tempfile::Builder::new().prefix("croton-results-").tempdir();
     let folder =
         folder.map_err(|cause| failure!(Data, "cannot make a folder for results: {cause}"))?;
-    let (out, job) = (
-        OutFolder::claim(folder.path(), submission, false)?,
-        &submission.job,
-    );
+    let out = OutFolder::claim(folder.path(), submission, false)?;
+    follow_in(contact, followed, submission, state, &out, Box::new(folder)).await
+}
+
+async fn follow_in(
+    contact: &Contact,
+    followed: &Followed,
+    submission: &Submission,
+    state: &JobState,
+    out: &OutFolder,
+    folder: Folder,
+) -> Result<Outcome> {
+    let job = &submission.job;
     let observe = |notice: &Notice| {
         let mut progress = lock(&state.progress);
         match notice {
@@ -252,7 +318,7 @@ async fn follow(
         }
     };
     let results = contact
-        .follow(followed, &out, observe, state.cancel.notified())
+        .follow(followed, out, observe, state.cancel.notified())
         .await?;
     let results = results.ok_or_else(|| failure!(Cancelled, "the job was cancelled"))?;
     Ok(Outcome::new(results, folder, job))

@@ -4,6 +4,7 @@ use croton_graph::{Expr, Len, autodiff, error};
 use croton_job::{
     functions,
     functions::{Slice, Subscript, resolve_axis},
+    model::{Model, RunningUpdate},
     registry::{Argument, FromArgument, List},
 };
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use crate::Result;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Intrinsic {
+    /// Of its first operand. The others are only traced with it.
     Copy,
     /// Of its first operand, with respect to each of the others.
     Gradients,
@@ -21,6 +23,9 @@ pub(crate) enum Intrinsic {
     },
     /// One of the results of an op that has several.
     Result(usize),
+    /// With each update's decay. Its operands are their cause, and then each one's variable and
+    /// addend. It gives the cause.
+    RunningUpdates(Vec<f64>),
 }
 
 /// One item between square brackets.
@@ -59,10 +64,11 @@ impl Intrinsic {
             Self::Indexing(_) => "indexing",
             Self::Length { .. } => "length",
             Self::Result(_) => "result",
+            Self::RunningUpdates(_) => "running_updates",
         }
     }
 
-    pub fn apply(&self, operands: &[Argument]) -> Result<Argument> {
+    pub fn apply(&self, model: &mut Model, operands: &[Argument]) -> Result<Argument> {
         let exprs = || {
             operands
                 .iter()
@@ -78,6 +84,18 @@ impl Intrinsic {
                 x.shape()[resolve_axis(*axis, x.rank())?].clone().into()
             }
             Self::Result(nth) => operands[0].outputs()[*nth].clone(),
+            Self::RunningUpdates(decays) => {
+                let all = exprs()?;
+                for (&decay, pair) in decays.iter().zip(all[1..].chunks_exact(2)) {
+                    model.add_running_update(RunningUpdate {
+                        variable: pair[0].clone(),
+                        cause: all[0].clone(),
+                        decay,
+                        addend: pair[1].clone(),
+                    });
+                }
+                operands[0].clone()
+            }
         })
     }
 }

@@ -112,7 +112,7 @@ impl Op {
                     Ok(definition.call(context, positional, keywords, place)?)
                 }
                 Rule::Intrinsic(intrinsic) => {
-                    let result = intrinsic.apply(operands)?;
+                    let result = intrinsic.apply(model, operands)?;
                     registry::finish_all(&result, &self.name, &place)?;
                     Ok(result)
                 }

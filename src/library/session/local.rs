@@ -140,15 +140,22 @@ impl LocalBuilder {
 
     /// Starts the processes, and waits until all workers have joined.
     pub fn start(self) -> Result<Session> {
-        let Self {
+        let layout = self.layout()?;
+        let folder = tempfile::Builder::new().prefix("croton-").tempdir();
+        let folder =
+            folder.map_err(|cause| failure!(Data, "cannot make a state folder: {cause}"))?;
+        self.start_in(layout, folder)
+    }
+
+    pub(crate) fn layout(&self) -> Result<ProcessLayout> {
+        let &Self {
             workers,
-            device,
+            ref device,
             threads,
             stages,
             memory,
             linker: named,
-            program,
-            is_volatile,
+            ..
         } = self;
         let threads = threads.unwrap_or((cores() / workers.max(1)).max(1));
         for (what, count) in [("workers", workers), ("threads", threads)] {
@@ -175,24 +182,37 @@ impl LocalBuilder {
             named.unwrap_or_default().inner(),
         );
         croton_device::describe_device(devices[0])?;
-        let layout = ProcessLayout {
+        Ok(ProcessLayout {
             stages,
             memory,
             ..ProcessLayout::new(workers, devices, threads, linker)
-        };
+        })
+    }
+
+    /// The state folder is dropped once the processes have ended.
+    pub(crate) fn start_in(
+        self,
+        layout: ProcessLayout,
+        folder: impl AsRef<Path> + Send + 'static,
+    ) -> Result<Session> {
+        let Self {
+            workers,
+            linker: named,
+            program,
+            is_volatile,
+            ..
+        } = self;
         let outside = || env::var_os("CROTON_BIN").map_or("croton".into(), PathBuf::from);
         let program = program.or_else(|| (!IS_HOST.load(Relaxed)).then(outside));
         program
             .iter()
             .try_for_each(|program| check_release(program))?;
 
-        let folder = tempfile::Builder::new().prefix("croton-").tempdir();
-        let folder =
-            folder.map_err(|cause| failure!(Data, "cannot make a state folder: {cause}"))?;
-        Allowlist::create(folder.path())?;
-        let route = Route::File(folder.path().join(ClusterFile::NAME));
+        let state = folder.as_ref().to_path_buf();
+        Allowlist::create(&state)?;
+        let route = Route::File(state.join(ClusterFile::NAME));
         let contact = Contact {
-            own_state: Some(folder.path().into()),
+            own_state: Some(state.clone()),
             ..Contact::new(route)
         };
         let ((ready, is_ready), (ended, has_ended)) = (sync_channel(1), sync_channel(1));
@@ -200,7 +220,7 @@ impl LocalBuilder {
         let (monitor_contact, monitor_layout) = (contact.clone(), layout.clone());
         runtime()?.spawn(async move {
             let mut process_monitor =
-                ProcessMonitor::start(&monitor_layout, folder.path().into(), program, is_volatile);
+                ProcessMonitor::start(&monitor_layout, state, program, is_volatile);
             let end = match &mut process_monitor {
                 Ok(process_monitor) => tokio::select! {
                     Err(error) = supervise(process_monitor, workers, &monitor_contact, &ready) => error,

@@ -55,6 +55,7 @@ impl<T: Into<Value>> IntoShared for T {
             cast_policy,
             broadcastable,
             target,
+            is_frozen,
         } = settings;
         let value = self.into();
         let source = if let Value::Tensor(tensor) = &value {
@@ -74,6 +75,7 @@ impl<T: Into<Value>> IntoShared for T {
         let broadcastable = (0..flags.len()).filter(|&axis| flags[axis]).collect();
         let mut cell = Cell::new(name, StateKind::Variable { broadcastable });
         (cell.device, cell.cast_policy) = (Some(device), cast_policy);
+        cell.is_trainable = !is_frozen;
         cell.check_next(&ty)?;
         let variable = Shared::of(cell.holding_arrays(vec![array]));
         variable.check()?;
@@ -89,6 +91,7 @@ pub struct SharedBuilder {
     cast_policy: CastPolicy,
     broadcastable: Option<Vec<bool>>,
     target: Option<Result<Device>>,
+    is_frozen: bool,
 }
 
 impl SharedBuilder {
@@ -130,6 +133,14 @@ impl SharedBuilder {
         }
     }
 
+    /// Whether an optimizer may change it. By default it may.
+    pub fn trainable(self, is_trainable: bool) -> Self {
+        Self {
+            is_frozen: !is_trainable,
+            ..self
+        }
+    }
+
     /// Makes the variable. Borrowed data is copied, and owned data is moved in.
     pub fn build(self, value: impl IntoShared) -> Result<Shared> {
         value.into_shared(self)
@@ -158,6 +169,11 @@ impl Shared {
             tensor: tensor.clone(),
             cell: cell.clone(),
         })
+    }
+
+    /// Whether an optimizer may change it.
+    pub fn is_trainable(&self) -> bool {
+        self.cell.is_trainable
     }
 
     /// Its value. Arrays are immutable, so this copies nothing that it need not.
