@@ -32,6 +32,7 @@ from ._errors import (
     NotFoundError,
     UnsupportedError,
 )
+from ._fit import fit
 from ._function import Function, function
 from ._initializer import Initializer
 from ._job import Job, Phase, label
@@ -39,6 +40,7 @@ from ._network import Network, Scope
 from ._ops import *  # noqa: F403
 from ._optimizer import Optimizer, adam, adamw, sgd
 from ._outcome import InputSchema, Outcome, Pass
+from ._pytorch import from_torch, generate
 from ._running import Progress, RunningJob
 from ._session import Session, connect, local
 from ._shared import Shared, _restore_shared, shared, shared_constructor
@@ -57,6 +59,7 @@ __all__ = [
     "label", "local", "row", "seed", "sgd", "shared", "shared_constructor", "step", "total_steps",
     "training",
 ]  # fmt: skip
+__all__ += ["fit", "from_torch", "generate"]
 __all__ += _ops.__all__
 
 # Tracebacks and pickles then use the public names, which outlast the private modules.

@@ -72,6 +72,14 @@ class RunningJob:
                 _unfinished.discard(self)
                 return
 
+    def _finish(self, progress: bool | None) -> Outcome:
+        """Waits for its end. Ctrl-C cancels it."""
+        try:
+            return self.wait(progress=progress)
+        except BaseException:
+            self._stop()
+            raise
+
     def wait(self, timeout: float | None = None, *, progress: bool | None = None) -> Outcome:
         """Waits for its end. After `timeout` seconds it raises `TimeoutError`, and the job goes on.
 

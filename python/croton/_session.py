@@ -56,12 +56,7 @@ class Session:
 
         `progress` says whether to show how it goes: by default, in a terminal or a notebook.
         """
-        running = self.submit(job)
-        try:
-            return running.wait(progress=progress)
-        except BaseException:
-            running._stop()
-            raise
+        return self.submit(job)._finish(progress)
 
     def submit(self, job: Job) -> RunningJob:
         """Starts a job, and does not wait for it."""

@@ -1,0 +1,133 @@
+"""Training a model in one call."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from . import _croton, _symbols
+from ._data import Dataset
+from ._errors import count
+from ._job import Job, PathLike, Phase
+from ._optimizer import Optimizer
+from ._outcome import Outcome
+from ._running import RunningJob
+from ._session import Session, local
+from ._tensor import Tensor
+
+Data = Mapping[str, Any] | Dataset
+
+
+def fit(
+    model: Any,
+    data: Data,
+    *,
+    batch: int,
+    epochs: int = 1,
+    optimizer: Optimizer,
+    loss: Callable[[Any, Any], Any] | None = None,
+    valid: Data | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    precision: Literal["float32", "tf32", "bfloat16"] = "float32",
+    shards: int | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    session: Session | None = None,
+    out: PathLike | None = None,
+    fresh: bool = False,
+    progress: bool | None = None,
+) -> Outcome:
+    """Trains a PyTorch module as one job, and writes its weights and buffers back into it.
+
+    The columns of `data` and `valid` go to the module by keyword. The loss is its output if that is
+    a scalar, or else the output's `loss`; or `loss(output, batch)`, written in PyTorch. The model
+    may also come from `from_torch` or `load_model`, and `loss` then takes Croton's tensors.
+
+    It runs on `workers` new processes with this `device`, or in `session`, or in the current one.
+    `out` is a folder for the results. Unless a `session` is given, it holds the commits too, and
+    the same call again resumes; `fresh` discards what it holds.
+    """
+    if session is not None and (workers is not None or device is not None):
+        raise ValueError("`workers` and `device` start a session; leave them out with `session`")
+    if session is None and workers is None and device is None and out is None:
+        session = Session.current()
+    datasets = {"train": _dataset(data)} | ({} if valid is None else {"valid": _dataset(valid)})
+    inputs = _inputs(list(data), datasets)
+    is_imported = hasattr(model, "variables") and not hasattr(model, "state_dict")
+    if is_imported:
+        imported = model
+
+        def loss_in(training: bool) -> Any:
+            given = {name: x for name, x in inputs.items() if not loss or name in model.inputs}
+            output = model(**given, training=training)
+            return loss(output, inputs) if loss else loss_of(output)
+    else:
+        from .torch._training import with_loss
+
+        modes = [True] if valid is None else [True, False]
+        # The results of a job in this process could share the memory that it borrowed.
+        imported = with_loss(model, inputs, loss, loss_of, modes, borrow=session is None)
+
+        def loss_in(training: bool) -> Any:
+            return imported(**inputs, training=training)
+
+    phases = []
+    for name, dataset in datasets.items():
+        columns, objective = (
+            {x: dataset[key] for key, x in inputs.items()},
+            loss_in(name == "train"),
+        )
+        phases.append(Phase(columns, name=name, batch=batch, accumulate={"loss": objective.mean()}))
+        if name == "train":
+            phases[0].minimize, phases[0].optimizer = objective, optimizer
+            phases[0].shuffle = shuffle
+    job = Job(phases, seed=seed, epochs=epochs, shards=shards, precision=precision)
+
+    processes = count(1 if workers is None else workers, "`workers`"), str(device or "cpu")
+    if session is None and out is not None:
+        handle = _croton.submit_locally(job._job, *processes, out, bool(fresh))
+        outcome = RunningJob(handle, None, is_detached=False)._finish(progress)
+    else:
+        own = (
+            contextlib.nullcontext(session) if session else local(processes[0], device=processes[1])
+        )
+        with own as chosen:
+            outcome = chosen.run(job, progress=progress)
+    if not is_imported:
+        imported.to_torch(model)
+    if session is not None and out is not None:
+        outcome.save(out)
+    return outcome
+
+
+def loss_of(output: Any) -> Any:
+    """For PyTorch's tensors and Croton's alike."""
+    found = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if getattr(found, "ndim", None) != 0:
+        raise ValueError(
+            "the model's output is no scalar, and has no scalar `loss`; give it its `labels` in "
+            "`data`, or give `fit` a `loss=`"
+        )
+    return found
+
+
+def _dataset(data: Data) -> Dataset:
+    if not isinstance(data, Mapping | Dataset):
+        raise TypeError(f"data is a dict of columns or a `Dataset`, not {type(data).__name__}")
+    return data if isinstance(data, Dataset) else Dataset(data)
+
+
+def _inputs(names: list[str], datasets: Mapping[str, Dataset]) -> dict[str, Tensor]:
+    train, valid = datasets["train"], datasets.get("valid", datasets["train"])
+    if valid.names != train.names:
+        raise ValueError(f"`valid` has the columns {valid.names}, but `data` has {train.names}")
+    for name in names:
+        if (other := valid[name].shape[1:]) != train[name].shape[1:]:
+            raise ValueError(
+                f"the rows of `{name}` are {train[name].shape[1:]} in `data`, but {other} in "
+                "`valid`; pad both to one length"
+            )
+    return {
+        name: _symbols.input(name, train[name].dtype, [None, *train[name].shape[1:]])
+        for name in names
+    }

@@ -1,0 +1,184 @@
+"""Products, norms, attention and losses."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ... import _ops as ct
+from ..._tensor import Tensor
+from .._program import Moved, Site
+from .._sizes import lengths
+from .._table import as_dtype, at_least_1d, rule, wide
+
+_REDUCTIONS = "none", "mean", "sum"
+
+
+@rule("matmul mm bmm mv dot")
+def matmul(at: Site, a: Tensor, b: Tensor) -> Tensor:
+    return ct.matmul(as_dtype(a, at.dtype), as_dtype(b, at.dtype))
+
+
+@rule("addmm addmv baddbmm")
+def addmm(at: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    product = matmul(at, a, b) if alpha == 1 else matmul(at, a, b) * alpha
+    if beta == 0:
+        return product
+    return product + as_dtype(bias if beta == 1 else bias * beta, at.dtype)
+
+
+@rule("linear")
+def linear(at: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # As one matrix, so that the bias is added as the product's epilogue.
+    *leading, width = lengths(x)
+    product = matmul(at, x.reshape([math.prod(leading), width]), weight.T)
+    return (product if bias is None else product + as_dtype(bias, at.dtype)).reshape(at.shape)
+
+
+@rule("einsum")
+def einsum(at: Site, equation: str, operands: Sequence[Tensor], path: Any) -> Tensor:
+    return ct.einsum(equation, [as_dtype(x, at.dtype) for x in operands])
+
+
+def _along(names: str, function: Any) -> None:
+    @rule(names)
+    def build(at: Site, x: Tensor, axis: int, *_: Any) -> Tensor:
+        y: Tensor = function(at_least_1d(as_dtype(x, at.dtype)), axis)
+        return y if x.ndim else y.reshape([])
+
+
+_along("softmax.int _softmax", ct.softmax)
+_along("log_softmax.int _log_softmax", ct.log_softmax)
+
+
+@rule("layer_norm")
+def layer_norm(
+    _: Site, x: Tensor, shape: Any, weight: Any, bias: Any, eps: float, __: bool
+) -> Tensor:
+    return ct.normalize_layer(x, shape, weight, bias, eps)
+
+
+@rule("rms_norm")
+def rms_norm(_: Site, x: Tensor, shape: Any, weight: Any, eps: float | None) -> Tensor:
+    return ct.normalize_rms(x, shape, weight, eps)
+
+
+@rule("group_norm")
+def group_norm(
+    _: Site, x: Tensor, groups: int, weight: Any, bias: Any, eps: float, __: bool
+) -> Tensor:
+    return ct.normalize_groups(x, groups, weight, bias, eps)
+
+
+@rule("instance_norm", when=lambda x, weight, bias, running_mean, *_: running_mean is None)
+def instance_norm(_: Site, x: Tensor, weight: Any, bias: Any, *others: Any) -> Tensor:
+    return ct.normalize_groups(x, x.shape[1], weight, bias, eps=others[-2])
+
+
+def _running_statistics(*args: Any) -> list[int]:
+    return [at for at in (3, 4) if args[5] and args[at] is not None]
+
+
+@rule("batch_norm", writes=_running_statistics)
+def batch_norm(
+    at: Site,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+    _: bool,
+) -> list[Tensor | Moved]:
+    x, axes = as_dtype(x, wide(at.dtype)), [0, *range(2, x.ndim)]
+
+    def spread(channels: Tensor) -> Tensor:
+        return ct.expand_dims(as_dtype(channels, x.dtype), axes)
+
+    mean = x.mean(axes) if training else running_mean
+    deviation = x - spread(mean)
+    variance = (deviation * deviation).mean(axes) if training else as_dtype(running_var, x.dtype)
+    y = deviation * spread(1 / ct.sqrt(variance + eps))
+    y = y if weight is None else y * spread(weight)
+    results: list[Tensor | Moved] = [y if bias is None else y + spread(bias)]
+    if training:
+        # A short last batch may hold one value. It must not turn the running variance into NaN.
+        count = math.prod(lengths(x)[axis] for axis in axes)
+        unbiased = variance * (count / ct.maximum(count - 1, 1))
+        for old, new in (running_mean, mean), (running_var, unbiased):
+            if old is not None:
+                results.append(Moved(old, 1 - momentum, new * momentum))
+    return results
+
+
+@rule("scaled_dot_product_attention")
+def attention(
+    _: Site,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    # The module's mode has already decided the probability.
+    return ct.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        mask,
+        is_causal,
+        scale,
+        dropout_p=dropout,
+        enable_gqa=enable_gqa,
+        training=True,
+    )
+
+
+@rule("cross_entropy_loss")
+def cross_entropy(
+    _: Site,
+    logits: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    smoothing: float,
+) -> Tensor:
+    return ct.cross_entropy(
+        logits,
+        labels,
+        axis=min(logits.ndim - 1, 1),
+        reduction=_REDUCTIONS[reduction],
+        ignore_index=None if labels.dtype.kind == "f" else ignored,
+        weight=weight,
+        label_smoothing=smoothing,
+    )
+
+
+@rule("nll_loss_nd nll_loss nll_loss2d")
+def nll_loss(
+    _: Site, x: Tensor, labels: Tensor, weight: Tensor | None, reduction: int, ignored: int
+) -> Tensor:
+    labels = labels.reshape([]) if x.ndim == 1 else labels
+    return ct.nll_loss(x, labels, min(x.ndim - 1, 1), _REDUCTIONS[reduction], ignored, weight)
+
+
+@rule("mse_loss")
+def mse_loss(at: Site, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    return ct.mse_loss(as_dtype(x, wide(at.dtype)), target, _REDUCTIONS[reduction])
+
+
+@rule("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    at: Site, x: Tensor, target: Tensor, weight: Any, positive: Any, reduction: int
+) -> Tensor:
+    x = as_dtype(x, wide(at.dtype))
+    losses = ct.binary_cross_entropy_with_logits(x, target, "none")
+    if positive is not None:
+        losses = losses + (positive - 1) * target * ct.softplus(-x)
+    losses = losses if weight is None else losses * weight
+    return (losses, losses.mean(), losses.sum())[reduction]

@@ -1,0 +1,81 @@
+"""A module's parameters and buffers, as Croton's variables and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import _croton, _dtypes
+from .._errors import UnsupportedError
+from .._shared import Shared
+from .._tensor import Tensor
+from ._builder import dtype_name
+
+
+def array_of(tensor: Any, borrow: bool) -> _croton.Array:
+    name = dtype_name(tensor.dtype)
+    if name not in _dtypes.BY_NAME or tensor.is_meta or tensor.layout != torch.strided:
+        raise UnsupportedError(
+            f"Croton cannot hold a {tensor.layout} tensor of {name} on the device {tensor.device}; "
+            "load the model whole, and not quantized"
+        )
+    dense = tensor.detach().cpu().resolve_conj().contiguous()
+    bits = dense.view(torch.uint16) if name == "bfloat16" else dense
+    return _croton.Array(bits.numpy(), name, borrow)
+
+
+def state_of(module: Any) -> dict[str, Any]:
+    state = module.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+
+
+class Weights:
+    """With `borrow` the variables share the module's memory, which must then not change."""
+
+    def __init__(self, module: Any, borrow: bool, device: str | None) -> None:
+        self._module, self._borrow, self._device = module, borrow, device
+        # By the id of PyTorch's tensor, which is kept so that its id stays its own.
+        self._known: dict[int, tuple[Any, Tensor]] = {}
+        self.variables: dict[str, Shared] = {}
+        for name, tensor in state_of(module).items():
+            self._add(name, tensor)
+
+    def _add(self, name: str, tensor: Any) -> None:
+        known = self._known.get(id(tensor), (None, None))[1]
+        if not isinstance(known, Shared):
+            value: Any = array_of(tensor, self._borrow)
+            known = Shared(value, name, target=self._device, trainable=tensor.requires_grad)
+            self._known[id(tensor)] = tensor, known
+        self.variables[name] = known
+
+    def tensor_for(self, tensor: Any, changes: bool) -> Tensor:
+        """What is not in the `state_dict` is a constant, unless it changes."""
+        if changes:
+            for name, buffer in self._module.named_buffers():
+                if buffer is tensor:
+                    self._add(name, tensor)
+        if id(tensor) not in self._known:
+            value: Any = array_of(tensor, borrow=False)
+            self._known[id(tensor)] = tensor, Tensor.from_value(value, device=self._device)
+        return self._known[id(tensor)][1]
+
+
+def write_back(variables: Mapping[str, Shared], module: Any) -> None:
+    """Checks every name and shape first, so that a refusal changes nothing."""
+    state = dict(module.named_buffers(remove_duplicate=False)) | state_of(module)
+    for name, variable in variables.items():
+        if name not in state:
+            raise ValueError(f"the module has no `{name}`; give one of the same architecture")
+        if tuple(state[name].shape) != variable.shape:
+            shape = tuple(state[name].shape)
+            raise ValueError(f"`{name}` is {variable.shape} here, but {shape} in the module")
+    written = set()
+    for name, variable in variables.items():
+        if id(target := state[name]) in written:
+            continue
+        written.add(id(target))
+        bits = np.array(variable._variable.get()[0])
+        value = torch.from_numpy(bits).view(getattr(torch, str(variable.dtype)))
+        with torch.no_grad():
+            target.copy_(value)
