@@ -21,8 +21,10 @@ use crate::{
 
 pub const CORES: Target = Target {
     execution: Execution::Cores,
-    has_blas: false,
     has_tensor_cores: false,
+    has_wgmma: false,
+    processors: 0,
+    shared_bytes: 0,
     max_terms: 96,
     max_views: 24,
     product_block: 128,

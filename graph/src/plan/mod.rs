@@ -8,6 +8,7 @@ mod balance;
 mod demand;
 mod depth;
 mod mesh_position;
+mod mixed_precision;
 mod pipeline;
 mod schedule;
 mod share;
@@ -18,6 +19,7 @@ use std::{collections::HashMap, ops::Range, sync::OnceLock};
 
 pub use balance::{Aim, balance};
 pub use mesh_position::MeshPosition;
+pub use mixed_precision::mixed_precision;
 use serde::{Deserialize, Serialize};
 pub use share::Share;
 pub use simplify::simplify;
@@ -70,7 +72,6 @@ pub struct Plan {
     /// The input node of each variable that the phase reads or sets, by the variable's index.
     variables: Vec<(usize, Value)>,
     demand: Demand,
-    products_apart: bool,
     depths: OnceLock<Depths>,
     stages: usize,
     /// Each node's stage. Empty while there is one.
@@ -93,7 +94,7 @@ impl Plan {
             "a phase needs a batch, 1 to {MAX_SHARDS} shards, and a role for each output"
         );
 
-        let mut graph = simplify(graph)?;
+        let mut graph = mixed_precision(simplify(graph)?)?;
         let variables = declare_variables(&mut graph, variables, roles)?;
         let mut cuts = Vec::with_capacity(graph.nodes().len());
         for node in graph.nodes() {
@@ -108,23 +109,13 @@ impl Plan {
             shard_rows: batch.div_ceil(shards),
             variables,
             demand,
-            products_apart: false,
             depths: OnceLock::new(),
             stages: 1,
             homes: Vec::new(),
         })
     }
 
-    /// Has each shard's products and convolutions made on their own. A GPU needs that: the order of
-    /// its sums follows from their shapes, which must not depend on how many shards a worker holds.
-    pub fn with_products_apart(self, products_apart: bool) -> Self {
-        Self {
-            products_apart,
-            ..self
-        }
-    }
-
-    /// What is computed, once composites are inlined and equal nodes merged.
+    /// What is computed, once composites are inlined, equal nodes merged and activations rounded.
     pub fn graph(&self) -> &Graph {
         &self.graph
     }
