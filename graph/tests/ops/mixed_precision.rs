@@ -1,7 +1,7 @@
 //! Where the mixed-precision pass rounds, seen in the values.
 
 use croton_graph::{
-    Array, DType, Expr, Graph, Len, Result, Symbol, TensorType, autodiff, bf16,
+    Array, DType, Expr, Graph, Len, Node, Result, Symbol, TensorType, autodiff, bf16,
     ops::{Input, Precision, ReduceOp},
     plan::{mixed_precision, simplify},
     reference,
@@ -91,5 +91,34 @@ fn a_maximum_that_is_a_factor_still_finds_its_element() -> Result<()> {
         autodiff::gradients_or_zeros(&loss, &[a])
     })?;
     assert_eq!(gradient, [X]);
+    Ok(())
+}
+
+#[test]
+fn a_variance_over_the_batch_takes_one_pass_and_keeps_its_value() -> Result<()> {
+    let ty = TensorType::new(DType::Float32, [Len::batch(), Len::new(1)]);
+    let x = Expr::input(Input::Parameter(0), ty)?;
+    let y = x.matmul(&Expr::constant(Array::new([1, 1], vec![1f32]))?)?;
+    let total = y.reduce(ReduceOp::Sum, &[0])?;
+    let count = Expr::length(Len::batch())?.cast(DType::Float32)?;
+    let mean = total.div(count.broadcast_to(total.shape())?)?;
+    let deviation = y.sub(mean.unreduce(&[0], y.shape())?)?;
+    let squares = deviation.mul(&deviation)?.reduce(ReduceOp::Sum, &[0])?;
+    let graph = Graph::new(&[squares])?.with_precision(Precision::BFloat16);
+    let graph = mixed_precision(simplify(&graph)?)?;
+    let is_deviation =
+        |node: &&Node| node.op.name() == deviation.op().name() && node.types[0].rank() == 2;
+    assert_eq!(graph.nodes().iter().find(is_deviation), None);
+
+    let graph = graph.bind(&|symbol| (*symbol == Symbol::Batch).then(|| Len::new(1000)))?;
+    for (even, odd, expected) in [(99.5, 100.5, 250.0), (0.3f32, 0.3, 0.0)] {
+        let rows = Array::new([1000, 1], [even, odd].repeat(500));
+        let got =
+            reference::evaluate(&graph, &[rows], &mut reference::Alone)?[0].elements::<f32>()[0];
+        assert!(
+            got >= 0.0 && (got - expected).abs() < 1e-3 + expected / 50.0,
+            "{got}"
+        );
+    }
     Ok(())
 }

@@ -73,10 +73,7 @@ impl Renderer<'_> {
             "for (idx column = t; column < {columns}; column += {}) {{",
             slots * leaves
         );
-        put!(
-            self,
-            "const idx o = (idx)BLOCK % {blocks} * {columns} + column;"
-        );
+        put!(self, "const idx o = block % {blocks} * {columns} + column;");
         put!(self, "if (o >= {results}) break;");
         join(self, &stages.totals(0), "column");
         stages

@@ -128,10 +128,13 @@ impl Renderer<'_> {
     /// the end repeats the last, since it must meet the others at barriers, and is not `live`.
     fn take_result(&mut self, count: usize, in_a_block: usize, width: usize) {
         let blocks = count.div_ceil(in_a_block);
-        put!(self, "const idx group = (idx)BLOCK / {blocks};");
+        // Backwards: the cache still holds the end of what the last kernel wrote, and will hold the
+        // start for the next.
+        put!(self, "const idx block = {} - (idx)BLOCK;", self.grid[0] - 1);
+        put!(self, "const idx group = block / {blocks};");
         put!(
             self,
-            "const idx wanted = (idx)BLOCK % {blocks} * {in_a_block} + slot;"
+            "const idx wanted = block % {blocks} * {in_a_block} + slot;"
         );
         match count.is_multiple_of(in_a_block) {
             true => self.line("const bool live = true;"),
