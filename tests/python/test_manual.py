@@ -46,6 +46,7 @@ optimizer = { kind = "sgd" }
 # A part of a job, by how it starts, and a whole job around it.
 AROUND = {
     "init =": lambda part: part + JOB,
+    "constants =": lambda part: part + JOB[JOB.index("data.all") :],
     "write =": lambda part: JOB + part,
     "[split.train]": lambda part: JOB.replace('data = "all"', 'data = "train"') + part,
     "[data.all]": lambda part: (

@@ -48,11 +48,13 @@ impl fmt::Display for Origin {
 thread_local! {
     /// The nodes that this thread has made, less those that it has dropped.
     static LIVE_NODES: Cell<isize> = const { Cell::new(0) };
+    static MADE_NODES: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Refuses a graph that is too large while it is built, before it takes the time and the memory.
 pub struct NodeBudget {
     uncounted: isize,
+    made_before: usize,
 }
 
 impl NodeBudget {
@@ -60,7 +62,13 @@ impl NodeBudget {
     pub fn beyond(nodes: usize) -> Self {
         Self {
             uncounted: LIVE_NODES.get() - nodes as isize,
+            made_before: MADE_NODES.get(),
         }
+    }
+
+    /// The nodes that this thread has made since, whether it kept them or not.
+    pub fn made(&self) -> usize {
+        MADE_NODES.get().saturating_sub(self.made_before)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -101,6 +109,7 @@ impl Expr {
             .find(|own| own[..] == types[..]);
         let types = alike.map_or_else(|| types.into(), Arc::clone);
         LIVE_NODES.set(LIVE_NODES.get() + 1);
+        MADE_NODES.set(MADE_NODES.get() + 1);
         let node = Arc::new(Application {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             op,

@@ -8,7 +8,9 @@ use super::{AccumulatorSpec, Function, FunctionSpec};
 use crate::{
     Term,
     functions::full_like,
-    language::{At, Host, Interpreter, Located, Sources, Text, parse_expression, parse_program},
+    language::{
+        At, Globals, Host, Interpreter, Located, Sources, Text, parse_expression, parse_program,
+    },
     limits::MAX_JOB_BYTES,
     model::Starts,
     prelude,
@@ -100,12 +102,14 @@ impl Script {
             &|_: &str| Err(error!(Unsupported, "`load` is for jobs")),
             &Starts::default(),
         );
+        let globals = &Globals::default();
         let mut interpreter = prelude(
             Host {
                 registry,
                 sources: &sources,
                 load,
                 starts,
+                globals,
             },
             BTreeMap::new(),
             &[],

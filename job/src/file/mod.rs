@@ -1,5 +1,6 @@
 //! The job file: from TOML to a [`Job`].
 
+mod constants;
 mod data;
 mod document;
 mod identity;
@@ -26,7 +27,7 @@ pub use snippet::{evaluate, filter_of};
 
 use crate::{
     Goal, Inputs, Job, JobSpec, PhaseSpec, Refusal, Resolver, Schema, check_rows, find_dataset,
-    language::{At, Diagnostic, Host, Located, Sources, parse_program},
+    language::{At, Diagnostic, Globals, Host, Located, Sources, parse_program},
     limits::{MAX_JOB_BYTES, MAX_PHASES},
     model::Model,
     refusal::Under,
@@ -41,6 +42,7 @@ const KEYS: &[&str] = &[
     "shards",
     "precision",
     "init",
+    "constants",
     "graph",
     "data",
     "split",
@@ -82,7 +84,7 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
         bytes <= MAX_JOB_BYTES,
         Limit,
         "{name} has {bytes} bytes, but a job file may have {MAX_JOB_BYTES}; keep arrays in files \
-         of their interpreter, and `load` them"
+         of their own, and `load` them"
     );
     let mut sources = Sources::new(name, text);
     let bases: Vec<_> = file
@@ -91,6 +93,7 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
         .map(|setting| sources.add("--set", setting))
         .collect();
     let compiled = Toml { text, base: 0 }.document().and_then(|mut document| {
+        let declared = constants::names(&document)?;
         for (setting, base) in file.overrides.iter().zip(bases) {
             overrides::apply(&mut document, setting, base)?;
         }
@@ -102,11 +105,15 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
             .map(|init| init.starts.clone())
             .unwrap_or_default();
         let files = Files::new(resolver);
+        let globals = &Globals {
+            constants: constants::read(&document, &declared)?,
+        };
         let host = Host {
             registry,
             sources: &sources,
             load: &|path| files.load(path),
             starts,
+            globals,
         };
         let model = init
             .as_ref()
@@ -157,6 +164,7 @@ fn read(
         .try_for_each(|set| check_rows(set).under(&set.name))
         .under("data")
         .map_err(locate)?;
+    constants::check_not_hidden(document, &datasets)?;
     let uses = splits::uses(document, tables, &datasets);
     let inputs = Inputs::align(&mut datasets, &uses, model, files.resolver).map_err(locate)?;
     let inputs = inputs.with_loaded(host.starts.keys());

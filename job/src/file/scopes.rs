@@ -75,10 +75,7 @@ impl<'a> Scopes<'a> {
     /// The tensors that the program names, with their last values, in the order of those.
     pub fn named_values(&self, program: &[Statement]) -> Vec<(String, TensorType)> {
         let mut seen = HashSet::new();
-        let names = program
-            .iter()
-            .flat_map(|statement| &statement.targets)
-            .rev();
+        let names = program.iter().flat_map(Statement::targets).rev();
         let typed = names.filter(|name| seen.insert(*name)).filter_map(|name| {
             match self
                 .interpreters
@@ -86,7 +83,7 @@ impl<'a> Scopes<'a> {
                 .find_map(|interpreter| interpreter.lookup(name)?.ok())?
             {
                 Argument::Term(Term::Tensor(x) | Term::Weak(x)) => {
-                    Some((name.clone(), x.ty().clone()))
+                    Some((name.into(), x.ty().clone()))
                 }
                 _ => None,
             }
@@ -120,6 +117,9 @@ pub(crate) fn prelude<'a>(
         ("training", Term::Weak(training()?)),
     ] {
         interpreter.define(name, value);
+    }
+    for (name, value) in &host.globals.constants {
+        interpreter.define(name, value.clone());
     }
     for (name, ty) in columns {
         interpreter.define(name, Expr::input(Input::Column(name.into()), ty)?);

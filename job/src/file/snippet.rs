@@ -5,7 +5,7 @@ use croton_graph::{Expr, Result, TensorType, ensure, error, ops::Input};
 use super::scopes::prelude;
 use crate::{
     Dataset, Term, column_types,
-    language::{At, Host, Interpreter, Located, Sources, Syntax, Text, parse_expression},
+    language::{At, Globals, Host, Interpreter, Located, Sources, Syntax, Text, parse_expression},
     limits::MAX_JOB_BYTES,
     model::{Model, Starts},
     registry::Registry,
@@ -52,6 +52,7 @@ fn in_scope<T>(
         "an expression may have {MAX_JOB_BYTES} bytes"
     );
     let (sources, starts) = (&Sources::new("expression", text), &Starts::default());
+    let globals = &Globals::default();
     let load = &|_: &str| Err(error!(Unsupported, "`load` is for job files"));
     let (columns, datasets) = dataset
         .map(|dataset| (column_types(dataset), std::slice::from_ref(dataset)))
@@ -62,6 +63,7 @@ fn in_scope<T>(
             sources,
             load,
             starts,
+            globals,
         },
         columns,
         datasets,

@@ -1,16 +1,33 @@
 //! From syntax to expressions.
 
-use std::collections::HashMap;
+use std::{cell::RefCell, collections::HashMap, sync::Arc};
 
-use croton_graph::{Array, Expr, Len, NodeBudget, Result, error, ops::Input};
+use croton_graph::{Array, Expr, Len, NodeBudget, Result, ensure, error, ops::Input};
 
-use super::{At, Diagnostic, Located, Sources, Span, Statement, Syntax, syntax::SyntaxKind};
+use super::{
+    At, Diagnostic, Located, Sources, Span, Syntax, plain,
+    syntax::{Function, SyntaxKind},
+};
 use crate::{
     Term, Words, functions,
+    limits::{MAX_BLOCK_DEPTH, MAX_EXPRESSION_DEPTH, MAX_UNROLLED_BYTES, MAX_UNROLLED_NODES},
     model::{Model, Starts},
     registry,
-    registry::{Argument, Context, Definition, FromArgument, List, Registry, suggestion},
+    registry::{
+        Argument, Context, Definition, FromArgument, List, Registry, Signature, suggestion,
+    },
 };
+
+/// Levels of expressions and blocks, through all the calls under way. It bounds the stack.
+const MAX_LEVELS: usize = MAX_EXPRESSION_DEPTH + MAX_BLOCK_DEPTH;
+/// The loops and calls that an error, or a node's origin, names.
+const FRAMES_SHOWN: usize = 6;
+
+/// What a job file declares outside its graph, for all of its expressions.
+#[derive(Default)]
+pub(crate) struct Globals {
+    pub constants: Vec<(String, Argument)>,
+}
 
 /// What all of a job's interpreters share.
 #[derive(Clone, Copy)]
@@ -19,6 +36,7 @@ pub(crate) struct Host<'a> {
     pub sources: &'a Sources<'a>,
     pub load: &'a dyn Fn(&str) -> Result<Array>,
     pub starts: &'a Starts,
+    pub globals: &'a Globals,
 }
 
 /// A call whose arguments have their values.
@@ -29,31 +47,58 @@ pub(crate) struct Call {
     pub keywords: Vec<(String, Argument)>,
 }
 
-struct Binding {
+#[derive(Clone)]
+pub(super) struct Binding {
     /// A failed assignment is an error only where its name is used.
-    value: Located<Argument>,
-    assigned_at: Option<Span>,
+    pub value: Located<Argument>,
+    pub assigned_at: Option<Span>,
+}
+
+/// A function whose `def` has run.
+pub(super) struct Defined {
+    pub function: Arc<Function>,
+    pub signature: Signature,
+    pub defaults: Vec<Option<Argument>>,
+}
+
+/// An iteration or a call that is under way.
+pub(super) enum Frame {
+    /// With what tells the iteration from others.
+    Loop(String),
+    Call(Arc<Function>),
 }
 
 pub(crate) struct Interpreter<'a> {
-    host: Host<'a>,
+    pub(super) host: Host<'a>,
     pub model: Model,
     /// What the codes of each text column stand for.
     pub words: HashMap<String, Words>,
     names: HashMap<String, Binding>,
-    budget: NodeBudget,
+    /// Those of the innermost call.
+    pub(super) locals: Option<HashMap<String, Binding>>,
+    pub(super) functions: HashMap<String, Arc<Defined>>,
+    frames: Vec<(Frame, Span)>,
+    levels: usize,
+    pub(super) budget: NodeBudget,
+    unrolled_bytes: usize,
+    /// By the span's start. Finding a column takes as long as its line is.
+    places: RefCell<HashMap<usize, String>>,
 }
 
 impl<'a> Interpreter<'a> {
     pub fn new(host: Host<'a>) -> Self {
-        let model = Model::starting_from(host.starts.clone());
-        let budget = NodeBudget::beyond(0);
         Self {
             host,
-            model,
+            model: Model::starting_from(host.starts.clone()),
             words: HashMap::new(),
             names: HashMap::new(),
-            budget,
+            locals: None,
+            functions: HashMap::new(),
+            frames: Vec::new(),
+            levels: 0,
+            budget: NodeBudget::beyond(0),
+            unrolled_bytes: 0,
+            places: Default::default(),
         }
     }
 
@@ -74,57 +119,106 @@ impl<'a> Interpreter<'a> {
                 .variable(name)
                 .map(|found| Ok((&found.value).into()))
         };
-        self.names
-            .get(name)
+        self.binding(name)
             .map(|binding| binding.value.clone())
             .or_else(variable)
     }
 
+    fn binding(&self, name: &str) -> Option<&Binding> {
+        let local = self.locals.as_ref().and_then(|locals| locals.get(name));
+        local.or_else(|| self.names.get(name))
+    }
+
+    /// The names that an assignment goes to.
+    pub(super) fn scope(&mut self) -> &mut HashMap<String, Binding> {
+        self.locals.as_mut().unwrap_or(&mut self.names)
+    }
+
+    pub(super) fn bind(&mut self, name: &str, value: Located<Argument>, span: Span) {
+        let assigned_at = Some(span);
+        self.scope()
+            .insert(name.into(), Binding { value, assigned_at });
+    }
+
+    /// As in `job.toml:7:10`, or `job.toml:7:10 (i = 3, block at line 12)`.
     pub fn place(&self, span: Span) -> String {
-        self.host.sources.place(span)
-    }
-
-    pub fn execute(&mut self, statement: &Statement) -> Located<()> {
-        let values = self.values_of(statement);
-        for (index, name) in statement.targets.iter().enumerate() {
-            let value = values
-                .as_ref()
-                .map(|values| values[index].clone())
-                .map_err(Clone::clone);
-            self.names.insert(
-                name.clone(),
-                Binding {
-                    value,
-                    assigned_at: Some(statement.span),
-                },
-            );
+        let (sources, mut places) = (self.host.sources, self.places.borrow_mut());
+        let place = places
+            .entry(span.start)
+            .or_insert_with(|| sources.place(span));
+        if self.frames.is_empty() {
+            return place.clone();
         }
-        values.map(drop)
+        let shown = self.frames.iter().take(FRAMES_SHOWN);
+        let frames = shown.map(|(frame, span)| match frame {
+            Frame::Loop(label) => label.clone(),
+            Frame::Call(function) => {
+                format!("{:.64} at line {}", function.name, sources.line(*span))
+            }
+        });
+        format!("{place} ({})", Vec::from_iter(frames).join(", "))
     }
 
-    fn values_of(&mut self, statement: &Statement) -> Located<Vec<Argument>> {
-        let Statement {
-            targets,
-            unpacks,
-            value,
-            ..
-        } = statement;
-        let count = targets.len();
-        // Where each name has an expression of its own, that is as if it had its own line.
-        let one_each = match &value.kind {
-            _ if !unpacks => std::slice::from_ref(value),
-            SyntaxKind::List(items) | SyntaxKind::Tuple(items) if items.len() == count => items,
-            _ => {
-                self.model.draw_for(&targets.join(","));
-                let whole = self.evaluate(value)?;
-                return self.unpack(&whole, count, value.span).at(value.span);
+    /// Does one iteration or call, which is written at `span`, and names it in any error.
+    pub(super) fn within<T>(
+        &mut self,
+        frame: Frame,
+        span: Span,
+        work: &mut dyn FnMut(&mut Self) -> Located<T>,
+    ) -> Located<T> {
+        self.frames.push((frame, span));
+        let outcome = work(self);
+        let frame = self.frames.pop();
+        outcome.map_err(|mut failure| {
+            // Of a long recursion, the outermost frames say the most.
+            if let Some((frame, _)) = frame.filter(|_| self.frames.len() < FRAMES_SHOWN) {
+                let place = self.host.sources.place(span);
+                failure.notes.push(match frame {
+                    Frame::Loop(label) => format!("in the loop at {place} ({label})"),
+                    Frame::Call(function) => {
+                        format!("in the call of `{}` at {place}", function.name)
+                    }
+                });
             }
-        };
-        let values = targets.iter().zip(one_each).map(|(target, value)| {
-            self.model.draw_for(target);
-            self.evaluate_for(value, Some(target))
-        });
-        values.collect()
+            failure
+        })
+    }
+
+    /// All recursion passes here.
+    pub(super) fn deeper<T>(
+        &mut self,
+        span: Span,
+        work: impl FnOnce(&mut Self) -> Located<T>,
+    ) -> Located<T> {
+        if self.levels >= MAX_LEVELS {
+            return Err(too_deep(span));
+        }
+        self.levels += 1;
+        let outcome = work(self);
+        self.levels -= 1;
+        outcome
+    }
+
+    /// Counts text that a loop or a call runs.
+    pub(super) fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.unrolled_bytes = self.unrolled_bytes.saturating_add(bytes);
+        self.check_room(0)
+    }
+
+    pub(super) fn check_room(&self, bytes: usize) -> Result<()> {
+        let remedy = "use fewer iterations, on larger tensors";
+        ensure!(
+            self.unrolled_bytes.saturating_add(bytes) <= MAX_UNROLLED_BYTES,
+            Limit,
+            "unrolled, the graph is over the limit of {} MiB of text; {remedy}",
+            MAX_UNROLLED_BYTES >> 20
+        );
+        ensure!(
+            self.budget.made() <= MAX_UNROLLED_NODES,
+            Limit,
+            "unrolling the graph is over the limit of {MAX_UNROLLED_NODES} nodes made; {remedy}"
+        );
+        Ok(())
     }
 
     pub fn evaluate(&mut self, syntax: &Syntax) -> Located<Argument> {
@@ -139,7 +233,16 @@ impl<'a> Interpreter<'a> {
         items.iter().map(|item| self.evaluate(item)).collect()
     }
 
-    fn evaluate_for(&mut self, syntax: &Syntax, target: Option<&str>) -> Located<Argument> {
+    /// `target` is the name that the value is about to be given.
+    pub(super) fn evaluate_for(
+        &mut self,
+        syntax: &Syntax,
+        target: Option<&str>,
+    ) -> Located<Argument> {
+        self.deeper(syntax.span, |this| this.value_of(syntax, target))
+    }
+
+    fn value_of(&mut self, syntax: &Syntax, target: Option<&str>) -> Located<Argument> {
         let span = syntax.span;
         let value = match &syntax.kind {
             SyntaxKind::Literal(value) => value.clone(),
@@ -154,19 +257,28 @@ impl<'a> Interpreter<'a> {
             }
             SyntaxKind::Operator(op, operands) => self.operator(op, operands, span)?,
             SyntaxKind::Attribute(base, name) => self.attribute(syntax, base, name)?,
-            SyntaxKind::Call { .. } => {
-                let call = self.arguments_of(syntax)?;
-                let definition = self.host.registry.get(&call.op).at(call.op_span)?;
-                self.apply(definition, call, span, target)?
+            SyntaxKind::Logic(logic, operands) => self.logic(*logic, operands)?,
+            SyntaxKind::Conditional(parts) => {
+                let taken = if self.condition(&parts[1])? { 0 } else { 2 };
+                self.evaluate_for(&parts[taken], target)?
             }
+            SyntaxKind::Comprehension {
+                header,
+                item_and_condition,
+            } => self.comprehension(header, item_and_condition, span)?,
+            SyntaxKind::Formatted(pieces) => self.formatted(pieces, span)?,
+            SyntaxKind::Call { is_method, .. } => self.call(syntax, *is_method, target)?,
             SyntaxKind::Index(parts) => self.index(&parts[0], &parts[1], span)?,
             SyntaxKind::Slice(_) | SyntaxKind::Ellipsis => {
                 return Err(error!(Value, "this belongs between square brackets").at(span));
             }
         };
         self.budget.check().at(span)?;
-        if let Argument::List(list) = &value {
-            self.model.spend(list.size()).at(span)?;
+        match &value {
+            Argument::List(list) => self.model.spend(list.size()).at(span)?,
+            // A name may stand for a long string.
+            Argument::Text(text) if !self.frames.is_empty() => self.spend(text.len()).at(span)?,
+            _ => {}
         }
         Ok(value)
     }
@@ -177,10 +289,15 @@ impl<'a> Interpreter<'a> {
             .variables()
             .iter()
             .map(|variable| variable.name.as_str());
-        let known = self.names.keys().map(String::as_str).chain(variables);
+        let locals = self.locals.iter().flat_map(HashMap::keys);
+        let known = locals.chain(self.names.keys()).map(String::as_str);
+        let known = known.chain(variables);
         let remedy = match name {
             "true" | "false" | "none" => suggestion(name, ["True", "False", "None"]),
-            _ if self.host.registry.get(name).is_ok() => format!("; call the op as `{name}(…)`"),
+            _ if self.functions.contains_key(name) => {
+                format!(" as a value; call the function as `{name}(…)`")
+            }
+            _ if self.host.registry.has(name) => format!("; call the op as `{name}(…)`"),
             _ => suggestion(name, known),
         };
         error!(Value, "`{name}` is not defined{remedy}").at(span)
@@ -225,7 +342,7 @@ impl<'a> Interpreter<'a> {
         })
     }
 
-    fn apply(
+    pub(super) fn apply(
         &mut self,
         definition: &Definition,
         call: Call,
@@ -249,6 +366,14 @@ impl<'a> Interpreter<'a> {
             ("add", [Argument::List(a), Argument::List(b)]) => {
                 let joined = List::new([&a[..], &b[..]].concat()).at(span)?;
                 return Ok(Argument::List(joined.tupled(a.is_tuple() && b.is_tuple())));
+            }
+            ("add", [Argument::Text(a), Argument::Text(b)]) => {
+                return plain::text(format!("{a}{b}")).at(span);
+            }
+            ("equal" | "not_equal", [a, b] | [b, a])
+                if plain::is_simple(b) && matches!(a, Argument::Text(_) | Argument::None) =>
+            {
+                return Ok(Term::Bool(plain::are_equal(a, b) == (op == "equal")).into());
             }
             (
                 "multiply",
@@ -300,7 +425,7 @@ impl<'a> Interpreter<'a> {
     fn origins(&self, operands: &[Syntax]) -> Option<String> {
         let origin = |operand: &Syntax| {
             let name = operand.dotted_name()?;
-            let line = self.host.sources.line(self.names.get(&name)?.assigned_at?);
+            let line = self.host.sources.line(self.binding(&name)?.assigned_at?);
             Some(format!("`{name}` is from line {line}"))
         };
         let mut origins: Vec<_> = operands.iter().filter_map(origin).collect();
@@ -344,6 +469,13 @@ impl<'a> Interpreter<'a> {
         let value = value.and_then(|value| registry::finish(value, name, self.place(span)));
         value.map(Argument::Term).at(span)
     }
+}
+
+#[cold]
+fn too_deep(span: Span) -> Diagnostic {
+    let what = "calls, with the blocks and expressions in them,";
+    let remedy = "a function that calls itself needs an `if` that ends it";
+    error!(Limit, "{what} may be {MAX_LEVELS} levels deep; {remedy}").at(span)
 }
 
 /// Gives tensors leading axes until their ranks agree, which tells broadcasting that a second row

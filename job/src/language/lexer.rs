@@ -1,6 +1,6 @@
 //! From text to tokens.
 
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use croton_graph::{Result, error};
 
@@ -13,7 +13,11 @@ pub(super) enum Token<'a> {
     Number(&'a str),
     /// Without its quotes, and with its escapes as they were written.
     Quoted(&'a str),
+    /// An f-string: where the text between its quotes is.
+    Formatted(Range<usize>),
     Symbol(&'static str),
+    /// The blanks that start a line, perhaps none. A line with no other token has none of these.
+    Indent(&'a str),
     /// The end of a line, outside any brackets.
     Break,
     End,
@@ -29,7 +33,8 @@ impl fmt::Display for Token<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Name(text) | Self::Number(text) | Self::Symbol(text) => write!(f, "`{text}`"),
-            Self::Quoted(_) => f.write_str("a string"),
+            Self::Quoted(_) | Self::Formatted(_) => f.write_str("a string"),
+            Self::Indent(_) => f.write_str("another line"),
             Self::Break => f.write_str("the end of the line"),
             Self::End => f.write_str("the end of the text"),
         }
@@ -132,8 +137,9 @@ pub(super) fn string(mut written: &str) -> Result<String> {
     Ok(value + written)
 }
 
-/// The next token, if the next thing is one, and how many bytes that takes.
-fn scan(rest: &str, first: char) -> Result<(Option<Token<'_>>, usize)> {
+/// The next token, if the next thing is one, and how many bytes that takes. `rest` is at `start`.
+fn scan(rest: &str, first: char, start: usize) -> Result<(Option<Token<'_>>, usize)> {
+    let unclosed = || error!(Value, "this string is never closed");
     let after = &rest[first.len_utf8()..];
     let word = |length| (&rest[..length], length);
     Ok(match first {
@@ -142,9 +148,14 @@ fn scan(rest: &str, first: char) -> Result<(Option<Token<'_>>, usize)> {
         '\\' if after.starts_with('\n') => (None, 2),
         '\\' if after.starts_with("\r\n") => (None, 3),
         '"' | '\'' => {
-            let length = quoted_length(after, first);
-            let length = length.ok_or_else(|| error!(Value, "this string is never closed"))?;
+            let length = quoted_length(after, first).ok_or_else(unclosed)?;
             (Some(Token::Quoted(&after[..length])), length + 2)
+        }
+        'f' if after.starts_with(['"', '\'']) => {
+            let quote = char::from(after.as_bytes()[0]);
+            let length = quoted_length(&after[1..], quote).ok_or_else(unclosed)?;
+            let inside = start + 2..start + 2 + length;
+            (Some(Token::Formatted(inside)), length + 3)
         }
         _ if first.is_whitespace() => (None, first.len_utf8()),
         _ if rest
@@ -167,20 +178,29 @@ fn scan(rest: &str, first: char) -> Result<(Option<Token<'_>>, usize)> {
     })
 }
 
-/// The last token is always [`Token::End`].
-pub(super) fn tokens(text: &Text) -> Located<Vec<(Token<'_>, Span)>> {
-    let (mut tokens, mut open_brackets, mut start) = (Vec::new(), Vec::new(), 0);
-    while let Some(first) = text.value[start..].chars().next() {
+/// Of the bytes in `part`. The last token is always [`Token::End`].
+pub(super) fn tokens(text: &Text, part: Range<usize>) -> Located<Vec<(Token<'_>, Span)>> {
+    let (mut tokens, mut open_brackets, mut start) = (Vec::new(), Vec::new(), part.start);
+    let source = &text.value[..part.end];
+    // Where the line starts, until it has a token.
+    let mut new_line = Some(start);
+    while let Some(first) = source[start..].chars().next() {
         let (token, length) =
-            scan(&text.value[start..], first).at(text.span(start..start + first.len_utf8()))?;
+            scan(&source[start..], first, start).at(text.span(start..start + first.len_utf8()))?;
         let mut span = text.span(start..start + length);
         start += length;
         match token {
             Some(Token::Symbol("(" | "[")) => open_brackets.push(span),
             Some(Token::Symbol(")" | "]")) => drop(open_brackets.pop()),
             Some(Token::Break) if !open_brackets.is_empty() => continue,
-            Some(Token::Break) => span.end = span.start,
+            Some(Token::Break) => (span.end, new_line) = (span.start, Some(start)),
             _ => {}
+        }
+        if token.as_ref().is_some_and(|token| *token != Token::Break)
+            && let Some(line) = new_line.take().map(|line| &source[line..])
+        {
+            let blanks = &line[..prefix(line, char::is_whitespace)];
+            tokens.push((Token::Indent(blanks), span));
         }
         tokens.extend(token.map(|token| (token, span)));
     }

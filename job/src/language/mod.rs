@@ -1,13 +1,18 @@
-//! The graph language: assignments in Python's expression syntax, with no control flow.
+//! The graph language: a part of Python, whose loops, branches and calls are unrolled as it is read.
 
+mod calls;
 mod interpreter;
 mod lexer;
 mod parser;
+mod plain;
 mod source;
+mod statements;
 mod subscript;
 mod syntax;
+mod unroll;
 
-pub(crate) use interpreter::{Call, Host, Interpreter};
-pub(crate) use parser::{parse_expression, parse_program};
+pub(crate) use interpreter::{Call, Globals, Host, Interpreter};
+pub(crate) use parser::parse_expression;
 pub(crate) use source::{At, Diagnostic, Located, Sources, Span, Text};
+pub(crate) use statements::parse_program;
 pub(crate) use syntax::{Statement, Syntax, SyntaxKind};

@@ -1,20 +1,35 @@
-//! From tokens to syntax, with Python's precedence.
+//! From tokens to expressions, with Python's precedence.
+
+use std::ops::Range;
 
 use croton_graph::error;
 
 use super::{
-    At, Diagnostic, Located, Span, Statement, Syntax, Text,
+    At, Diagnostic, Located, Span, Syntax, Text,
     lexer::{self, Token},
-    syntax::SyntaxKind,
+    syntax::{Logic, Loop, SyntaxKind, Target},
 };
-use crate::{Term, limits::MAX_EXPRESSION_DEPTH, registry::Argument};
+use crate::{
+    Term,
+    limits::{MAX_EXPRESSION_DEPTH, MAX_STRING_BYTES},
+    registry::Argument,
+};
 
-const COMPARISON: u8 = 1;
-const SIGN: u8 = 7;
-const POWER: u8 = 8;
+const CONDITIONAL: u8 = 0;
+const OR: u8 = 1;
+const AND: u8 = 2;
+const NOT: u8 = 3;
+const COMPARISON: u8 = 4;
+const SIGN: u8 = 10;
+const POWER: u8 = 11;
+
+/// These cannot be names. `in`, `is`, `elif` and `pass` can, since their places tell them apart.
+const KEYWORDS: [&str; 11] = [
+    "and", "or", "not", "if", "else", "for", "def", "return", "while", "lambda", "import",
+];
 
 /// An operator's op, and how tightly it binds.
-fn infix(symbol: &str) -> Option<(&'static str, u8)> {
+pub(super) fn infix(symbol: &str) -> Option<(&'static str, u8)> {
     Some(match symbol {
         "==" => ("equal", COMPARISON),
         "!=" => ("not_equal", COMPARISON),
@@ -22,16 +37,16 @@ fn infix(symbol: &str) -> Option<(&'static str, u8)> {
         "<=" => ("less_equal", COMPARISON),
         ">" => ("greater", COMPARISON),
         ">=" => ("greater_equal", COMPARISON),
-        "|" => ("bitwise_or", 2),
-        "^" => ("bitwise_xor", 3),
-        "&" => ("bitwise_and", 4),
-        "+" => ("add", 5),
-        "-" => ("subtract", 5),
-        "*" => ("multiply", 6),
-        "/" => ("divide", 6),
-        "//" => ("floor_divide", 6),
-        "%" => ("mod", 6),
-        "@" => ("matmul", 6),
+        "|" => ("bitwise_or", 5),
+        "^" => ("bitwise_xor", 6),
+        "&" => ("bitwise_and", 7),
+        "+" => ("add", 8),
+        "-" => ("subtract", 8),
+        "*" => ("multiply", 9),
+        "/" => ("divide", 9),
+        "//" => ("floor_divide", 9),
+        "%" => ("mod", 9),
+        "@" => ("matmul", 9),
         "**" => ("power", POWER),
         _ => return None,
     })
@@ -40,30 +55,15 @@ fn infix(symbol: &str) -> Option<(&'static str, u8)> {
 /// What to write in place of a piece of Python that the language lacks.
 fn instead_of(keyword: &str) -> Option<&'static str> {
     Some(match keyword {
-        "and" => "write `(a) & (b)`",
-        "or" => "write `(a) | (b)`",
-        "not" => "write `~(a)`",
-        "if" | "else" => "write `where(condition, a, b)`",
-        "for" | "while" | "def" | "lambda" | "import" | "return" => "a graph is only assignments",
+        "while" => "write `for i in range(n):`",
+        "lambda" => "write a `def`",
+        "import" => "every op is there already",
         _ => return None,
     })
 }
 
-pub(crate) fn parse_program(text: &Text) -> Located<Vec<Statement>> {
-    let mut parser = Parser::new(text)?;
-    let mut statements = Vec::new();
-    loop {
-        match parser.peek() {
-            Token::End => return Ok(statements),
-            Token::Break | Token::Symbol(";") => parser.position += 1,
-            _ => statements.push(parser.statement()?),
-        }
-    }
-}
-
 pub(crate) fn parse_expression(text: &Text) -> Located<Syntax> {
-    let mut parser = Parser::new(text)?;
-    parser.tokens.retain(|(token, _)| *token != Token::Break);
+    let mut parser = Parser::on_one_line(text, 0..text.value.len())?;
     let expression = parser.one_or_tuple(Parser::whole_expression)?;
     match parser.peek() {
         Token::End => Ok(expression),
@@ -71,10 +71,15 @@ pub(crate) fn parse_expression(text: &Text) -> Located<Syntax> {
     }
 }
 
-struct Parser<'a> {
+pub(super) struct Parser<'a> {
+    text: &'a Text,
     tokens: Vec<(Token<'a>, Span)>,
-    position: usize,
+    pub position: usize,
     nesting: usize,
+}
+
+pub(super) fn literal(value: impl Into<Argument>, span: Span) -> Syntax {
+    Syntax::new(SyntaxKind::Literal(value.into()), span)
 }
 
 fn too_deep(span: Span) -> Diagnostic {
@@ -87,33 +92,58 @@ fn too_deep(span: Span) -> Diagnostic {
 }
 
 impl<'a> Parser<'a> {
-    fn new(text: &'a Text) -> Located<Self> {
+    pub fn new(text: &'a Text, part: Range<usize>) -> Located<Self> {
         Ok(Self {
-            tokens: lexer::tokens(text)?,
+            text,
+            tokens: lexer::tokens(text, part)?,
             position: 0,
             nesting: 0,
         })
     }
 
-    fn peek(&self) -> Token<'a> {
+    fn on_one_line(text: &'a Text, part: Range<usize>) -> Located<Self> {
+        let mut parser = Self::new(text, part)?;
+        let is_layout = |token: &Token<'_>| matches!(token, Token::Break | Token::Indent(_));
+        parser.tokens.retain(|(token, _)| !is_layout(token));
+        Ok(parser)
+    }
+
+    /// The token that is `distance` after the next one.
+    pub fn ahead(&self, distance: usize) -> Token<'a> {
+        let found = self.tokens.get(self.position + distance);
+        found.map_or(Token::End, |(token, _)| token.clone())
+    }
+
+    pub fn eat_word(&mut self, word: &str) -> bool {
+        let found = self.peek() == Token::Name(word);
+        self.position += usize::from(found);
+        found
+    }
+
+    /// From `start` to the last token read.
+    pub fn since(&self, start: Span) -> Span {
+        start.to(self.tokens[self.position - 1].1)
+    }
+
+    pub fn peek(&self) -> Token<'a> {
         self.tokens[self.position].0.clone()
     }
 
-    fn span(&self) -> Span {
+    pub fn span(&self) -> Span {
         self.tokens[self.position].1
     }
 
-    fn sees(&self, symbol: &'static str) -> bool {
+    pub fn sees(&self, symbol: &'static str) -> bool {
         self.peek() == Token::Symbol(symbol)
     }
 
-    fn eat(&mut self, symbol: &'static str) -> bool {
+    pub fn eat(&mut self, symbol: &'static str) -> bool {
         let found = self.sees(symbol);
         self.position += usize::from(found);
         found
     }
 
-    fn expect(&mut self, symbol: &'static str, wanted: &str) -> Located<()> {
+    pub fn expect(&mut self, symbol: &'static str, wanted: &str) -> Located<()> {
         if self.eat(symbol) {
             Ok(())
         } else {
@@ -121,7 +151,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn unexpected(&self, wanted: &str) -> Diagnostic {
+    pub fn unexpected(&self, wanted: &str) -> Diagnostic {
         let found = self.peek();
         let remedy = if let Token::Name(word) = found {
             instead_of(word)
@@ -136,19 +166,18 @@ impl<'a> Parser<'a> {
     }
 
     /// A node that runs from `start` to the last token read.
-    fn node(&self, kind: SyntaxKind, start: Span) -> Located<Syntax> {
-        let last = self.tokens[self.position - 1].1;
-        let node = Syntax::new(kind, start.to(last));
+    pub fn node(&self, kind: SyntaxKind, start: Span) -> Located<Syntax> {
+        let node = Syntax::new(kind, self.since(start));
         if node.depth > MAX_EXPRESSION_DEPTH {
-            Err(too_deep(last))
+            Err(too_deep(self.tokens[self.position - 1].1))
         } else {
             Ok(node)
         }
     }
 
-    fn name(&mut self, wanted: &str) -> Located<String> {
+    pub fn name(&mut self, wanted: &str) -> Located<String> {
         match self.peek() {
-            Token::Name(name) if instead_of(name).is_none() && constant(name).is_none() => {
+            Token::Name(name) if !KEYWORDS.contains(&name) && constant(name).is_none() => {
                 self.position += 1;
                 Ok(name.into())
             }
@@ -156,34 +185,63 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn statement(&mut self) -> Located<Statement> {
-        let span = self.span();
-        let close = [("(", ")"), ("[", "]")]
-            .into_iter()
-            .find(|(open, _)| self.eat(open));
-        let mut targets = vec![self.name("a name to assign to")?];
-        let mut unpacks = matches!(close, Some(("[", _)));
-        while self.eat(",") {
-            unpacks = true;
-            if !self.is_after_items() {
-                targets.push(self.name("a name to assign to")?);
+    pub fn target(&mut self) -> Located<Target> {
+        self.descend()?;
+        let (mut targets, mut unpacks) = (Vec::new(), false);
+        loop {
+            targets.push(if self.eat("(") {
+                let inner = self.target()?;
+                self.close(")").map(|()| inner)?
+            } else if self.eat("[") {
+                let inner = self.target()?;
+                self.close("]")?;
+                match inner {
+                    Target::Name(_) => Target::Unpack(vec![inner]),
+                    several => several,
+                }
+            } else {
+                Target::Name(self.name("a name to assign to")?)
+            });
+            let goes_on = self.eat(",");
+            unpacks |= goes_on;
+            if !goes_on || self.is_after_items() {
+                break;
             }
         }
-        close.iter().try_for_each(|(_, close)| self.close(close))?;
-        self.expect("=", "`=`, as in `name = expression`")?;
-        let value = self.one_or_tuple(Self::whole_expression)?;
-        match self.peek() {
-            Token::Break | Token::End | Token::Symbol(";") => Ok(Statement {
-                targets,
-                unpacks,
-                value,
-                span,
-            }),
-            _ => Err(self.unexpected("an operator or the end of the line")),
+        self.nesting -= 1;
+        Ok(match unpacks {
+            true => Target::Unpack(targets),
+            false => targets.remove(0),
+        })
+    }
+
+    /// What follows the `for` at `start`.
+    pub fn loop_header(
+        &mut self,
+        start: Span,
+        items: fn(&mut Self) -> Located<Syntax>,
+    ) -> Located<Loop> {
+        let target = self.target()?;
+        if !self.eat_word("in") {
+            return Err(self.unexpected("`in`, as in `for i in range(3)`"));
+        }
+        let (items, span) = (items(self)?, self.since(start));
+        Ok(Loop {
+            target,
+            items,
+            span,
+        })
+    }
+
+    fn descend(&mut self) -> Located<()> {
+        self.nesting += 1;
+        match self.nesting > MAX_EXPRESSION_DEPTH {
+            true => Err(too_deep(self.span())),
+            false => Ok(()),
         }
     }
 
-    fn is_after_items(&self) -> bool {
+    pub fn is_after_items(&self) -> bool {
         matches!(
             self.peek(),
             Token::Break | Token::End | Token::Symbol(";" | "=" | ")" | "]")
@@ -195,7 +253,7 @@ impl<'a> Parser<'a> {
     }
 
     /// As in Python, it is the comma that makes a tuple, and not the brackets.
-    fn one_or_tuple(&mut self, item: fn(&mut Self) -> Located<Syntax>) -> Located<Syntax> {
+    pub fn one_or_tuple(&mut self, item: fn(&mut Self) -> Located<Syntax>) -> Located<Syntax> {
         let (start, first) = (self.span(), item(self)?);
         if !self.sees(",") {
             return Ok(first);
@@ -207,37 +265,83 @@ impl<'a> Parser<'a> {
         self.node(SyntaxKind::Tuple(items), start)
     }
 
-    fn whole_expression(&mut self) -> Located<Syntax> {
-        self.expression(0)
+    pub fn whole_expression(&mut self) -> Located<Syntax> {
+        self.expression(CONDITIONAL)
     }
 
     /// Reads operators that bind at least as tightly as `loosest`. All recursion passes here.
     fn expression(&mut self, loosest: u8) -> Located<Syntax> {
-        self.nesting += 1;
-        if self.nesting > MAX_EXPRESSION_DEPTH {
-            return Err(too_deep(self.span()));
-        }
+        self.descend()?;
         let start = self.span();
-        let (mut left, mut compared) = (self.signed()?, false);
-        while let Token::Symbol(symbol) = self.peek()
-            && let Some((op, tightness)) = infix(symbol).filter(|found| found.1 >= loosest)
-        {
+        let mut left = match loosest <= NOT && self.eat_word("not") {
+            true => self.negation(start)?,
+            false => self.signed()?,
+        };
+        let mut compared = false;
+        while let Some(tightness) = self.tightness().filter(|&next| next >= loosest) {
             if tightness == COMPARISON && std::mem::replace(&mut compared, true) {
                 let remedy = "bracket each one, as in `(a < b) & (b < c)`";
                 return Err(
                     error!(Value, "comparisons cannot be chained; {remedy}").at(self.span())
                 );
             }
-            self.position += 1;
-            let right = self.expression(if tightness == POWER {
-                SIGN
-            } else {
-                tightness + 1
-            })?;
-            left = self.node(SyntaxKind::Operator(op, vec![left, right]), start)?;
+            left = self.infixed(left, tightness, start)?;
         }
         self.nesting -= 1;
         Ok(left)
+    }
+
+    fn negation(&mut self, start: Span) -> Located<Syntax> {
+        let operand = self.expression(NOT)?;
+        self.node(SyntaxKind::Logic(Logic::Not, vec![operand]), start)
+    }
+
+    /// That of the next token, if it is an operator that stands between operands.
+    fn tightness(&self) -> Option<u8> {
+        match self.peek() {
+            Token::Symbol(symbol) => infix(symbol).map(|(_, tightness)| tightness),
+            Token::Name("if") => Some(CONDITIONAL),
+            Token::Name("or") => Some(OR),
+            Token::Name("and") => Some(AND),
+            Token::Name("is" | "in") => Some(COMPARISON),
+            Token::Name("not") if self.ahead(1) == Token::Name("in") => Some(COMPARISON),
+            _ => None,
+        }
+    }
+
+    /// Reads an operator and what is on its right.
+    fn infixed(&mut self, left: Syntax, tightness: u8, start: Span) -> Located<Syntax> {
+        let operator = self.peek();
+        self.position += 1;
+        let is_negated = match operator {
+            Token::Name("is") => self.eat_word("not"),
+            Token::Name("not") => self.eat_word("in"),
+            _ => false,
+        };
+        let right = self.expression(match tightness {
+            POWER => SIGN,
+            _ => tightness + 1,
+        })?;
+        let kind = match operator {
+            Token::Symbol(symbol) if let Some((op, _)) = infix(symbol) => {
+                SyntaxKind::Operator(op, vec![left, right])
+            }
+            Token::Name("if") => {
+                if !self.eat_word("else") {
+                    return Err(self.unexpected("`else`, as in `a if condition else b`"));
+                }
+                SyntaxKind::Conditional(Box::new([left, right, self.whole_expression()?]))
+            }
+            Token::Name("or") => SyntaxKind::Logic(Logic::Or, vec![left, right]),
+            Token::Name("and") => SyntaxKind::Logic(Logic::And, vec![left, right]),
+            Token::Name("is") => SyntaxKind::Logic(Logic::Is, vec![left, right]),
+            _ => SyntaxKind::Logic(Logic::In, vec![left, right]),
+        };
+        let node = self.node(kind, start)?;
+        match is_negated {
+            true => self.node(SyntaxKind::Logic(Logic::Not, vec![node]), start),
+            false => Ok(node),
+        }
     }
 
     fn signed(&mut self) -> Located<Syntax> {
@@ -283,17 +387,20 @@ impl<'a> Parser<'a> {
 
     fn atom(&mut self) -> Located<Syntax> {
         let start = self.span();
-        let literal = match self.peek() {
+        let value = match self.peek() {
             Token::Number(text) => Some(lexer::number(text).at(start)?.into()),
             Token::Quoted(text) => Some(Argument::Text(lexer::string(text).at(start)?.into())),
             Token::Name(name) => constant(name),
             _ => None,
         };
-        let kind = if let Some(literal) = literal {
+        let kind = if let Some(value) = value {
             self.position += 1;
-            SyntaxKind::Literal(literal)
+            SyntaxKind::Literal(value)
+        } else if let Token::Formatted(inside) = self.peek() {
+            self.position += 1;
+            self.formatted(inside)?
         } else if self.eat("[") {
-            SyntaxKind::List(self.items("]", Self::whole_expression)?)
+            self.list()?
         } else if self.eat("(") {
             if !self.eat(")") {
                 let inner = self.one_or_tuple(Self::whole_expression)?;
@@ -311,8 +418,89 @@ impl<'a> Parser<'a> {
         self.node(kind, start)
     }
 
+    /// What follows a `[` that is no index.
+    fn list(&mut self) -> Located<SyntaxKind> {
+        if self.eat("]") {
+            return Ok(SyntaxKind::List(Vec::new()));
+        }
+        let (first, start) = (self.whole_expression()?, self.span());
+        if self.eat_word("for") {
+            return self.comprehension(first, start);
+        }
+        if !self.sees("]") {
+            self.expect(",", "`,` or `]`")?;
+        }
+        let mut items = self.items("]", Self::whole_expression)?;
+        items.insert(0, first);
+        Ok(SyntaxKind::List(items))
+    }
+
+    fn comprehension(&mut self, item: Syntax, start: Span) -> Located<SyntaxKind> {
+        let header = Box::new(self.loop_header(start, |parser| parser.expression(OR))?);
+        let condition = match self.eat_word("if") {
+            true => self.expression(OR)?,
+            false => literal(Term::Bool(true), start),
+        };
+        self.expect("]", "`]`")?;
+        Ok(SyntaxKind::Comprehension {
+            header,
+            item_and_condition: Box::new([item, condition]),
+        })
+    }
+
+    /// The f-string whose text is at `inside`.
+    fn formatted(&self, inside: Range<usize>) -> Located<SyntaxKind> {
+        let (text, mut start, mut pieces) = (self.text, inside.start, Vec::new());
+        while start < inside.end {
+            let rest = &text.value[start..inside.end];
+            let fault = |what: &str| error!(Value, "{what}").at(text.span(start..start + 1));
+            let (written, length) = match rest.as_bytes() {
+                [b'{', b'{', ..] | [b'}', b'}', ..] => (&rest[..1], 2),
+                [b'}', ..] => return Err(fault("a `}` in an f-string is written `}}`")),
+                [b'{', ..] => {
+                    let end = rest.find('}');
+                    let end = end.ok_or_else(|| fault("this `{` is never closed"))?;
+                    pieces.push(self.field(start + 1..start + end)?);
+                    start += end + 1;
+                    continue;
+                }
+                _ => {
+                    let length = rest.find(['{', '}']).unwrap_or(rest.len());
+                    (&rest[..length], length)
+                }
+            };
+            let span = text.span(start..start + length);
+            let value = Argument::Text(lexer::string(written).at(span)?.into());
+            pieces.push((literal(value, span), 0));
+            start += length;
+        }
+        Ok(SyntaxKind::Formatted(pieces))
+    }
+
+    /// What stands between an f-string's braces: a value, and the digits that it is padded to.
+    fn field(&self, part: Range<usize>) -> Located<(Syntax, usize)> {
+        let mut parser = Self::on_one_line(self.text, part)?;
+        parser.nesting = self.nesting;
+        let (value, mut digits) = (parser.whole_expression()?, 0);
+        if parser.eat(":") {
+            let width = match parser.peek() {
+                Token::Number(format) if format.starts_with('0') => {
+                    format.strip_suffix('d').unwrap_or(format).parse().ok()
+                }
+                _ => None,
+            };
+            digits = (width.filter(|&width| width <= MAX_STRING_BYTES))
+                .ok_or_else(|| parser.unexpected("a width with a zero first, as in `{i:02}`"))?;
+            parser.position += 1;
+        }
+        match parser.peek() {
+            Token::End => Ok((value, digits)),
+            _ => Err(parser.unexpected("`}`")),
+        }
+    }
+
     /// Reads items between commas, and the closing bracket.
-    fn items<T>(
+    pub fn items<T>(
         &mut self,
         close: &'static str,
         mut item: impl FnMut(&mut Self) -> Located<T>,
@@ -330,16 +518,15 @@ impl<'a> Parser<'a> {
     fn call(&mut self, op: String, op_span: Span, receiver: Option<Syntax>) -> Located<SyntaxKind> {
         let mut named = false;
         let given = self.items(")", |parser| {
-            let next = parser.tokens.get(parser.position + 1);
-            if next.is_some_and(|(token, _)| *token == Token::Symbol("=")) {
+            if parser.ahead(1) == Token::Symbol("=") {
                 let keyword = parser.name("a parameter's name")?;
                 (named, parser.position) = (true, parser.position + 1);
-                return Ok((Some(keyword), parser.expression(0)?));
+                return Ok((Some(keyword), parser.whole_expression()?));
             }
             if named {
                 return Err(parser.unexpected("`name=`, since an earlier argument has one"));
             }
-            Ok((None, parser.expression(0)?))
+            Ok((None, parser.whole_expression()?))
         })?;
         let is_method = receiver.is_some();
         let arguments = receiver
@@ -360,11 +547,11 @@ impl<'a> Parser<'a> {
         if self.eat("...") {
             return self.node(SyntaxKind::Ellipsis, start);
         }
-        let none = || Syntax::new(SyntaxKind::Literal(Argument::None), start);
+        let none = || literal(Argument::None, start);
         let first = if self.sees(":") {
             none()
         } else {
-            self.expression(0)?
+            self.whole_expression()?
         };
         if !self.sees(":") {
             return Ok(first);
@@ -372,7 +559,7 @@ impl<'a> Parser<'a> {
         let mut parts = Box::new([first, none(), none()]);
         for part in &mut parts[1..] {
             if self.eat(":") && ![":", ",", "]"].iter().any(|symbol| self.sees(symbol)) {
-                *part = self.expression(0)?;
+                *part = self.whole_expression()?;
             }
         }
         self.node(SyntaxKind::Slice(parts), start)

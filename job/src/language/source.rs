@@ -20,6 +20,10 @@ impl Span {
         }
     }
 
+    pub fn bytes(self) -> usize {
+        self.end.saturating_sub(self.start)
+    }
+
     pub fn to(self, last: Self) -> Self {
         Self {
             start: self.start,
@@ -65,6 +69,8 @@ pub(crate) struct Diagnostic {
     pub span: Span,
     /// Shown beside the carets.
     pub label: Option<String>,
+    /// The loops and calls that it happened in, from the inside out.
+    pub notes: Vec<String>,
 }
 
 pub(crate) type Located<T> = Result<T, Diagnostic>;
@@ -84,6 +90,7 @@ impl At for Error {
             error: self,
             span,
             label: None,
+            notes: Vec::new(),
         }
     }
 }
@@ -157,7 +164,13 @@ impl<'a> Sources<'a> {
         format!("{}:{line}:{column}", source.name)
     }
 
-    pub fn render(&self, Diagnostic { error, span, label }: Diagnostic) -> Error {
+    pub fn render(&self, diagnostic: Diagnostic) -> Error {
+        let Diagnostic {
+            error,
+            span,
+            label,
+            notes,
+        } = diagnostic;
         let (source, range) = self.find(span);
         let carets = AnnotationKind::Primary.span(range).label(label);
         let snippet = Snippet::source(source.text)
@@ -166,7 +179,8 @@ impl<'a> Sources<'a> {
         let report = Level::ERROR
             .no_name()
             .primary_title(&error.message)
-            .element(snippet);
+            .element(snippet)
+            .elements(notes.iter().map(|note| Level::NOTE.message(note)));
         Error::new(error.kind, Renderer::plain().render(&[report]))
     }
 }

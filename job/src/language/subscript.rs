@@ -6,6 +6,7 @@ use super::{At, Interpreter, Located, Span, Syntax, syntax::SyntaxKind};
 use crate::{
     Term, functions,
     functions::{Slice, Subscript},
+    limits::MAX_LIST_ITEMS,
     registry,
     registry::{Argument, FromArgument, List},
 };
@@ -50,16 +51,33 @@ impl Interpreter<'_> {
         count: usize,
         span: Span,
     ) -> Result<Vec<Argument>> {
-        let length = match whole {
-            Argument::List(list) => Some(list.len().into()),
-            Argument::Term(term) => term.shape().first().cloned(),
-            _ => None,
-        };
-        let fits = length == Some(count.into());
+        let fits = length(whole).is_ok_and(|length| length == count.into());
         ensure!(fits, Value, "expected a list of {count}, but got {whole}");
         (0..count)
             .map(|nth| self.pick(whole, &[Subscript::At(nth.into())], span))
             .collect()
+    }
+
+    /// All that [`unpack`](Self::unpack) would give.
+    pub(super) fn items(&self, whole: &Argument, span: Span) -> Result<Vec<Argument>> {
+        if let Argument::List(list) = whole {
+            return Ok(list.to_vec());
+        }
+        let length = length(whole)?;
+        let count = length.fixed().map_err(|_| {
+            let remedy = "write it for the whole batch";
+            error!(
+                Value,
+                "a loop cannot go over {length} rows, since that varies; {remedy}"
+            )
+        })?;
+        ensure!(
+            count <= MAX_LIST_ITEMS,
+            Limit,
+            "a loop may go over {MAX_LIST_ITEMS} slices of a tensor, but this has {count}"
+        );
+        self.budget.check()?;
+        self.unpack(whole, count, span)
     }
 
     fn pick(&self, base: &Argument, items: &[Subscript], span: Span) -> Result<Argument> {
@@ -77,6 +95,19 @@ impl Interpreter<'_> {
         };
         registry::finish(picked, "indexing", self.place(span)).map(Argument::Term)
     }
+}
+
+/// Of a list, or of a tensor's first axis.
+pub(super) fn length(whole: &Argument) -> Result<Len> {
+    let length = match whole {
+        Argument::List(list) => Some(list.len().into()),
+        Argument::Term(term) => term.shape().first().cloned(),
+        _ => None,
+    };
+    length.ok_or_else(|| {
+        let example = "a list or a tensor, such as `range(3)`";
+        error!(Value, "expected {example}, but got {whole}")
+    })
 }
 
 fn subscript_of(value: &Argument) -> Result<Subscript> {

@@ -1,15 +1,77 @@
 //! The syntax tree. The parser bounds its depth, so it can be walked by recursion.
 
+use std::sync::Arc;
+
 use super::Span;
 use crate::registry::Argument;
 
-/// `a = value`, or `a, b = value`.
 #[derive(Debug)]
 pub(crate) struct Statement {
-    pub targets: Vec<String>,
-    pub unpacks: bool,
-    pub value: Syntax,
+    pub kind: StatementKind,
+    /// Without the blocks under it.
     pub span: Span,
+}
+
+#[derive(Debug)]
+pub(crate) enum StatementKind {
+    Assign(Target, Syntax),
+    For(Loop, Vec<Statement>),
+    /// Each condition with its block. That of `else` is `True`.
+    If(Vec<(Syntax, Vec<Statement>)>),
+    Def(Arc<Function>),
+    Return(Syntax),
+}
+
+/// What stands left of `=` or `in`.
+#[derive(Debug)]
+pub(crate) enum Target {
+    Name(String),
+    Unpack(Vec<Target>),
+}
+
+/// `for target in items`, of a statement or a comprehension.
+#[derive(Debug)]
+pub(crate) struct Loop {
+    pub target: Target,
+    pub items: Syntax,
+    pub span: Span,
+}
+
+#[derive(Debug)]
+pub(crate) struct Function {
+    pub name: String,
+    /// Each with its default, if it has one.
+    pub parameters: Vec<(String, Option<Syntax>)>,
+    pub body: Vec<Statement>,
+    /// Of its first line.
+    pub span: Span,
+}
+
+impl Target {
+    pub fn names(&self) -> Vec<&str> {
+        match self {
+            Self::Name(name) => vec![name],
+            Self::Unpack(targets) => targets.iter().flat_map(Self::names).collect(),
+        }
+    }
+}
+
+impl Statement {
+    /// The names that it may assign to, in order.
+    pub fn targets(&self) -> Vec<&str> {
+        match &self.kind {
+            StatementKind::Assign(target, _) => target.names(),
+            StatementKind::For(header, body) => {
+                let inside = body.iter().flat_map(Self::targets);
+                header.target.names().into_iter().chain(inside).collect()
+            }
+            StatementKind::If(branches) => {
+                let inside = branches.iter().flat_map(|(_, body)| body);
+                inside.flat_map(Self::targets).collect()
+            }
+            StatementKind::Def(_) | StatementKind::Return(_) => Vec::new(),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -27,6 +89,17 @@ pub(crate) enum SyntaxKind {
     Tuple(Vec<Syntax>),
     /// An operator, by the name of its op.
     Operator(&'static str, Vec<Syntax>),
+    /// An operator that takes only plain values, and gives one.
+    Logic(Logic, Vec<Syntax>),
+    /// `a if condition else b`, in that order.
+    Conditional(Box<[Syntax; 3]>),
+    /// `[item for … if condition]`. A condition that was left out is `True`.
+    Comprehension {
+        header: Box<Loop>,
+        item_and_condition: Box<[Syntax; 2]>,
+    },
+    /// The pieces of an f-string, each with the digits that zeros pad it to.
+    Formatted(Vec<(Syntax, usize)>),
     Attribute(Box<Syntax>, String),
     /// In `x.sum(0)`, `x` is the first positional argument.
     Call {
@@ -42,20 +115,35 @@ pub(crate) enum SyntaxKind {
     Ellipsis,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Logic {
+    And,
+    Or,
+    Not,
+    Is,
+    In,
+}
+
 impl Syntax {
     pub fn new(kind: SyntaxKind, span: Span) -> Self {
         let deepest = |children: &[Self]| children.iter().map(|child| child.depth).max();
         let below = match &kind {
             SyntaxKind::Literal(_) | SyntaxKind::Name(_) | SyntaxKind::Ellipsis => None,
-            SyntaxKind::List(items) | SyntaxKind::Tuple(items) | SyntaxKind::Operator(_, items) => {
-                deepest(items)
-            }
+            SyntaxKind::List(items)
+            | SyntaxKind::Tuple(items)
+            | SyntaxKind::Operator(_, items)
+            | SyntaxKind::Logic(_, items) => deepest(items),
+            SyntaxKind::Comprehension {
+                header,
+                item_and_condition,
+            } => deepest(&item_and_condition[..]).max(Some(header.items.depth)),
+            SyntaxKind::Formatted(pieces) => pieces.iter().map(|(piece, _)| piece.depth).max(),
             SyntaxKind::Attribute(base, _) => Some(base.depth),
             SyntaxKind::Call { arguments, .. } => {
                 arguments.iter().map(|(_, value)| value.depth).max()
             }
             SyntaxKind::Index(parts) => deepest(&parts[..]),
-            SyntaxKind::Slice(parts) => deepest(&parts[..]),
+            SyntaxKind::Slice(parts) | SyntaxKind::Conditional(parts) => deepest(&parts[..]),
         };
         Self {
             kind,

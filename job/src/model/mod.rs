@@ -93,6 +93,10 @@ impl Model {
         site.clone_into(&mut self.site);
     }
 
+    pub(crate) fn site(&self) -> &str {
+        &self.site
+    }
+
     pub fn next_key(&mut self) -> u64 {
         let draws = self.draws.entry(self.site.clone()).or_default();
         *draws += 1;

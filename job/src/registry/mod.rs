@@ -150,6 +150,10 @@ impl Registry {
         &self.definitions
     }
 
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.positions.contains_key(name)
+    }
+
     pub fn get(&self, name: &str) -> Result<&Definition> {
         self.positions
             .get(name)

@@ -136,6 +136,10 @@ pub struct Bound<'a> {
 }
 
 impl Bound<'_> {
+    pub(crate) fn into_values(self) -> Vec<Argument> {
+        self.values
+    }
+
     /// The value of the next parameter.
     pub fn take<T: FromArgument>(&mut self) -> Result<T> {
         let Signature {

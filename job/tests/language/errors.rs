@@ -143,7 +143,8 @@ fn mistakes_in_the_graph_come_with_a_remedy() {
         y = 0x => `0x` is not a number
         y = 0x8000_0000_0000_0000 => out of range for int64
         y = round(x, 400) => `decimals` is from -22 to 22
-        y += 1 => expected `=`
+        y += 1 => `y` is not defined
+        y + 1 => expected `=`
         a, b, c = x.shape => expected a list of 3"#;
     check(table, |graph| refusal(&job_text(graph, COUNTS), &[]));
 }

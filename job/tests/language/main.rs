@@ -12,4 +12,5 @@ mod optimizers;
 mod robustness;
 mod settings;
 mod stored;
+mod unrolling;
 mod values;

@@ -97,6 +97,32 @@ fn mutated_jobs_compile_or_are_refused() {
     );
 }
 
+#[test]
+fn mutated_blocks_compile_or_are_refused() {
+    let seed_program =
+        include_str!("../../../fuzz/seeds/graph/blocks").replace("= x", "= x[:, None]");
+    let pieces: Vec<_> =
+        "for |in |def |return |if |else|elif |not | or | is |pass|f\"|f'{|{|}|:|:02|\n|\n    \
+         |\t| |;|(|)|[|]|,|=|+=|\\|#|é|\"|range(|len(|zip(|layer(|h|i|x|0|-1|None|10 ** 12|"
+            .split('|')
+            .collect();
+    let (files, mut accepted) = (column(&[1.0, 2.0]), 0);
+    files.compile(&job_text(&seed_program, COUNTS));
+    for seed in 0..rounds(3000) {
+        let (mut roll, mut graph) = (dice(seed), seed_program.clone());
+        for _ in 0..=roll(3) {
+            let start = graph.floor_char_boundary(roll(graph.len() + 1));
+            let end = graph.floor_char_boundary(start + roll(4));
+            graph.replace_range(start..end, pieces[roll(pieces.len())]);
+        }
+        let text = job_text(&graph, COUNTS);
+        accepted += u64::from(assert_survives(&text, || {
+            files.compile_with(&text, &[]).is_ok()
+        }));
+    }
+    assert!(accepted > 30, "only {accepted} mutations were accepted");
+}
+
 fn is_small(job: &Job) -> bool {
     let graphs = job.variables.iter().map(|variable| &variable.initializer);
     graphs.chain([&job.phases[0].graph]).all(|graph| {
@@ -153,9 +179,12 @@ fn any_op_takes_any_arguments() {
 
 #[test]
 fn deep_expressions_work_up_to_the_limit() {
-    let shapes: [fn(usize) -> String; 8] = [
+    let shapes: [fn(usize) -> String; 11] = [
         |n| format!("{}x", "- ".repeat(n)),
         |n| format!("x{}", " + x".repeat(n)),
+        |n| format!("{}1", "not ".repeat(n)),
+        |n| format!("{}x", "x if 0 else ".repeat(n)),
+        |n| format!("1{}", " and 1".repeat(n)),
         |n| format!("x{}", " ** x".repeat(n)),
         |n| format!("x{}", ".T".repeat(n)),
         |n| format!("x{}", ".abs()".repeat(n)),
