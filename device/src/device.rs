@@ -73,6 +73,17 @@ impl Reading {
     }
 }
 
+/// A copy of some buffers' bytes, end to end, which any thread may read while the device works on.
+pub struct Snapshot(pub(crate) Box<dyn Fn(Range<usize>) -> Result<Reading> + Send>);
+
+impl Snapshot {
+    /// # Panics
+    /// If the range is not within it.
+    pub fn start_read(&self, bytes: Range<usize>) -> Result<Reading> {
+        self.0(bytes)
+    }
+}
+
 /// A device's own memory, which is freed when dropped.
 pub type Allocation = Box<dyn Any + Send + Sync>;
 /// A device's own form of a run of kernels.
@@ -145,6 +156,16 @@ pub trait Device: Send {
     /// Copies a range of bytes as it is now, perhaps while the caller goes on.
     fn start_read(&mut self, buffer: &Buffer, bytes: Range<usize>) -> Result<Reading> {
         copy_out(self, buffer, bytes).map(Reading::ready)
+    }
+
+    /// Copies ranges of bytes as they are now, if it has memory to spare, and would then use no more
+    /// than `budget`.
+    fn snapshot(
+        &mut self,
+        _parts: &[(&Buffer, Range<usize>)],
+        _budget: u64,
+    ) -> Result<Option<Snapshot>> {
+        Ok(None)
     }
 
     /// Takes all of a program's kernels at once, in the runs that are launched together.

@@ -13,7 +13,7 @@ use crate::{
     back_ends::{DeviceId, describe_device},
     check,
     config::{Config, Linker},
-    device::{Buffer, Description, Reading, Settings, copy_out},
+    device::{Buffer, Description, Reading, Settings, Snapshot, copy_out},
     engine::{Engine, Executable, upload},
     pending::Pending,
     simd::Simd,
@@ -162,6 +162,17 @@ impl Executor {
     pub fn start_read(&mut self, buffer: &Buffer, bytes: Range<usize>) -> Result<Reading> {
         self.check_bytes(buffer, &bytes)?;
         self.engine.device.start_read(buffer, bytes)
+    }
+
+    /// Copies ranges of bytes within the device. It gives nothing unless that is a CUDA GPU with
+    /// memory to spare, which would then use no more than `budget`.
+    pub fn snapshot(
+        &mut self,
+        parts: &[(&Buffer, Range<usize>)],
+        budget: u64,
+    ) -> Result<Option<Snapshot>> {
+        (parts.iter()).try_for_each(|(buffer, bytes)| self.check_bytes(buffer, bytes))?;
+        self.engine.device.snapshot(parts, budget)
     }
 
     /// Prepares a graph whose lengths are bound.

@@ -20,7 +20,7 @@ pub use back_ends::{DeviceId, DeviceKind, count_devices, describe_device, device
 pub use config::{Config, Linker};
 pub use cpu::{host_memory_bytes, native_loop_runs};
 pub use croton_compiler::InPlace;
-pub use device::{Buffer, Description, Reading};
+pub use device::{Buffer, Description, Reading, Snapshot};
 pub use estimate::{Estimate, estimate, estimate_on};
 pub use executor::{Executor, Program, validate_environment};
 pub use pending::Pending;

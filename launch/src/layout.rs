@@ -33,6 +33,7 @@ impl ProcessLayout {
         let Settings {
             heartbeat_timeout,
             commit_interval,
+            ..
         } = Settings::default();
         let (stages, memory, fleet, profile) = Default::default();
         Self {

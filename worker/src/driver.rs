@@ -12,14 +12,14 @@ use std::{
 
 use bytes::Bytes;
 use croton_graph::Result;
-use croton_proto::{Fence, Hello, Label, Outbox, Payload, Pulse, Report, WorkerId};
+use croton_proto::{Fence, Hello, Label, Outbox, Payload, Pulse, Report, Slice, WorkerId};
 
 use crate::{
-    core::{Core, Done, Effect, Event, Next, Time, Work},
+    core::{Core, Done, Effect, Event, Holding, Next, NextRead, Time, Work},
     shm::ShmReceiver,
 };
 
-/// How long the device's thread sleeps while the link takes the last message.
+/// How long a thread sleeps while the link takes the last message.
 const BUSY_LINK_SLEEP: Duration = Duration::from_micros(500);
 
 pub struct Driver {
@@ -176,6 +176,28 @@ impl Driver {
                 Next::WaitForLink => thread::park_timeout(BUSY_LINK_SLEEP),
             }
         }
+    }
+
+    /// For a snapshot's thread: answers its last read, and waits for the next. `None` ends it.
+    pub fn next_read(&self, mut done: Option<Result<Vec<Slice>>>) -> Option<Vec<Holding>> {
+        loop {
+            let (mut locked, now) = (self.lock(), self.started.elapsed());
+            if let Some(read) = done.take() {
+                locked.core.handle(now, Event::SnapshotRead(read));
+            }
+            let link_is_busy = locked.reports.as_ref().is_some_and(Outbox::is_backed_up);
+            let next = locked.core.next_read(now, link_is_busy);
+            locked.flush();
+            match next {
+                NextRead::Read(holdings) => return Some(holdings),
+                NextRead::Wait if !locked.is_shut_down => drop(locked),
+                NextRead::Wait | NextRead::Free => break,
+            }
+            thread::sleep(BUSY_LINK_SLEEP);
+        }
+        // Its next handover may be waiting for this one.
+        self.device_thread.get().inspect(|thread| thread.unpark());
+        None
     }
 
     /// For the device's thread: waits for a peer's tensor, unless the work is called off.

@@ -2,17 +2,18 @@
 
 mod diagnosis;
 mod loaded;
+mod snapshot_thread;
 
 use std::{
-    collections::{BTreeMap, VecDeque, hash_map::Entry},
+    collections::{VecDeque, hash_map::Entry},
     sync::Arc,
 };
 
 use croton_data::Order;
 use croton_device::Executor;
-use croton_graph::{Error, ErrorKind, Result, ensure, error, probe::Finiteness};
+use croton_graph::{Error, ErrorKind, Result, ensure, error};
 use croton_job::{Job, Phase, registry::Registry};
-use croton_proto::{Span, calls::Returned};
+use croton_proto::{Handover, Span, calls::Returned};
 
 use self::{
     diagnosis::{Diagnosis, Symptom},
@@ -26,7 +27,7 @@ use crate::{
     rows::Supplier,
     span_outputs::SpanOutputs,
     step::{Batch, Started, Step},
-    variables::Variables,
+    variables::{Findings, Variables},
 };
 
 /// Steps that a GPU is given beyond the one whose outputs are awaited, so that it never runs dry.
@@ -38,6 +39,8 @@ pub struct Engine {
     pub peers: Peers,
     pub registry: Arc<Registry>,
     pub supplier: Arc<Supplier>,
+    /// The most of the device's memory that may be in use with a snapshot.
+    pub memory: u64,
 }
 
 /// What lasts for one span.
@@ -48,7 +51,7 @@ struct Running {
     order: Order,
     outputs: SpanOutputs,
     /// Of the variables that have been read for the handover.
-    finiteness: BTreeMap<usize, Finiteness>,
+    findings: Findings,
     diagnosis: Option<Diagnosis>,
     log: tracing::Span,
     /// Times the fetch or the handover, with its waits, for a profile.
@@ -61,12 +64,20 @@ impl Running {
             queued: VecDeque::new(),
             order: Batch::order(&loaded.job, &span),
             outputs: SpanOutputs::new(&loaded.job.phases[span.phase], &span),
-            finiteness: BTreeMap::new(),
+            findings: Findings::default(),
             diagnosis: None,
             log: tracing::debug_span!("span", job = loaded.id, id = span.id, batches = ?span.batches),
             timed: None,
             span,
         }
+    }
+
+    fn finished(&mut self) -> Result<Done> {
+        Ok(Done::Finished {
+            written: self.outputs.written()?,
+            subtrees: std::mem::take(&mut self.outputs.forest).into_subtrees(),
+            rows: self.outputs.rows_read,
+        })
     }
 }
 
@@ -160,24 +171,45 @@ impl Engine {
                 running.timed.get_or_insert_with(
                     || tracing::trace_span!(target: "profile", "commit", what = "hand variables over"),
                 );
-                let finiteness = &mut running.finiteness;
-                loaded
+                let read = loaded
                     .variables
-                    .read(executor, &loaded.job, holdings, finiteness)
-                    .map(Done::Read)
+                    .read(executor, holdings, &mut running.findings);
+                read.map(Done::Read)
             }
             Work::Finish => {
                 running.timed = None;
-                match Symptom::in_variables(loaded, &running.span, &running.finiteness) {
-                    Some(symptom) => self.diagnose(loaded, running, symptom),
-                    None => Ok(Done::Finished {
-                        written: running.outputs.written()?,
-                        subtrees: std::mem::take(&mut running.outputs.forest).into_subtrees(),
-                        rows: running.outputs.rows_read,
-                    }),
-                }
+                self.finish(loaded, running)
+            }
+            Work::Snapshot(holdings) => {
+                let _timed = tracing::trace_span!(target: "profile", "commit", what = "snapshot");
+                let elements = snapshot_thread::elements(&holdings);
+                let Some(snapshot) = loaded.variables.snapshot(executor, holdings, self.memory)?
+                else {
+                    return Ok(Done::Ok);
+                };
+                let (finished, driver) = (running.finished()?, self.driver.clone());
+                let (job, span) = (loaded.job.clone(), running.span.clone());
+                snapshot_thread::start(driver, job, span, snapshot, elements)
+                    .map_err(|cause| error!(Limit, "cannot start a thread: {cause}"))?;
+                Ok(finished)
             }
             Work::Load(_) | Work::Call(_) | Work::Abandon => Ok(Done::Ok),
+        }
+    }
+
+    fn finish(&mut self, loaded: &mut Loaded, running: &mut Running) -> Result<Done> {
+        let Running { span, findings, .. } = running;
+        let Loaded { job, variables, .. } = &*loaded;
+        if span.handover == Handover::Deferred {
+            let passing = Symptom::passing(job, span).into_iter();
+            for holding in passing.filter_map(|variable| variables.holding(variable)) {
+                variables.read(&mut self.executor, vec![holding], findings)?;
+            }
+        }
+        match Symptom::in_variables(job, span, findings) {
+            Some(symptom) if span.batches.is_empty() => Err(symptom.undiagnosed(job)),
+            Some(symptom) => self.diagnose(loaded, running, symptom),
+            None => running.finished(),
         }
     }
 

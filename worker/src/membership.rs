@@ -105,7 +105,7 @@ async fn work_for_one_cluster(
         options.device,
     );
     let span = tracing::info_span!("worker", name = options.name);
-    let engine_span = span.clone();
+    let (engine_span, budget) = (span.clone(), options.memory.unwrap_or(u64::MAX));
     let run_engine = move || {
         let (_alive, _entered) = (engine_alive, engine_span.entered());
         match Executor::new(&config) {
@@ -117,6 +117,7 @@ async fn work_for_one_cluster(
                     peers,
                     registry,
                     supplier,
+                    memory: budget,
                 }
                 .serve();
             }

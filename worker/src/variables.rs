@@ -1,22 +1,100 @@
 //! This worker's copies of a job's variables, on the device. The core knows their versions.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
-use croton_device::{Buffer, Executor};
-use croton_graph::{Array, Error, Result, error, probe::Finiteness};
+use croton_device::{Buffer, Executor, Reading};
+use croton_graph::{Array, DType, Error, Result, error, probe::Finiteness};
 use croton_job::Job;
 use croton_proto::Slice;
 
 use crate::core::Holding;
 
-struct Copy {
+/// Where some of a variable's elements are, in a buffer or a snapshot.
+#[derive(Clone)]
+struct Place {
+    dtype: DType,
     elements: Range<usize>,
+    first_byte: usize,
+    /// When the variable was last fetched or handed over.
+    was_finite: Arc<AtomicBool>,
+}
+
+impl Place {
+    fn bytes(&self, elements: &Range<usize>) -> Range<usize> {
+        let offset =
+            |element: usize| self.first_byte + (element - self.elements.start) * self.dtype.size();
+        offset(elements.start)..offset(elements.end)
+    }
+}
+
+struct Copy {
+    place: Place,
     buffer: Buffer,
-    /// When it was last fetched or handed over.
-    was_finite: bool,
 }
 
 pub struct Variables(Vec<Option<Copy>>);
+
+/// Parts of the variables as they once were, which another thread may read.
+pub struct Snapshot {
+    bytes: croton_device::Snapshot,
+    places: BTreeMap<usize, Place>,
+}
+
+/// The worst that each variable has been seen to hold in one handover.
+#[derive(Default)]
+pub struct Findings(BTreeMap<usize, (Finiteness, Arc<AtomicBool>)>);
+
+impl Findings {
+    /// Ends the handover. Gives each variable, what it holds, and whether it was finite before.
+    pub fn settle(&mut self) -> Vec<(usize, Finiteness, bool)> {
+        let found = std::mem::take(&mut self.0).into_iter();
+        Vec::from_iter(found.map(|(variable, (worst, was_finite))| {
+            let is_finite = worst == Finiteness::Finite;
+            (variable, worst, was_finite.swap(is_finite, Relaxed))
+        }))
+    }
+
+    /// Waits for reads that have all been started, so that they overlap.
+    fn receive(&mut self, started: Vec<(Holding, &Place, Reading)>) -> Result<Vec<Slice>> {
+        let mut slices = Vec::new();
+        for ((variable, range), place, reading) in started {
+            let elements = Array::from_bytes(place.dtype, [range.len()], reading.wait()?)?;
+            let (found, first) = (Finiteness::of(&elements), Finiteness::Finite);
+            let known = self.0.entry(variable);
+            let (worst, _) = known.or_insert_with(|| (first, place.was_finite.clone()));
+            *worst = found.max(*worst);
+            slices.push(Slice {
+                variable,
+                start: range.start,
+                elements: match found {
+                    Finiteness::Nan => elements.with_canonical_nans(),
+                    _ => elements,
+                },
+            });
+        }
+        Ok(slices)
+    }
+}
+
+impl Snapshot {
+    /// As [`Variables::read`].
+    pub fn read(&self, holdings: Vec<Holding>, findings: &mut Findings) -> Result<Vec<Slice>> {
+        let start = |holding: Holding| {
+            let place = self.places.get(&holding.0);
+            let place = place.ok_or_else(|| not_held(holding.0))?;
+            let reading = self.bytes.start_read(place.bytes(&holding.1))?;
+            Ok((holding, place, reading))
+        };
+        findings.receive(holdings.into_iter().map(start).collect::<Result<_>>()?)
+    }
+}
 
 pub fn not_held(variable: usize) -> Error {
     error!(Value, "variable {variable} is not held")
@@ -40,13 +118,15 @@ impl Variables {
             .for_each(|&variable| next.0[variable] = self.0[variable].take());
         *self = next;
         for (variable, elements) in missing {
-            let buffer =
-                executor.allocate(elements.len() * job.variables[variable].ty().dtype.size())?;
-            self.0[variable] = Some(Copy {
+            let dtype = job.variables[variable].ty().dtype;
+            let buffer = executor.allocate(elements.len() * dtype.size())?;
+            let place = Place {
+                dtype,
                 elements,
-                buffer,
-                was_finite: true,
-            });
+                first_byte: 0,
+                was_finite: Arc::new(true.into()),
+            };
+            self.0[variable] = Some(Copy { place, buffer });
         }
         Ok(())
     }
@@ -61,70 +141,63 @@ impl Variables {
             let copy = self.0[*variable]
                 .as_mut()
                 .ok_or_else(|| not_held(*variable))?;
-            copy.was_finite &= Finiteness::of(elements) == Finiteness::Finite;
-            let (data, offset) = (
-                elements.bytes(),
-                (start - copy.elements.start) * elements.dtype().size(),
-            );
-            executor.write_part(&mut copy.buffer, offset..offset + data.len(), &mut |into| {
-                into.copy_from_slice(data);
+            let is_finite = Finiteness::of(elements) == Finiteness::Finite;
+            copy.place.was_finite.fetch_and(is_finite, Relaxed);
+            let bytes = copy.place.bytes(&(*start..start + elements.count()));
+            executor.write_part(&mut copy.buffer, bytes, &mut |into| {
+                into.copy_from_slice(elements.bytes());
                 Ok(())
             })?;
         }
         Ok(())
     }
 
-    /// Copies elements to the host, and notes in `finiteness` the worst that each variable holds.
+    fn copy(&self, variable: usize) -> Result<&Copy> {
+        self.0[variable].as_ref().ok_or_else(|| not_held(variable))
+    }
+
+    /// All that this worker has of a variable.
+    pub fn holding(&self, variable: usize) -> Option<Holding> {
+        Some((variable, self.0[variable].as_ref()?.place.elements.clone()))
+    }
+
+    /// Copies elements to the host.
     pub fn read(
         &self,
         executor: &mut Executor,
-        job: &Job,
         holdings: Vec<Holding>,
-        finiteness: &mut BTreeMap<usize, Finiteness>,
+        findings: &mut Findings,
     ) -> Result<Vec<Slice>> {
-        // All copies start before any is awaited.
-        let mut started = Vec::new();
-        for (variable, range) in holdings {
-            let copy = self.0[variable]
-                .as_ref()
-                .ok_or_else(|| not_held(variable))?;
-            let dtype = job.variables[variable].ty().dtype;
-            let offset = |element: usize| (element - copy.elements.start) * dtype.size();
-            let bytes = offset(range.start)..offset(range.end);
-            started.push((
-                variable,
-                range,
-                dtype,
-                executor.start_read(&copy.buffer, bytes)?,
-            ));
-        }
-        let mut slices = Vec::new();
-        for (variable, range, dtype, reading) in started {
-            let elements = Array::from_bytes(dtype, [range.len()], reading.wait()?)?;
-            let (found, worst) = (
-                Finiteness::of(&elements),
-                finiteness.entry(variable).or_default(),
-            );
-            *worst = found.max(*worst);
-            let has_nan = found == Finiteness::Nan;
-            let elements = if has_nan {
-                elements.with_canonical_nans()
-            } else {
-                elements
-            };
-            slices.push(Slice {
-                variable,
-                start: range.start,
-                elements,
-            });
-        }
-        Ok(slices)
+        let start = |holding: Holding| {
+            let Copy { place, buffer } = self.copy(holding.0)?;
+            let reading = executor.start_read(buffer, place.bytes(&holding.1))?;
+            Ok((holding, place, reading))
+        };
+        findings.receive(holdings.into_iter().map(start).collect::<Result<_>>()?)
     }
 
-    /// Says whether the copy was finite before.
-    pub fn replace_finite(&mut self, variable: usize, is_finite: bool) -> bool {
-        let copy = self.0[variable].as_mut();
-        copy.is_some_and(|copy| std::mem::replace(&mut copy.was_finite, is_finite))
+    /// Gives nothing unless the device can make one within `budget`.
+    pub fn snapshot(
+        &self,
+        executor: &mut Executor,
+        holdings: Vec<Holding>,
+        budget: u64,
+    ) -> Result<Option<Snapshot>> {
+        let (mut parts, mut places, mut end) = (Vec::new(), BTreeMap::new(), 0);
+        for (variable, elements) in holdings.into_iter().filter(|(_, all)| !all.is_empty()) {
+            let Copy { place, buffer } = self.copy(variable)?;
+            let (bytes, first_byte) = (place.bytes(&elements), end);
+            end += bytes.len();
+            parts.push((buffer, bytes));
+            let place = Place {
+                elements,
+                first_byte,
+                ..place.clone()
+            };
+            places.insert(variable, place);
+        }
+        let bytes = executor.snapshot(&parts, budget)?;
+        Ok(bytes.map(|bytes| Snapshot { bytes, places }))
     }
 
     /// Each variable's buffer, by index.

@@ -5,6 +5,8 @@
 
 mod calls;
 mod commits;
+mod handover;
+mod landing;
 mod members;
 mod pace;
 mod placement;
@@ -12,6 +14,7 @@ mod progress;
 mod recovery;
 mod run;
 mod spans;
+mod work;
 mod worker_selection;
 
 use std::{sync::Arc, time::Duration};
@@ -45,6 +48,9 @@ pub struct Settings {
     pub heartbeat_timeout: Duration,
     /// How long a span should last, and so the most work that a failure undoes.
     pub commit_interval: Duration,
+    /// The fastest that variables are taken to be handed over. Workers can't measure the receiving,
+    /// hashing and writing, which take one of their cores where the coordinator shares their machine.
+    pub handover_bytes_per_second: f64,
 }
 
 impl Default for Settings {
@@ -52,6 +58,7 @@ impl Default for Settings {
         Self {
             heartbeat_timeout: Duration::from_secs(6),
             commit_interval: Duration::from_secs(1),
+            handover_bytes_per_second: 1e9,
         }
     }
 }
@@ -182,9 +189,14 @@ impl Core {
             .fold(self.next_check, Time::min)
     }
 
-    /// The running job's state, with the spans that are in but not yet durable.
+    /// The running job's state, with every span that is in. Its variables may be older than the rest.
     pub fn state(&self) -> Option<&State> {
-        self.run.as_ref().map(Run::state)
+        self.run.as_ref().map(|run| run.landing().state())
+    }
+
+    /// The running job's latest state with all of its variables, which a recovery goes back to.
+    pub fn complete_state(&self) -> Option<&State> {
+        self.run.as_ref().map(|run| run.landing().complete_state())
     }
 
     pub fn workers(&self) -> Vec<(WorkerId, WorkerStatus)> {

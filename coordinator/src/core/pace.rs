@@ -1,18 +1,18 @@
-//! How many batches to put in a span. It decides only speed.
+//! How many batches to put in a span, and what a handover costs. It decides only speed.
 
-use std::{ops::Range, time::Duration};
+use std::{collections::BTreeSet, ops::Range, time::Duration};
 
 use croton_job::{Job, Phase};
 
+use super::Settings;
 use crate::sizing::WRITTEN_BYTES;
 
 /// A span lasts at least this many times what a commit costs its workers.
 const WORK_PER_SNAPSHOT: f64 = 40.0;
 /// And this many times what the store takes, most of which is waiting, beside the next span.
 const WORK_PER_WRITE: f64 = 5.0;
-/// The fastest that variables are taken to be handed over. Workers can't measure the receiving,
-/// hashing and writing, which take one of their cores where the coordinator shares their machine.
-const COMMITTED_BYTES_A_SECOND: f64 = 1e9;
+/// A quicker handover is not worth putting off.
+const CHEAP_SNAPSHOT_SECONDS: f64 = 1e-3;
 /// A first measurement may be far off, so spans grow by at most this factor.
 const GROWTH: usize = 64;
 
@@ -46,12 +46,15 @@ impl Typical {
 }
 
 impl Pace {
-    pub(super) fn new(job: &Job, interval: Duration) -> Self {
+    pub(super) fn new(job: &Job, settings: &Settings) -> Self {
         let phases = vec![Speed::default(); job.phases.len()];
-        let least_snapshot_seconds = job.variable_bytes() as f64 / COMMITTED_BYTES_A_SECOND;
+        let updated = BTreeSet::from_iter(job.phases.iter().flat_map(Phase::updated));
+        let bytes = |variable: usize| job.variables[variable].ty().bytes().unwrap_or(0) as f64;
+        let least_snapshot_seconds =
+            updated.into_iter().map(bytes).sum::<f64>() / settings.handover_bytes_per_second;
         let (snapshot, write) = Default::default();
         Self {
-            interval,
+            interval: settings.commit_interval,
             phases,
             least_snapshot_seconds,
             snapshot,
@@ -61,12 +64,27 @@ impl Pace {
 
     /// How long a span should last.
     pub(super) fn span_time(&self) -> Duration {
-        let snapshot = self.snapshot.seconds().max(self.least_snapshot_seconds);
-        let affordable = (WORK_PER_SNAPSHOT * snapshot).max(WORK_PER_WRITE * self.write.seconds());
-        // A user who asks for more frequent commits also accepts their greater share of the time.
-        let share = self.interval.as_secs_f64().min(1.0);
-        self.interval
-            .max(Duration::from_secs_f64(affordable * share))
+        let for_the_store = self.scaled(WORK_PER_WRITE * self.write.seconds());
+        self.interval.max(self.handover_time()).max(for_the_store)
+    }
+
+    /// The work that repays a handover.
+    pub(super) fn handover_time(&self) -> Duration {
+        self.scaled(WORK_PER_SNAPSHOT * self.snapshot.seconds().max(self.least_snapshot_seconds))
+    }
+
+    /// A user who asks for more frequent commits also accepts their greater share of the time.
+    fn scaled(&self, seconds: f64) -> Duration {
+        Duration::from_secs_f64(seconds * self.interval.as_secs_f64().min(1.0))
+    }
+
+    pub(super) fn handover_is_cheap(&self) -> bool {
+        self.least_snapshot_seconds < CHEAP_SNAPSHOT_SECONDS
+    }
+
+    /// Zero for a phase that has not run yet.
+    pub(super) fn seconds_for(&self, phase: usize, batches: usize) -> f64 {
+        self.phases[phase].seconds_per_batch.unwrap_or(0.0) * batches as f64
     }
 
     pub(super) fn record_batches(&mut self, phase: usize, batches: usize, seconds: f64) {

@@ -3,66 +3,24 @@
 use std::{
     collections::{BTreeSet, VecDeque},
     ops::Range,
-    sync::Arc,
 };
 
-use croton_job::{Job, Phase, When};
-use croton_proto::{Command, Span, Submission, WorkerId};
+use croton_job::Job;
+use croton_proto::{Command, Handover, Span, WorkerId};
 
 use super::{
     Context,
-    pace::{self, Pace},
+    handover::{Handovers, Held},
+    pace,
     spans::Flight,
-    worker_selection::WorkerSelection,
+    work::Work,
 };
-use crate::{
-    sizing::has_starting_arrays,
-    state::{Position, State},
-};
+use crate::state::{Position, State};
 
-/// A lone worker's spans: the one whose variables travel, two that only read, and the next.
-const MOST_FLIGHTS_AHEAD: usize = 4;
-
-/// The pass that work is placed for.
-pub(super) struct Work<'a> {
-    pub(super) submission: &'a Submission,
-    pub(super) state: &'a State,
-    pub(super) at: Position,
-    pub(super) pace: &'a Pace,
-    pub(super) selection: &'a WorkerSelection,
-}
-
-impl Work<'_> {
-    fn phase(&self) -> &Phase {
-        &self.submission.job.phases[self.at.phase]
-    }
-
-    fn boundaries(&self) -> &[usize] {
-        self.selection.boundaries(self.at.phase)
-    }
-
-    fn stages(&self) -> usize {
-        self.boundaries().len() + 1
-    }
-
-    /// What a worker is sent of the job.
-    fn load(&self) -> Command {
-        let job = &self.submission.job;
-        let lighter = has_starting_arrays(job).then(|| job.without_starting_values().ok());
-        let job = lighter.flatten().map_or_else(|| job.clone(), Arc::new);
-        Command::Load(Submission {
-            job,
-            ..self.submission.clone()
-        })
-    }
-
-    fn keeps_rows(&self) -> bool {
-        let (job, phase) = (&self.submission.job, self.phase());
-        let may_be_last =
-            phase.when != When::Epoch || job.stop.is_some() || self.at.epoch + 1 == job.epochs;
-        may_be_last && !phase.writes.is_empty()
-    }
-}
+/// Spans that may be out while the variables of the first travel.
+const MOST_FLIGHTS: usize = 32;
+/// Those of them that a lone worker has yet to run: two that only read, and the next that updates.
+const MOST_FLIGHTS_AHEAD: usize = 3;
 
 /// The workers that are linked to each other, pipeline by pipeline. None, while each works alone.
 #[derive(Default, PartialEq)]
@@ -98,6 +56,7 @@ pub(super) struct Placement {
     /// Span ids count from 0 within a generation.
     next_span: u64,
     gang: Gang,
+    pub(super) handovers: Handovers,
     has_the_job: BTreeSet<WorkerId>,
     said_waiting: bool,
     said_idle: bool,
@@ -107,6 +66,24 @@ impl Placement {
     /// The spans that are out, oldest first.
     pub(super) fn flights(&self) -> &VecDeque<Flight> {
         &self.flights
+    }
+
+    /// Whether no span is out, and no worker holds what the coordinator lacks.
+    pub(super) fn is_idle(&self) -> bool {
+        self.flights.is_empty() && self.handovers.held().is_none()
+    }
+
+    /// Whether the worker shares a span that is out. Its own result being in is not enough to go
+    /// on without it: what it sent its peers may not have reached them.
+    pub(super) fn is_working(&self, worker: WorkerId) -> bool {
+        let mut unfinished = self.flights.iter().filter(|flight| !flight.is_complete());
+        unfinished.any(|flight| flight.rank(worker).is_some())
+    }
+
+    /// Or holds what it has not handed over.
+    pub(super) fn needs(&self, worker: WorkerId) -> bool {
+        let held = self.handovers.held();
+        self.is_working(worker) || held.is_some_and(|held| held.gang.binary_search(&worker).is_ok())
     }
 
     /// The span of this generation that awaits the worker, and the worker's rank in it.
@@ -156,6 +133,7 @@ impl Placement {
     /// Forgets all work that is not in the state, so that it will be placed again.
     pub(super) fn call_off(&mut self, cx: &mut Context<'_>, job: &Job, state: &State) {
         self.new_generation(cx);
+        self.handovers.take_held();
         let busy: BTreeSet<_> = self
             .flights
             .drain(..)
@@ -198,9 +176,12 @@ impl Placement {
 
     /// Sends out every span that can start now.
     pub(super) fn place(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
+        if self.flights.iter().any(|flight| flight.batches.is_empty()) {
+            return;
+        }
         let waiting = available.is_empty() && self.flights.is_empty();
         if waiting && !self.said_waiting {
-            let device = work.submission.job.gpu.as_deref().unwrap_or("the CPU");
+            let device = work.job().gpu.as_deref().unwrap_or("the CPU");
             cx.tell(format!(
                 "there is no worker on {device}; the job waits until one joins"
             ));
@@ -216,18 +197,42 @@ impl Placement {
         }
     }
 
+    /// Asks for what workers hold, if no work goes on that would bring it.
+    pub(super) fn collect(&mut self, cx: &mut Context<'_>, job: &Job, state: &State) {
+        if !self.flights.is_empty() || self.is_idle() {
+            return;
+        }
+        let versions = self.versions(job, state);
+        if let Some(Held { span, gang, .. }) = self.handovers.take_held() {
+            let span = Span {
+                fence: *cx.fence,
+                id: self.next_span,
+                batches: 0..0,
+                step: state.step,
+                versions,
+                handover: Handover::Immediate,
+                ..span
+            };
+            self.send(cx, span, &gang, true);
+        }
+    }
+
+    /// Whether the workers have run all their steps, and at most one span's variables travel.
+    fn may_go_on(&self) -> bool {
+        let mut updating = self.flights.iter().filter(|flight| flight.is_lockstep);
+        let travelling = updating.clone().filter(|flight| flight.hands_over());
+        travelling.count() <= 1
+            && updating.all(|flight| flight.ended)
+            && self.flights.len() < MOST_FLIGHTS
+    }
+
     /// A lone worker holds every variable that it has changed. So while those travel, it goes on
-    /// into the next passes, as far as the next span that updates.
+    /// into the next passes.
     fn run_ahead(&mut self, cx: &mut Context<'_>, work: &Work<'_>, available: &[WorkerId]) {
-        let job = &work.submission.job;
+        let job = work.job();
         while let (Some(mut at), Some(oldest), [_]) = (self.at, self.flights.front(), available)
-            && (oldest.is_lockstep && oldest.ended && oldest.gang == available)
-            && self
-                .flights
-                .iter()
-                .skip(1)
-                .all(|flight| !flight.is_lockstep)
-            && self.flights.len() < MOST_FLIGHTS_AHEAD
+            && (oldest.is_lockstep && oldest.gang == available && self.may_go_on())
+            && self.flights.iter().filter(|flight| !flight.ended).count() < MOST_FLIGHTS_AHEAD
         {
             if self.unassigned.is_empty() {
                 let Some(next) = at.sure_successor(job) else {
@@ -239,7 +244,9 @@ impl Placement {
             let work = Work { at, ..*work };
             // It has no links, so it needs no new generation.
             self.gang = Gang::for_work(&work, available);
-            self.issue(cx, &work, available, usize::MAX);
+            if !self.issue(cx, &work, available, usize::MAX) {
+                return;
+            }
         }
     }
 
@@ -281,22 +288,28 @@ impl Placement {
             });
         }
         // The same workers go straight on, while their results travel.
-        let is_free = self.flights.len() <= 1 && self.flights.iter().all(|flight| flight.ended);
-        if is_free && self.change_gang(cx, Gang::for_work(work, gang)) {
+        if self.may_go_on() && self.change_gang(cx, Gang::for_work(work, gang)) {
             self.issue(cx, work, gang, usize::MAX);
         }
     }
 
-    /// Sends out the next span, of at most `most` batches, if any are left.
-    fn issue(&mut self, cx: &mut Context<'_>, work: &Work<'_>, gang: &[WorkerId], most: usize) {
+    /// Sends out the next span, of at most `most` batches, if any are left and may start.
+    fn issue(
+        &mut self,
+        cx: &mut Context<'_>,
+        work: &Work<'_>,
+        gang: &[WorkerId],
+        most: usize,
+    ) -> bool {
         let (
             Work {
                 state, at, pace, ..
             },
             phase,
         ) = (work, work.phase());
-        let Some(next) = self.unassigned.front_mut() else {
-            return;
+        let may_start = self.handovers.allow(cx.now, work, gang);
+        let Some(next) = self.unassigned.front_mut().filter(|_| may_start) else {
+            return false;
         };
         let batches = next.start..next.start + pace.batches(at.phase, phase, next.len().min(most));
         let is_free_to_end_sooner = !phase.is_lockstep() && batches.end < next.end;
@@ -308,18 +321,8 @@ impl Placement {
         next.start = batches.end;
         self.unassigned.pop_front_if(|next| next.start == next.end);
 
-        let mut ahead = 0;
-        let mut versions: Vec<_> = state
-            .variables
-            .iter()
-            .map(|variable| variable.version)
-            .collect();
-        for flight in self.flights.iter().filter(|flight| flight.is_lockstep) {
-            ahead += flight.batches.len() as u64;
-            for variable in work.submission.job.phases[flight.at.phase].updated() {
-                versions[variable] = state.version + ahead;
-            }
-        }
+        let updating = self.flights.iter().filter(|flight| flight.is_lockstep);
+        let ahead: u64 = updating.map(|flight| flight.batches.len() as u64).sum();
         let members = gang.iter().filter_map(|&worker| cx.members.get(worker));
         let span = Span {
             fence: *cx.fence,
@@ -327,30 +330,51 @@ impl Placement {
             phase: at.phase,
             epoch: at.epoch,
             step: state.step + ahead,
-            versions,
+            versions: self.versions(work.job(), state),
             next_version: state.version + ahead + batches.len() as u64,
+            handover: self.handovers.choose(cx.now, work, &batches),
             batches,
             peers: members.map(|member| member.hello.address.clone()).collect(),
             rank: 0,
             boundaries: work.boundaries().to_vec(),
             keeps_rows: work.keeps_rows(),
         };
-        self.next_span += 1;
+        if phase.is_lockstep() {
+            self.handovers.note_span(cx.now, &span, gang);
+        }
         let mut load = None;
-        for (rank, &worker) in gang.iter().enumerate() {
-            cx.members.note_new_work(cx.now, worker);
+        for &worker in gang {
             if self.has_the_job.insert(worker) {
                 cx.send(worker, load.get_or_insert_with(|| work.load()).clone());
             }
-            cx.send(
-                worker,
-                Command::Run(Span {
-                    rank,
-                    ..span.clone()
-                }),
-            );
+        }
+        self.send(cx, span, gang, phase.is_lockstep());
+        true
+    }
+
+    /// Each variable's version, once the spans that are out have ended.
+    fn versions(&self, job: &Job, state: &State) -> Vec<u64> {
+        let mut versions = Vec::from_iter(state.variables.iter().map(|known| known.version));
+        let flights = self.flights.iter();
+        let held = self.handovers.held();
+        let updates = (flights.map(|flight| (flight.at.phase, flight.next_version)))
+            .chain(held.map(|held| (held.span.phase, held.span.next_version)));
+        for (phase, version) in updates {
+            for variable in job.phases[phase].updated() {
+                versions[variable] = version;
+            }
+        }
+        versions
+    }
+
+    fn send(&mut self, cx: &mut Context<'_>, span: Span, gang: &[WorkerId], is_lockstep: bool) {
+        self.next_span += 1;
+        for (rank, &worker) in gang.iter().enumerate() {
+            cx.members.note_new_work(cx.now, worker);
+            let span = span.clone();
+            cx.send(worker, Command::Run(Span { rank, ..span }));
         }
         self.flights
-            .push_back(Flight::new(span, gang.to_vec(), phase.is_lockstep()));
+            .push_back(Flight::new(span, gang.to_vec(), is_lockstep));
     }
 }

@@ -4,33 +4,25 @@ use std::{collections::BTreeSet, time::Duration};
 
 use croton_graph::{Error, ErrorKind, Result, error};
 use croton_proto::{
-    Command, Fence, Need, Notice, PeerLinkLost, Progress, Report, Slice, Submission, Values,
-    Wanted, WorkerId,
+    Command, Fence, Handover, Need, Notice, PeerLinkLost, Progress, Report, Slice, Submission,
+    Values, Wanted, WorkerId,
 };
 
 use super::{
-    Context, Ending, Time,
-    commits::Commits,
-    pace::Pace,
-    placement::{Placement, Work},
-    progress,
-    recovery::Recovery,
-    spans::Flight,
-    worker_selection::WorkerSelection,
+    Context, Ending, Time, commits::Commits, landing::Landing, pace::Pace, placement::Placement,
+    progress, recovery::Recovery, spans::Flight, work::Work, worker_selection::WorkerSelection,
 };
 use crate::{state::State, store::CommitError, stored::Part};
 
 pub(super) struct Run {
     submission: Submission,
     custom_ops: BTreeSet<String>,
-    state: State,
+    landing: Landing,
     commits: Commits,
     pace: Pace,
     placement: Placement,
     recovery: Recovery,
     selection: WorkerSelection,
-    /// The moment up to which the tally has counted. It starts when work can first be placed.
-    counted_until: Option<Time>,
     /// Requests for what a span starts from, which came before the span ahead of it had landed.
     early_needs: Vec<(WorkerId, Need)>,
     stopping: bool,
@@ -46,14 +38,13 @@ impl Run {
     ) -> Self {
         let mut run = Self {
             commits: Commits::new(submission.id.clone(), cx.fence.term, commits, cx.now),
-            pace: Pace::new(&submission.job, cx.settings.commit_interval),
+            pace: Pace::new(&submission.job, cx.settings),
             custom_ops: submission.job.custom_ops(),
             submission,
-            state,
+            landing: Landing::new(state),
             placement: Placement::default(),
             recovery: Recovery::new(cx.now, cx.settings.heartbeat_timeout),
             selection: WorkerSelection::default(),
-            counted_until: None,
             early_needs: Vec::new(),
             stopping: false,
             failure: None,
@@ -63,8 +54,8 @@ impl Run {
         run
     }
 
-    pub(super) fn state(&self) -> &State {
-        &self.state
+    pub(super) fn landing(&self) -> &Landing {
+        &self.landing
     }
 
     pub(super) fn deadline(&self) -> Option<Time> {
@@ -75,15 +66,8 @@ impl Run {
             .min()
     }
 
-    /// Whether the worker shares a span that is out. Its own result being in is not enough to go
-    /// on without it: what it sent its peers may not have reached them.
     pub(super) fn needs(&self, worker: WorkerId) -> bool {
-        let mut unfinished = self
-            .placement
-            .flights()
-            .iter()
-            .filter(|flight| !flight.is_complete());
-        unfinished.any(|flight| flight.rank(worker).is_some())
+        self.placement.needs(worker)
     }
 
     /// No worker could join while this process was away.
@@ -104,8 +88,9 @@ impl Run {
     }
 
     fn call_off_spans(&mut self, cx: &mut Context<'_>) {
+        self.landing.roll_back();
         self.placement
-            .call_off(cx, &self.submission.job, &self.state);
+            .call_off(cx, &self.submission.job, self.landing.state());
     }
 
     /// The one way back from a lost process, a broken link or a missed deadline.
@@ -114,8 +99,30 @@ impl Run {
             return self.fail(cx, error);
         }
         self.call_off_spans(cx);
-        self.state.tally.recoveries += 1;
-        cx.tell(format!("{cause}; going on from step {}", self.state.step));
+        self.placement.handovers.note_recovery();
+        self.landing.count_recovery();
+        let step = self.landing.state().step;
+        cx.tell(format!("{cause}; going on from step {step}"));
+    }
+
+    /// Runs again from the last handover, with one after every span. A span that needs the values
+    /// that it starts from then has them, and one that fails leaves all the work before it.
+    fn replay_without_deferring(&mut self, cx: &mut Context<'_>) {
+        self.placement.handovers.stop_deferring();
+        self.call_off_spans(cx);
+        let step = self.landing.state().step;
+        cx.tell(format!(
+            "going back to step {step}, to hand the variables over after every span from there on"
+        ));
+    }
+
+    /// Whether to go over the work before a span that has failed, so as to keep it.
+    fn would_save_work(&self, error: &Error) -> bool {
+        let mut flights = self.placement.flights().iter();
+        let is_at_stake = self.landing.lacks_variables()
+            || flights.any(|flight| flight.ended && flight.handover != Handover::Immediate);
+        // No work can be done again over data that has changed.
+        is_at_stake && !self.stopping && error.kind != ErrorKind::Data
     }
 
     /// Ends the job, once what it has done so far is committed.
@@ -132,7 +139,7 @@ impl Run {
     pub(super) fn receive(&mut self, cx: &mut Context<'_>, worker: WorkerId, report: Report) {
         if let Report::PeerLinkLost(PeerLinkLost { fence, cause }) = &report
             && fence == cx.fence
-            && self.needs(worker)
+            && self.placement.is_working(worker)
         {
             return self.recover(cx, cause);
         }
@@ -143,9 +150,10 @@ impl Run {
             return;
         };
         match report {
-            Report::Need(need) => match values_for(&self.state, &need) {
+            Report::Need(need) => match values_for(self.landing.state(), &need) {
                 Some(values) => cx.send(worker, Command::Values(values)),
                 None if Some(need.span) != oldest => self.early_needs.push((worker, need)),
+                None if self.landing.lacks_variables() => self.replay_without_deferring(cx),
                 None => self.recover(cx, "a worker asked for a value that is not the current one"),
             },
             Report::Ended(ended) => {
@@ -167,6 +175,9 @@ impl Run {
             Report::Failed(failed) if failed.error.kind == ErrorKind::Interrupted => {
                 self.recover(cx, &failed.error.message);
             }
+            Report::Failed(failed) if self.would_save_work(&failed.error) => {
+                self.replay_without_deferring(cx);
+            }
             Report::Failed(failed) => self.fail(cx, failed.error),
             Report::Hello(_)
             | Report::Slices(_)
@@ -185,24 +196,12 @@ impl Run {
     fn land_flights(&mut self, cx: &mut Context<'_>) -> Result<()> {
         let job = &self.submission.job;
         while let Some(flight) = self.placement.take_complete() {
-            let (at, phase) = (flight.at, &job.phases[flight.at.phase]);
-            let since = self.counted_until.replace(cx.now).unwrap_or(cx.now);
-            flight.count(&mut self.state.tally, at, cx.now - since, cx.members);
-            if phase.is_lockstep() {
+            if flight.hands_over() {
                 self.pace.record_snapshot(flight.snapshot_seconds());
             }
-            flight.land(job, at, &mut self.state, &mut self.commits)?;
-            if self.state.forest.batches() < phase.batches {
-                continue;
+            if self.landing.land(cx, job, flight, &mut self.commits)? {
+                self.placement.list_unassigned(job, self.landing.state());
             }
-            // Workers that got no work are listed too.
-            cx.members
-                .iter()
-                .for_each(|member| _ = self.state.tally.of_worker(&member.hello));
-            let pass = self.state.finish_pass(job, at)?;
-            cx.notify(Notice::Pass(pass.clone()));
-            self.commits.note_pass(pass);
-            self.placement.list_unassigned(job, &self.state);
         }
         Ok(())
     }
@@ -222,7 +221,7 @@ impl Run {
     /// gives those whose results are missing.
     pub(super) fn watch(&mut self, cx: &mut Context<'_>) -> BTreeSet<WorkerId> {
         cx.notify(Notice::Progress(self.progress(cx)));
-        let Some(patience) = progress::stall(cx, &self.state, &self.placement) else {
+        let Some(patience) = progress::stall(cx, self.landing.state(), &self.placement) else {
             return BTreeSet::new();
         };
         let awaited = self
@@ -243,7 +242,7 @@ impl Run {
 
     fn progress(&self, cx: &Context<'_>) -> Progress {
         let (job, commits) = (&self.submission.job, self.commits.durable());
-        progress::measure(cx, job, &self.state, &self.placement, commits)
+        progress::measure(cx, job, self.landing.state(), &self.placement, commits)
     }
 
     /// Does whatever has become possible, and says if the job is over.
@@ -262,14 +261,14 @@ impl Run {
             }
         }
         // Once the job has started, a newcomer without its ops is only left out.
-        if let Some(error) = lack.filter(|_| self.counted_until.is_none()) {
+        if let Some(error) = lack.filter(|_| !self.landing.has_started()) {
             self.fail(cx, error);
         }
 
         let released = self
             .recovery
             .release(cx.now, available.len() >= self.submission.workers);
-        if released && self.state.position.is_some() && self.failure.is_none() {
+        if released && self.landing.state().position.is_some() && self.failure.is_none() {
             let has_run = self.commits.durable() > 0;
             if let Err(error) = self
                 .selection
@@ -287,48 +286,40 @@ impl Run {
             );
             self.fail_without_commit(cx, error);
         }
-        let next = self.state.position.filter(|_| !cut_short);
-        let nothing_to_come = next.is_none() && self.placement.flights().is_empty();
+        let next = self.landing.state().position.filter(|_| !cut_short);
+        let nothing_to_come = next.is_none() && self.placement.is_idle();
         let span_time = self.pace.span_time();
         let wanted = nothing_to_come || self.commits.is_due(cx.now, span_time);
-        self.commits.advance(cx, &self.state, wanted);
+        self.commits
+            .advance(cx, self.landing.complete_state(), wanted);
 
         let may_place = released && !self.selection.is_short();
         if let Some(at) = next.filter(|_| may_place && !self.commits.is_behind(cx.now, span_time)) {
-            self.counted_until.get_or_insert(cx.now);
-            let Self {
-                submission,
-                state,
-                pace,
-                placement,
-                selection,
-                ..
-            } = self;
-            placement.place(
-                cx,
-                &Work {
-                    submission,
-                    state,
-                    at,
-                    pace,
-                    selection,
-                },
-                &selection.able,
-            );
+            self.landing.start_counting(cx.now);
+            let work = Work {
+                submission: &self.submission,
+                state: self.landing.state(),
+                at,
+                pace: &self.pace,
+                selection: &self.selection,
+            };
+            self.placement.place(cx, &work, &self.selection.able);
         }
+        self.placement
+            .collect(cx, &self.submission.job, self.landing.state());
         (nothing_to_come && self.commits.is_settled()).then(|| self.ending(cx))
     }
 
     fn ending(&mut self, cx: &Context<'_>) -> Ending {
         match self.failure.take() {
             Some(error) => Ending::Failed(error),
-            None if self.state.position.is_some() => Ending::Stopped(self.progress(cx)),
+            None if self.landing.state().position.is_some() => Ending::Stopped(self.progress(cx)),
             None => {
                 let Submission { id, job, .. } = self.submission.clone();
                 Ending::Done {
                     id,
                     job,
-                    state: Box::new(self.state.clone()),
+                    state: Box::new(self.landing.state().clone()),
                 }
             }
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use croton_graph::{Array, Result, ensure};
 use croton_job::Job;
-use croton_proto::{Span, SpanResult, WorkerId};
+use croton_proto::{Handover, Span, SpanResult, WorkerId};
 
 use super::{commits::Commits, members::Members};
 use crate::{
@@ -18,6 +18,9 @@ pub(super) struct Flight {
     pub(super) at: Position,
     pub(super) batches: Range<usize>,
     pub(super) is_lockstep: bool,
+    pub(super) handover: Handover,
+    /// Of the variables that it updates.
+    pub(super) next_version: u64,
     /// The workers, by rank, which is also in order of id.
     pub(super) gang: Vec<WorkerId>,
     /// Whether a worker has finished its batches.
@@ -40,6 +43,8 @@ impl Flight {
             batches,
             keeps_rows,
             boundaries,
+            handover,
+            next_version,
             ..
         } = span;
         let (leader, parts) = (boundaries.len(), BTreeMap::new());
@@ -49,6 +54,8 @@ impl Flight {
             at,
             batches,
             is_lockstep,
+            handover,
+            next_version,
             gang,
             ended: false,
             keeps_rows,
@@ -84,6 +91,11 @@ impl Flight {
             .filter(|&worker| self.awaited_rank(worker).is_some())
     }
 
+    /// Whether it brings new values.
+    pub(super) fn hands_over(&self) -> bool {
+        self.is_lockstep && self.handover != Handover::Deferred
+    }
+
     pub(super) fn is_complete(&self) -> bool {
         self.results.len() == self.gang.len()
     }
@@ -96,9 +108,9 @@ impl Flight {
     }
 
     /// Credits the phase with the time since the last span came in, and the workers with their rows.
-    pub(super) fn count(&self, tally: &mut Tally, at: Position, took: Duration, members: &Members) {
+    pub(super) fn count(&self, tally: &mut Tally, took: Duration, members: &Members) {
         tally.pass_seconds += took.as_secs_f64();
-        tally.phases[at.phase].seconds += took.as_secs_f64();
+        tally.phases[self.at.phase].seconds += took.as_secs_f64();
         for (&rank, result) in &self.results {
             if let Some(member) = members.get(self.gang[rank]) {
                 let total = tally.of_worker(&member.hello);
@@ -109,13 +121,8 @@ impl Flight {
     }
 
     /// Moves the state past this span. After an error, the state must not be committed.
-    pub(super) fn land(
-        self,
-        job: &Job,
-        at: Position,
-        state: &mut State,
-        commits: &mut Commits,
-    ) -> Result<()> {
+    pub(super) fn land(self, job: &Job, state: &mut State, commits: &mut Commits) -> Result<()> {
+        let (at, hands_over) = (self.at, self.hands_over());
         let phase = &job.phases[at.phase];
         let mut results: Vec<_> = self.results.into_values().collect();
         if phase.is_lockstep() {
@@ -123,11 +130,11 @@ impl Flight {
             state.version += self.batches.len() as u64;
         }
         let mut parts = self.parts;
-        for variable in phase.updated() {
+        for variable in phase.updated().filter(|_| hands_over) {
             let pieces = parts.remove(&variable).unwrap_or_default().into_values();
             let value = state.variables[variable].value.replaced(pieces)?;
             state.variables[variable] = Versioned {
-                version: state.version,
+                version: self.next_version,
                 value,
             };
         }
@@ -174,7 +181,6 @@ impl Flight {
                 tensors,
             });
         }
-        commits.note_change();
         Ok(())
     }
 }

@@ -44,6 +44,8 @@ pub enum Stimulus {
     Beat(LinkId),
     /// The device has finished its batch.
     Computed,
+    /// The reader of a snapshot has finished its read, or its pause.
+    SnapshotReader,
     Partial(Label, Payload),
     /// The link has taken the reports that were waiting.
     LinkFree,

@@ -37,9 +37,31 @@ const CHANNEL: Channel = Channel {
 /// The bits of the variables that a batch reads.
 type Inputs = BTreeMap<usize, Vec<i64>>;
 
+#[derive(Clone)]
 struct Buffer {
     first: usize,
     bits: Vec<i64>,
+}
+
+impl Buffer {
+    fn bits(&mut self, start: usize, count: usize) -> &mut [i64] {
+        let held = start
+            .checked_sub(self.first)
+            .and_then(|start| self.bits.get_mut(start..start + count));
+        held.expect("a copy has other elements than are needed")
+    }
+}
+
+fn read(buffers: &mut BTreeMap<usize, Buffer>, holdings: Vec<Holding>) -> Vec<Slice> {
+    let read = |(variable, range): Holding| {
+        let buffer = buffers.get_mut(&variable).expect("a copy is missing");
+        Slice {
+            variable,
+            start: range.start,
+            elements: Array::vector(buffer.bits(range.start, range.len()).to_vec()),
+        }
+    };
+    holdings.into_iter().map(read).collect()
 }
 
 /// What a batch is waiting for, other than time.
@@ -67,6 +89,7 @@ pub struct Device {
     process: Process,
     loaded: Option<Rc<Oracle>>,
     buffers: BTreeMap<usize, Buffer>,
+    snapshot: Option<BTreeMap<usize, Buffer>>,
     running: Option<Running>,
     /// Its stage in the last span, and their number.
     stage: (usize, usize),
@@ -209,39 +232,51 @@ impl Device {
                 }
                 return None;
             }
-            Work::Read(holdings) => {
-                let read = |(variable, range): Holding| {
-                    let bits = self.bits(variable, range.start, range.len()).to_vec();
-                    Slice {
-                        variable,
-                        start: range.start,
-                        elements: Array::vector(bits),
-                    }
-                };
-                return Some(Done::Read(holdings.into_iter().map(read).collect()));
+            Work::Read(holdings) => return Some(Done::Read(read(&mut self.buffers, holdings))),
+            // Now and then there is no room.
+            Work::Snapshot(_) if network.random.one_in(5) => {}
+            Work::Snapshot(holdings) => {
+                let mut copies = self.buffers.clone();
+                copies.retain(|variable, _| holdings.iter().any(|held| held.0 == *variable));
+                assert!(
+                    self.snapshot.replace(copies).is_none(),
+                    "there are two snapshots"
+                );
+                network.wake(Duration::ZERO, self.process, Stimulus::SnapshotReader);
+                return Some(self.finish());
             }
-            Work::Finish => {
-                let running = self.running.take().unwrap();
-                let rows = running
-                    .job()
-                    .positions(running.phase(), running.span.batches.clone());
-                return Some(Done::Finished {
-                    rows: running.position().run_of(rows.len()).len() as u64,
-                    subtrees: running.forest.into_subtrees(),
-                    written: running.written.into_iter().map(Array::vector).collect(),
-                });
-            }
+            Work::Finish => return Some(self.finish()),
             Work::Abandon => self.running = None,
         }
         Some(Done::Ok)
     }
 
+    pub fn read_snapshot(&mut self, holdings: Vec<Holding>) -> Vec<Slice> {
+        read(
+            self.snapshot.as_mut().expect("there is no snapshot"),
+            holdings,
+        )
+    }
+
+    pub fn free_snapshot(&mut self) {
+        self.snapshot.take().expect("a snapshot is freed twice");
+    }
+
+    fn finish(&mut self) -> Done {
+        let running = self.running.take().unwrap();
+        let rows = running
+            .job()
+            .positions(running.phase(), running.span.batches.clone());
+        Done::Finished {
+            rows: running.position().run_of(rows.len()).len() as u64,
+            subtrees: running.forest.into_subtrees(),
+            written: running.written.into_iter().map(Array::vector).collect(),
+        }
+    }
+
     fn bits(&mut self, variable: usize, start: usize, count: usize) -> &mut [i64] {
-        let Buffer { first, bits } = self.buffers.get_mut(&variable).expect("a copy is missing");
-        let held = start
-            .checked_sub(*first)
-            .and_then(|start| bits.get_mut(start..start + count));
-        held.expect("a copy has other elements than are needed")
+        let buffer = self.buffers.get_mut(&variable).expect("a copy is missing");
+        buffer.bits(start, count)
     }
 
     fn plan(&mut self, span: Arc<Span>) -> Done {

@@ -7,7 +7,8 @@ use croton_coordinator::core::Event;
 use crate::{
     agenda::{Happening, Process, Stimulus},
     random::Random,
-    world::{Sight, World},
+    sight::Sight,
+    world::World,
 };
 
 macro_rules! faults {

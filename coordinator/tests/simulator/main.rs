@@ -18,6 +18,7 @@ mod network;
 mod oracle;
 mod process;
 mod random;
+mod sight;
 mod state_folder;
 mod workload;
 mod world;
@@ -30,10 +31,7 @@ use std::{
     thread,
 };
 
-use crate::{
-    faults::Fault,
-    world::{Sight, World},
-};
+use crate::{faults::Fault, sight::Sight, world::World};
 
 const DEFAULT_SEEDS: Range<u64> = 0..2000;
 
@@ -123,6 +121,10 @@ fn every_seed_keeps_the_promise() {
             Sight::RunAhead,
             Sight::Pipelines,
             Sight::StreamedSlices,
+            Sight::DeferredPass,
+            Sight::Overlap,
+            Sight::Collection,
+            Sight::Rollback,
         ];
         let expected = Fault::ALL
             .iter()

@@ -13,14 +13,19 @@ use croton_coordinator::{
     store::{Commit, CommitError},
 };
 use croton_graph::{Error, ErrorKind};
-use croton_proto::{Command, Fence, Report, Span, WorkerId};
+use croton_proto::{Command, Fence, Handover, Report, Span, WorkerId};
 
-use crate::{disk::BROKEN_DISK_MESSAGE, history::History, oracle::Oracle, workload::FATAL_MESSAGE};
+use crate::{
+    disk::BROKEN_DISK_MESSAGE, history::History, oracle::Oracle, sight::Sight,
+    workload::FATAL_MESSAGE,
+};
 
 /// A span may last this many times what the store takes for a commit.
 const SPAN_PER_WRITE: u32 = 5;
+/// And this many times what a handover takes.
+const SPAN_PER_HANDOVER: f64 = 40.0;
 
-/// How far a job has come. It only rises.
+/// How far a job has come.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 struct Mark {
     passes: u64,
@@ -38,7 +43,13 @@ impl Mark {
 
 /// What is known of the running job.
 struct Watched {
+    /// Of its complete state. It only rises.
     mark: Mark,
+    /// With the spans that have not been handed over.
+    ahead: Mark,
+    /// When the first of the spans went out that none has been asked to hand over.
+    deferring_since: Option<Time>,
+    slowest_handover_seconds: f64,
     recoveries: u64,
     recoveries_since_a_commit: u64,
     spent_its_budget: bool,
@@ -59,30 +70,33 @@ pub struct Monitor {
     /// Each with the spans whose results it owes.
     members: BTreeMap<WorkerId, Vec<(Fence, u64)>>,
     /// The spans that update variables.
-    updating: BTreeSet<(Fence, u64)>,
+    updating: BTreeMap<(Fence, u64), Handover>,
+    /// The spans whose batches some worker has finished.
+    ended: BTreeSet<(Fence, u64)>,
     /// Those that each member has been given, in the generation of its last.
     given: BTreeMap<WorkerId, Vec<(Fence, u64)>>,
     draining: BTreeSet<WorkerId>,
     /// The least fence and id that the next span may have.
     next_span: (Fence, u64),
     job: Option<Watched>,
-    pub has_run_ahead: bool,
+    pub sights: BTreeSet<Sight>,
 }
 
 impl Monitor {
     pub fn new(settings: Settings, term: u64) -> Self {
-        let (members, updating, given, draining, next_span) = Default::default();
+        let (members, updating, ended, given, draining, next_span) = Default::default();
         Self {
             core: Core::new(settings, term, Default::default()),
             settings,
             term,
             members,
             updating,
+            ended,
             given,
             draining,
             next_span,
             job: None,
-            has_run_ahead: false,
+            sights: BTreeSet::new(),
         }
     }
 
@@ -129,7 +143,7 @@ impl Monitor {
         let effects = self.core.handle(now, event);
         history.effects(&effects);
 
-        if let (Some(state), Some(job)) = (self.core.state(), &mut self.job) {
+        if let (Some(state), Some(job)) = (self.core.complete_state(), &mut self.job) {
             let (mark, recoveries) = (Mark::of(state), state.tally.recoveries - job.recoveries);
             assert!(
                 mark >= job.mark,
@@ -150,6 +164,15 @@ impl Monitor {
                 harmed || recoveries == 0,
                 "a recovery was made though nothing was lost"
             );
+            let ahead = Mark::of(self.core.state().unwrap());
+            if ahead < job.ahead {
+                let has_cause = recoveries > 0 || job.may_drop_work(oracle);
+                assert!(has_cause, "work was dropped though nothing was lost");
+                self.sights.insert(Sight::Rollback);
+            }
+            self.sights
+                .extend((ahead.passes > mark.passes).then_some(Sight::DeferredPass));
+            job.ahead = ahead;
             (job.mark, job.recoveries) = (mark, state.tally.recoveries);
             job.recoveries_since_a_commit += recoveries;
             let budget = u64::from(RECOVERY_BUDGET);
@@ -165,7 +188,7 @@ impl Monitor {
                 Effect::Send(_, Command::Values(_) | Command::Abort(_)) | Effect::End(_)
             );
             assert!(!(is_stale && is_an_answer), "a stale message was acted on");
-            self.check_effect(now, effect, oracle);
+            self.check_effect(now, effect, oracle, harmed);
         }
         let lost = effects.iter().filter_map(|effect| match effect {
             Effect::Disconnect(worker) => Some((*worker, None)),
@@ -220,6 +243,9 @@ impl Monitor {
             Event::Start { state, commits, .. } => {
                 self.job = Some(Watched {
                     mark: Mark::of(state),
+                    ahead: Mark::of(state),
+                    deferring_since: None,
+                    slowest_handover_seconds: 0.0,
                     recoveries: state.tally.recoveries,
                     recoveries_since_a_commit: 0,
                     spent_its_budget: false,
@@ -274,13 +300,24 @@ impl Monitor {
             return true;
         };
         let is_owed = spans.contains(&span);
-        if matches!(report, Report::Result(_)) {
-            spans.retain(|owed| *owed != span);
+        match (report, &mut self.job) {
+            (Report::Result(result), Some(job)) => {
+                spans.retain(|owed| *owed != span);
+                job.slowest_handover_seconds =
+                    result.snapshot_seconds.max(job.slowest_handover_seconds);
+            }
+            (Report::Ended(_), _) if is_owed => {
+                self.ended.insert(span);
+                let overlaps =
+                    spans[0] != span && self.updating.get(&spans[0]) == Some(&Handover::Background);
+                self.sights.extend(overlaps.then_some(Sight::Overlap));
+            }
+            _ => {}
         }
         !is_owed
     }
 
-    fn check_effect(&mut self, now: Time, effect: &Effect, oracle: &Oracle) {
+    fn check_effect(&mut self, now: Time, effect: &Effect, oracle: &Oracle, harmed: bool) {
         match effect {
             Effect::Send(worker, command) => self.check_command(now, *worker, command, oracle),
             Effect::Disconnect(worker) => {
@@ -292,7 +329,7 @@ impl Monitor {
                 self.check_commit(now, commit);
             }
             Effect::Notify(_) | Effect::Record(_) | Effect::Reply(..) | Effect::Quit(_) => {}
-            Effect::End(ending) => self.check_ending(ending, oracle),
+            Effect::End(ending) => self.check_ending(ending, oracle, harmed),
         }
     }
 
@@ -313,24 +350,32 @@ impl Monitor {
                 given.retain(|earlier| earlier.0 == span.fence);
                 given.push((span.fence, span.id));
                 if oracle.workload.job.phases[span.phase].is_lockstep() {
-                    self.updating.insert((span.fence, span.id));
+                    self.updating.insert((span.fence, span.id), span.handover);
                 }
-                let updating = spans
-                    .iter()
-                    .filter(|owed| self.updating.contains(owed))
+                let handovers = spans.iter().filter_map(|owed| self.updating.get(owed));
+                let travelling = handovers
+                    .filter(|&&kind| kind != Handover::Deferred)
                     .count();
-                assert!(updating <= 2, "a worker has three spans out that update");
-                let runs_ahead = span.peers.len() == 1 && self.updating.contains(&spans[0]);
                 assert!(
-                    spans.len() <= if runs_ahead { 4 } else { 2 },
+                    travelling <= 2,
+                    "a worker has three spans out that hand over"
+                );
+                let waiting = spans
+                    .iter()
+                    .filter(|owed| !self.ended.contains(owed))
+                    .count();
+                let runs_ahead = span.peers.len() == 1;
+                assert!(
+                    waiting <= if runs_ahead { 3 } else { 1 } && spans.len() <= 32,
                     "too many spans are out"
                 );
-                self.has_run_ahead |= spans.len() > 2;
+                self.sights
+                    .extend((spans.len() > 2).then_some(Sight::RunAhead));
                 assert!(
-                    !self.draining.contains(&worker),
+                    !self.draining.contains(&worker) || span.batches.is_empty(),
                     "a draining worker got a span"
                 );
-                self.check_placing(now, span);
+                self.check_placing(now, span, oracle);
             }
             Command::Abort(fence) => {
                 assert!(
@@ -353,7 +398,7 @@ impl Monitor {
         }
     }
 
-    fn check_placing(&mut self, now: Time, span: &Span) {
+    fn check_placing(&mut self, now: Time, span: &Span, oracle: &Oracle) {
         assert_eq!(
             span.fence.term, self.term,
             "a span has another coordinator's term"
@@ -365,7 +410,12 @@ impl Monitor {
             );
             self.next_span = (span.fence, span.id + 1);
         }
-        let job = self.job.as_ref().expect("a span was placed with no job");
+        let job = self.job.as_mut().expect("a span was placed with no job");
+        if span.batches.is_empty() {
+            job.deferring_since = None;
+            self.sights.insert(Sight::Collection);
+            return;
+        }
         assert!(
             !job.disk_is_full,
             "a span was placed while the disk is full"
@@ -375,10 +425,23 @@ impl Monitor {
             "a span was placed in a job that is ending"
         );
         let (issued, issued_at) = job.issued;
+        let bytes = oracle.workload.job.variable_bytes() as f64;
+        let handover =
+            (bytes / self.settings.handover_bytes_per_second).max(job.slowest_handover_seconds);
         let span_time = self
             .settings
             .commit_interval
-            .max(job.slowest_write * SPAN_PER_WRITE);
+            .max(job.slowest_write * SPAN_PER_WRITE)
+            .max(Duration::from_secs_f64(handover * SPAN_PER_HANDOVER));
+        if span.handover == Handover::Deferred {
+            let since = *job.deferring_since.get_or_insert(now);
+            assert!(
+                now <= since + span_time,
+                "a handover is put off for too long"
+            );
+        } else if oracle.workload.job.phases[span.phase].is_lockstep() {
+            job.deferring_since = None;
+        }
         let is_behind = job.mark > issued && now > issued_at + span_time;
         assert!(
             !is_behind,
@@ -413,7 +476,7 @@ impl Monitor {
         }
     }
 
-    fn check_ending(&mut self, ending: &Ending, oracle: &Oracle) {
+    fn check_ending(&mut self, ending: &Ending, oracle: &Oracle, harmed: bool) {
         let job = self.job.take().expect("a job ended twice");
         assert!(
             job.writing_since.is_none(),
@@ -427,6 +490,10 @@ impl Monitor {
             Ending::Stopped(progress) => {
                 assert!(job.stop_asked, "the job stopped unasked");
                 assert!(is_saved, "the job stopped without a commit");
+                assert!(
+                    job.mark >= job.ahead || harmed || job.may_drop_work(oracle),
+                    "the job stopped without a handover"
+                );
                 assert_eq!(
                     progress.commits, job.durable,
                     "the job miscounts its commits"
@@ -447,6 +514,12 @@ impl Monitor {
 }
 
 impl Watched {
+    /// Whether a failure may call off the spans that have not been handed over.
+    fn may_drop_work(&self, oracle: &Oracle) -> bool {
+        let cannot_commit = self.disk_failed || self.disk_is_full && self.stop_asked;
+        cannot_commit || self.spent_its_budget || oracle.workload.fatal.is_some()
+    }
+
     fn explains(&self, error: &Error, oracle: &Oracle) -> bool {
         match (error.kind, error.message.as_str()) {
             (_, FATAL_MESSAGE) => oracle.workload.fatal.is_some(),

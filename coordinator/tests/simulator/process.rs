@@ -4,8 +4,8 @@ use std::{rc::Rc, time::Duration};
 
 use croton_coordinator::core::Time;
 use croton_job::Job;
-use croton_proto::{Hello, Welcome};
-use croton_worker::core::{Core, Effect, Event, Next, Parting, Settings};
+use croton_proto::{Hello, Slice, Welcome};
+use croton_worker::core::{Core, Effect, Event, Next, NextRead, Parting, Settings};
 
 use crate::{
     agenda::{Happening, LinkId, Process, Stimulus},
@@ -18,6 +18,8 @@ use crate::{
 const SMALL_MESSAGE_BYTES: usize = 24 << 10;
 /// Too short to stretch a span beyond any commit interval that is tried.
 const BUSY_LINK_TIME: Duration = Duration::from_micros(200);
+/// Long enough for later spans to run meanwhile.
+pub const LONGEST_READ: Duration = Duration::from_millis(400);
 
 pub struct Worker {
     process: Process,
@@ -26,6 +28,8 @@ pub struct Worker {
     pub link: Option<LinkId>,
     welcome: Option<Welcome>,
     link_is_busy: bool,
+    /// What the reader of a snapshot will answer.
+    snapshot_read: Option<Vec<Slice>>,
     /// Whether it has been killed or told to leave.
     pub doomed: bool,
     pub alive: bool,
@@ -50,6 +54,7 @@ impl Worker {
             link: None,
             welcome: None,
             link_is_busy: false,
+            snapshot_read: None,
             doomed: false,
             alive: true,
             frozen_until: Time::ZERO,
@@ -106,6 +111,7 @@ impl Worker {
             Stimulus::Closed(_) => return Some(Event::Disconnected),
             Stimulus::Beat(link) => self.beat(network, link),
             Stimulus::Computed => return self.device.computed(network).map(Event::Done),
+            Stimulus::SnapshotReader => self.read_snapshot(network),
             Stimulus::Partial(label, data) => return Some(Event::Partial(label, data)),
             Stimulus::LinkFree => self.link_is_busy = false,
             Stimulus::PeerLinkBroke(fence) => {
@@ -115,6 +121,22 @@ impl Worker {
             Stimulus::Thaw => {}
         }
         None
+    }
+
+    fn read_snapshot(&mut self, network: &mut Network) {
+        if let Some(slices) = self.snapshot_read.take() {
+            self.core
+                .handle(network.now(), Event::SnapshotRead(Ok(slices)));
+        }
+        let pause = match self.core.next_read(network.now(), self.link_is_busy) {
+            NextRead::Read(holdings) => {
+                self.snapshot_read = Some(self.device.read_snapshot(holdings));
+                network.random.time(BUSY_LINK_TIME, LONGEST_READ)
+            }
+            NextRead::Wait => BUSY_LINK_TIME,
+            NextRead::Free => return self.device.free_snapshot(),
+        };
+        network.wake(pause, self.process, Stimulus::SnapshotReader);
     }
 
     /// Carries out effects and work, until the device has to wait.

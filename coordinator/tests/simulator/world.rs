@@ -17,29 +17,15 @@ use crate::{
     monitor::Monitor,
     network::Network,
     oracle::Oracle,
-    process::Worker,
+    process::{LONGEST_READ, Worker},
     random::Random,
+    sight::Sight,
     workload::{FATAL_MESSAGE, Workload},
 };
 
 pub const LARGEST_CLUSTER: usize = 1000;
 /// Time for the last silent worker to be missed, the last stall to be seen, and the like.
 const SETTLING_TIME: Duration = Duration::from_secs(120);
-
-/// Something that a run went through.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Sight {
-    Fault(Fault),
-    LostCommit,
-    UnansweredCommit,
-    SilentWorker,
-    SpentBudget,
-    FatalError,
-    LargestCluster,
-    RunAhead,
-    Pipelines,
-    StreamedSlices,
-}
 
 pub struct Coordinator {
     pub monitor: Monitor,
@@ -101,6 +87,8 @@ impl World {
         let settings = Settings {
             heartbeat_timeout: Duration::from_secs(random.pick(&[2, 6])),
             commit_interval: Duration::from_millis(random.pick(&[50, 300, 1000, 1000, 5000])),
+            // The variables are tiny, so only the slow ones make a handover worth putting off.
+            handover_bytes_per_second: random.pick(&[1e9, 2e4, 500.0]),
         };
         Self {
             settings,
@@ -147,7 +135,7 @@ impl World {
     /// Enough for one worker to do everything after the last fault, with a commit for each batch.
     fn time_limit(&self) -> Time {
         // A span's command and result, up to four requests for values, the credits and the exchange.
-        let overhead = self.network.latency * 13 + self.disk.usual_time * 2;
+        let overhead = self.network.latency * 13 + self.disk.usual_time * 2 + LONGEST_READ * 3;
         let work = |job: &Rc<Oracle>| (job.workload.batch_time + overhead) * job.batches() as u32;
         let long_kernels = self.settings.heartbeat_timeout * 3 * self.first_workers.min(8) as u32;
         let aftermath = LONGEST_FAULT + long_kernels + SETTLING_TIME;
@@ -300,9 +288,7 @@ impl World {
         if monitor.members() >= LARGEST_CLUSTER {
             self.sights.insert(Sight::LargestCluster);
         }
-        if monitor.has_run_ahead {
-            self.sights.insert(Sight::RunAhead);
-        }
+        self.sights.append(&mut monitor.sights);
         for effect in effects {
             match effect {
                 Effect::Send(worker, command) => {

@@ -174,7 +174,19 @@ pub struct Welcome {
     pub pulse_seconds: f64,
 }
 
-/// A run of one pass's batches, which workers take without asking the coordinator anything.
+/// When the coordinator gets the variables that a span updates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Handover {
+    /// Before the workers do anything else.
+    Immediate,
+    /// From a snapshot, while the next spans run, if the device has room for one.
+    Background,
+    /// With a later span of the same phase.
+    Deferred,
+}
+
+/// A run of one pass's batches, which workers take without asking the coordinator anything. One with
+/// no batches only hands over what earlier ones deferred.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     pub fence: Fence,
@@ -197,6 +209,7 @@ pub struct Span {
     pub boundaries: Vec<usize>,
     /// False where a later pass is sure to replace the written rows.
     pub keeps_rows: bool,
+    pub handover: Handover,
 }
 
 impl Span {

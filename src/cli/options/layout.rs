@@ -57,6 +57,7 @@ impl LayoutOptions {
         Settings {
             heartbeat_timeout,
             commit_interval,
+            ..
         }: Settings,
         stages: Option<usize>,
     ) -> ProcessLayout {
@@ -91,6 +92,7 @@ impl TimingOptions {
         Settings {
             heartbeat_timeout: self.heartbeat_timeout.unwrap_or(default.heartbeat_timeout),
             commit_interval: self.commit_interval.unwrap_or(default.commit_interval),
+            ..default
         }
     }
 }

@@ -2,11 +2,12 @@
 //!
 //! It has no clock, socket, thread, file or hash-ordered map, and holds no variable's data. Events and
 //! the time go in. Out come effects for the link to the coordinator, and work for the device, one piece
-//! at a time. So a simulator can run it, and replay any history exactly.
+//! at a time, and for whoever reads a snapshot beside it. So a simulator can run it, and replay any history exactly.
 
 mod arrivals;
 mod copies;
 mod fence;
+mod handover;
 mod span;
 #[cfg(test)]
 mod tests;
@@ -21,7 +22,9 @@ use croton_proto::{
     calls::{Returned, WorkerCall},
 };
 
-use self::{arrivals::Arrivals, copies::Copies, fence::FenceState, span::SpanRun};
+use self::{
+    arrivals::Arrivals, copies::Copies, fence::FenceState, handover::Background, span::SpanRun,
+};
 pub use self::{
     arrivals::{Credits, label},
     span::step_at,
@@ -67,6 +70,8 @@ pub enum Event {
     PeerLinkLost(Fence, String),
     /// The answer to the last [`Next::Work`].
     Done(Done),
+    /// The answer to the last [`NextRead::Read`].
+    SnapshotRead(Result<Vec<Slice>>),
 }
 
 #[derive(Debug)]
@@ -98,6 +103,16 @@ pub enum Next {
     WaitForLink,
 }
 
+/// What the reader of a snapshot should do.
+#[derive(Debug)]
+pub enum NextRead {
+    Read(Vec<Holding>),
+    /// Asks again in a moment.
+    Wait,
+    /// Frees the snapshot, and asks no more.
+    Free,
+}
+
 /// One piece of work for the device. All from `Plan` on belong to the span that it names, and may give
 /// [`Done::Failed`], which ends that span.
 #[derive(Debug)]
@@ -121,6 +136,9 @@ pub enum Work {
     Read(Vec<Holding>),
     /// Gives `Finished`.
     Finish,
+    /// Copies these elements, for a reader that takes its work from [`Core::next_read`], and gives
+    /// `Finished`. With no room for the copy, it gives `Ok`.
+    Snapshot(Vec<Holding>),
     /// Drops what is left of a span that was called off.
     Abandon,
 }
@@ -161,6 +179,7 @@ struct State {
     fence: FenceState,
     copies: Copies,
     arrivals: Arrivals,
+    background: Option<Background>,
     effects: Vec<Effect>,
     /// Whether the link that the device's task came on is gone. No later link hears of that task.
     is_orphaned: bool,
@@ -169,6 +188,13 @@ struct State {
 }
 
 impl State {
+    /// Its reader learns of that when it next asks.
+    fn call_off_background(&mut self) {
+        if let Some(background) = &mut self.background {
+            background.result = None;
+        }
+    }
+
     /// Reports on the device's task.
     fn report(&mut self, report: Report) {
         if !self.is_orphaned {
@@ -230,7 +256,7 @@ impl Core {
         }
     }
 
-    /// Those of all calls of [`Self::handle`] and [`Self::next`] since it was last called.
+    /// Those of all other calls since it was last called.
     pub fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.state.effects)
     }
@@ -262,6 +288,11 @@ impl Core {
                 self.report(Report::PeerLinkLost(PeerLinkLost { fence, cause }));
             }
             Event::Done(done) => self.complete(now, done),
+            Event::SnapshotRead(read) => {
+                if let Some(background) = &mut self.state.background {
+                    background.accept(read, &mut self.state.effects);
+                }
+            }
         }
     }
 
@@ -283,6 +314,19 @@ impl Core {
         };
         if matches!(next, Next::Work(_)) {
             self.device = Device::Computing;
+        }
+        next
+    }
+
+    /// Gives the reader of the snapshot its next work, once it has answered the last.
+    pub fn next_read(&mut self, now: Time, link_is_busy: bool) -> NextRead {
+        // The reader may start before the device has answered.
+        let Some(background) = &mut self.state.background else {
+            return NextRead::Wait;
+        };
+        let next = background.next(now, link_is_busy, &mut self.state.effects);
+        if matches!(next, NextRead::Free) {
+            self.state.background = None;
         }
         next
     }
@@ -343,6 +387,7 @@ impl Core {
     fn advance(&mut self, fence: Fence) {
         if self.state.fence.advance(fence) {
             self.state.arrivals.discard_before(fence);
+            self.state.call_off_background();
             self.tasks
                 .retain(|task| !matches!(task, Task::Span(span) if span.fence < fence));
         }
@@ -352,6 +397,7 @@ impl Core {
     fn part(&mut self, parting: Parting) {
         (self.is_connected, self.state.is_orphaned) = (false, true);
         self.tasks.clear();
+        self.state.call_off_background();
         self.state.fence.interrupt(
             self.fence(),
             error!(Interrupted, "the coordinator was lost"),
@@ -396,9 +442,8 @@ impl Core {
             (Done::Returned(returned), _) => self.state.report(Report::Returned(returned)),
             (Done::Failed(error), _) => self.fail(error),
             (done, Some(run)) => {
-                if let Some(result) = run.complete(now, &mut self.state, done) {
+                if run.complete(now, &mut self.state, done) {
                     self.running = None;
-                    self.state.report(Report::Result(result));
                 }
             }
             (_, None) => {}

@@ -8,9 +8,14 @@ use std::{
 
 use croton_graph::{Result, ensure, error};
 use croton_job::{Job, Phase};
-use croton_proto::{Need, Report, Slice, Slices, Span, SpanEnded, SpanResult, Values, Wanted};
+use croton_proto::{Handover, Need, Report, Slice, Span, SpanEnded, SpanResult, Values, Wanted};
 
-use super::{Done, Holding, Next, State, Time, Work, arrivals::Credits, copies::messages};
+use super::{
+    Done, Holding, Next, State, Time, Work,
+    arrivals::Credits,
+    copies::messages,
+    handover::{Background, Transfer},
+};
 
 /// The job's updates before a batch of the span.
 pub fn step_at(phase: &Phase, span: &Span, index: usize) -> u64 {
@@ -25,10 +30,9 @@ enum Stage {
     Batch(usize),
     /// Before anything is read.
     Ended,
-    HandOver {
-        unread: VecDeque<Vec<Holding>>,
-        unsent: Vec<Slice>,
-    },
+    /// The device is trying to make one.
+    Snapshot(Transfer),
+    HandOver(Transfer),
 }
 
 /// A large model comes a message at a time, so that neither side ever holds a second copy.
@@ -91,7 +95,6 @@ impl SpanRun {
             .phases
             .get(span.phase)
             .is_some_and(|phase| span.batches.end <= phase.batches)
-            && !span.batches.is_empty()
             && span.versions.len() == job.variables.len()
             && span.rank < span.peers.len();
         ensure!(fits, Value, "the span does not fit its job");
@@ -149,13 +152,12 @@ impl SpanRun {
     ) -> Result<Next> {
         let Span {
             fence,
-            id: span,
             ref versions,
             ..
         } = *self.span;
         let work = match &mut self.stage {
-            // The device is not free until it has planned.
-            Stage::Plan => return Ok(Next::Wait),
+            // The device is not free until it has answered.
+            Stage::Plan | Stage::Snapshot(_) => return Ok(Next::Wait),
             Stage::Allocate(holdings) => {
                 let (kept, missing) = state.copies.make_room(take(holdings), versions);
                 self.stage = Stage::Fetch(Fetch {
@@ -186,37 +188,40 @@ impl SpanRun {
                 };
                 Work::Batch { index, credits }
             }
-            Stage::Ended => {
-                self.begin_handover(state)?;
-                return self.next(now, state, link_is_busy);
+            Stage::Ended if self.span.handover == Handover::Deferred => {
+                self.stage = Stage::HandOver(Transfer::default());
+                Work::Finish
             }
-            Stage::HandOver { unread, unsent } => {
-                if !unsent.is_empty() && (state.settings.streams)(&self.job) {
+            // One handover at a time, so that there is never a second snapshot.
+            Stage::Ended if state.background.is_some() => return Ok(Next::Wait),
+            Stage::Ended => {
+                let slices = self.slices()?;
+                let transfer = Transfer::new(&self.job, &self.span, &slices, &state.settings);
+                if self.span.handover == Handover::Immediate || transfer.unread.is_empty() {
+                    self.stage = Stage::HandOver(transfer);
+                    return self.next(now, state, link_is_busy);
+                }
+                self.stage = Stage::Snapshot(transfer);
+                Work::Snapshot(slices)
+            }
+            Stage::HandOver(transfer) => {
+                if transfer.has_message() {
                     // A peer that has finished may leave, so a lost peer does not end this.
                     state.fence.check_current(fence)?;
                     ensure!(!state.is_orphaned, Interrupted, "the coordinator was lost");
                     if link_is_busy {
                         return Ok(Next::WaitForLink);
                     }
-                    state.report(Report::Slices(Slices {
-                        fence,
-                        span,
-                        slices: take(unsent),
-                    }));
+                    state.report(transfer.take_message());
                 }
-                unread.pop_front().map_or(Work::Finish, Work::Read)
+                transfer.unread.pop_front().map_or(Work::Finish, Work::Read)
             }
         };
         Ok(Next::Work(work))
     }
 
-    /// Takes the device's answer, and gives the span's result if that is the last.
-    pub(super) fn complete(
-        &mut self,
-        now: Time,
-        state: &mut State,
-        done: Done,
-    ) -> Option<SpanResult> {
+    /// Takes the device's answer, and says whether that is the last of the span.
+    pub(super) fn complete(&mut self, now: Time, state: &mut State, done: Done) -> bool {
         match (done, &mut self.stage) {
             (Done::Planned { holdings, is_moved }, _) => {
                 // What it holds of another part of the model would break its memory budget.
@@ -236,32 +241,49 @@ impl SpanRun {
                 (self.stage, self.is_replay) = (Stage::Allocate(holdings), true);
             }
             (Done::Ok, &mut Stage::Batch(index)) => self.end_batch(now, state, index),
-            (Done::Read(slices), Stage::HandOver { unsent, .. }) => unsent.extend(slices),
+            (Done::Ok, Stage::Snapshot(transfer)) => self.stage = Stage::HandOver(take(transfer)),
+            (Done::Read(slices), Stage::HandOver(transfer)) => transfer.unsent.extend(slices),
             (
                 Done::Finished {
                     subtrees,
                     written,
                     rows,
                 },
-                Stage::HandOver { unsent, .. },
+                Stage::HandOver(transfer) | Stage::Snapshot(transfer),
             ) => {
-                return Some(SpanResult {
+                let mut transfer = take(transfer);
+                let result = SpanResult {
                     fence: self.span.fence,
                     span: self.span.id,
-                    slices: take(unsent),
+                    slices: take(&mut transfer.unsent),
                     subtrees,
                     written,
                     rows,
                     variable_bytes: state.copies.bytes(&self.job),
                     snapshot_seconds: (now - self.since).as_secs_f64(),
-                });
+                };
+                if matches!(self.stage, Stage::Snapshot(_)) {
+                    let is_wanted = !state.is_orphaned && result.fence == state.fence.current();
+                    state.background = Some(Background {
+                        transfer,
+                        result: is_wanted.then_some(result),
+                        since: self.since,
+                    });
+                } else {
+                    state.report(Report::Result(result));
+                }
+                return true;
             }
             _ => {}
         }
-        None
+        false
     }
 
     fn begin_batches(&mut self, now: Time, state: &mut State) {
+        if self.span.batches.is_empty() {
+            (self.stage, self.since) = (Stage::Ended, now);
+            return;
+        }
         // Steps update in place, so a span that is called off leaves these at no version.
         self.phase()
             .updated()
@@ -294,24 +316,12 @@ impl SpanRun {
         }
     }
 
-    /// Lists the elements of the updated variables that this worker answers for.
-    fn begin_handover(&mut self, state: &State) -> Result<()> {
+    /// The elements of the updated variables that this worker answers for.
+    fn slices(&self) -> Result<Vec<Holding>> {
         let slice = |&variable: &usize| {
             let count = self.job.variables[variable].ty().count().fixed()?;
             Ok((variable, self.span.mesh_position().slice_of(count)))
         };
-        let slices = self.updated.iter().map(slice).collect::<Result<Vec<_>>>()?;
-        let streams = (state.settings.streams)(&self.job);
-        let most = if streams {
-            state.settings.message_bytes
-        } else {
-            usize::MAX
-        };
-        let unread = messages(&self.job, &slices, most);
-        self.stage = Stage::HandOver {
-            unread,
-            unsent: Vec::new(),
-        };
-        Ok(())
+        self.updated.iter().map(slice).collect()
     }
 }

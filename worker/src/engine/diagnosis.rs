@@ -3,7 +3,7 @@
 //! Any number of workers give the same bits, so the one that notices replays its span alone: once
 //! to find the first bad step, and again to run that step with a probe on every value.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
 use croton_data::Order;
 use croton_device::{Executor, estimate_on};
@@ -20,7 +20,7 @@ use super::{loaded::Loaded, place};
 use crate::{
     core::Done,
     step::{Batch, Step},
-    variables::Variables,
+    variables::{Findings, Variables},
 };
 
 /// A loss that is not finite in a batch, or a variable that is not after it.
@@ -34,31 +34,49 @@ pub(super) struct Symptom {
 impl Symptom {
     /// Judges the variables at a span's end. Where spans end must not decide whether a job fails,
     /// so a variable that may recover is judged only where the pass ends.
-    pub fn in_variables(
-        Loaded { job, variables, .. }: &mut Loaded,
-        span: &Span,
-        found: &BTreeMap<usize, Finiteness>,
-    ) -> Option<Self> {
-        let (phase, mut symptom) = (&job.phases[span.phase], None);
-        for (&variable, &finiteness) in found {
-            let was_finite = variables.replace_finite(variable, finiteness == Finiteness::Finite);
+    pub fn in_variables(job: &Job, span: &Span, findings: &mut Findings) -> Option<Self> {
+        let phase = &job.phases[span.phase];
+        let fails = |&(variable, finiteness, was_finite): &(usize, Finiteness, bool)| {
             let is_lasting = || lasting(job, phase).any(|other| other == variable);
-            let fails = || match finiteness {
+            match finiteness {
                 Finiteness::Finite => false,
                 // A variable may start with infinities, as the scores of forbidden moves do.
                 Finiteness::Infinite => was_finite && is_lasting(),
                 Finiteness::Nan => span.batches.end == phase.batches || is_lasting(),
-            };
-            if symptom.is_none() && fails() && phase.roles.contains(&Role::Loss) {
-                let (batch, variable) = (span.batches.end - 1, Some(variable));
-                symptom = Some(Self {
-                    batch,
-                    variable,
-                    finiteness,
-                });
             }
+        };
+        let (variable, finiteness, _) = findings.settle().into_iter().find(fails)?;
+        phase.roles.contains(&Role::Loss).then_some(Self {
+            batch: span.batches.end.saturating_sub(1),
+            variable: Some(variable),
+            finiteness,
+        })
+    }
+
+    /// The variables that must be judged at a span's end though they are not handed over, since a
+    /// later span would not show what they hold now.
+    pub fn passing(job: &Job, span: &Span) -> Vec<usize> {
+        let phase = &job.phases[span.phase];
+        if span.batches.end < phase.batches || !phase.roles.contains(&Role::Loss) {
+            return Vec::new();
         }
-        symptom
+        let lasting = HashSet::<_>::from_iter(lasting(job, phase));
+        Vec::from_iter(
+            phase
+                .updated()
+                .filter(|variable| !lasting.contains(variable)),
+        )
+    }
+
+    /// For a variable that may have gone bad in any span since it was last handed over. The
+    /// coordinator runs those again, and it is diagnosed then, unless the job is being stopped.
+    pub fn undiagnosed(self, job: &Job) -> Error {
+        let name = self.variable.map_or("", |index| &job.variables[index].name);
+        error!(
+            Value,
+            "`{name}` is {}, though the loss was finite; run the job again to learn where that began",
+            self.finiteness
+        )
     }
 
     fn describe(self, job: &Job, span: &Span) -> String {

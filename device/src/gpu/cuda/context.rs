@@ -155,6 +155,8 @@ pub struct Context {
     pub stream: sys::CUstream,
     /// Graphs are recorded here, so that another thread may wait on `stream` meanwhile.
     pub recording_stream: sys::CUstream,
+    /// Snapshots are read here, beside the kernels.
+    pub snapshot_stream: sys::CUstream,
 }
 
 // SAFETY: the driver lets any thread use a context and its streams, and locks them itself.
@@ -177,6 +179,7 @@ impl Context {
                 raw,
                 stream: stream()?,
                 recording_stream: stream()?,
+                snapshot_stream: stream()?,
             })
         }
     }
@@ -190,8 +193,22 @@ impl Context {
     /// Waits for all work.
     pub fn finish(&self) -> Result<()> {
         self.enter()?;
-        // SAFETY: the stream is alive.
-        check(unsafe { sys::cuStreamSynchronize(self.stream) })
+        // SAFETY: the streams are alive.
+        unsafe {
+            check(sys::cuStreamSynchronize(self.stream))?;
+            check(sys::cuStreamSynchronize(self.snapshot_stream))
+        }
+    }
+
+    /// The GPU's bytes that are free, and those that any process uses.
+    pub fn free_and_used(&self) -> Result<(usize, usize)> {
+        self.enter()?;
+        let mut total = 0;
+        // SAFETY: the context is this thread's, and both places hold a size.
+        let free = made(0, |free| unsafe {
+            sys::cuMemGetInfo_v2(free, &raw mut total)
+        })?;
+        Ok((free, total - free))
     }
 }
 
@@ -202,6 +219,7 @@ impl Drop for Context {
         unsafe {
             sys::cuStreamDestroy_v2(self.stream);
             sys::cuStreamDestroy_v2(self.recording_stream);
+            sys::cuStreamDestroy_v2(self.snapshot_stream);
             sys::cuDevicePrimaryCtxRelease_v2(self.device);
         }
     }

@@ -16,7 +16,7 @@ use super::{
     context::{Context, check, made},
 };
 use crate::{
-    device::{Reading, host_bytes},
+    device::{Reading, Snapshot, host_bytes},
     gpu::render::Rendered,
 };
 
@@ -114,9 +114,9 @@ impl Pinned {
         check(unsafe { sys::cuEventSynchronize(self.copied) })
     }
 
-    fn mark(&self) -> Result<()> {
-        // SAFETY: the event and the stream are alive.
-        check(unsafe { sys::cuEventRecord(self.copied, self.context.stream) })
+    fn mark(&self, stream: sys::CUstream) -> Result<()> {
+        // SAFETY: the event is alive, and the stream is its context's.
+        check(unsafe { sys::cuEventRecord(self.copied, stream) })
     }
 }
 
@@ -205,9 +205,9 @@ impl Staging {
     /// Queues a copy. Host and GPU share one space of addresses, so those say which way it goes.
     ///
     /// # Safety
-    /// Both must hold `len` bytes until it ends, and a small one's host memory must be pinned.
-    unsafe fn copy(&self, context: &Context, to: u64, from: u64, len: usize) -> Result<()> {
-        context.enter()?;
+    /// Both must hold `len` bytes until it ends, and a small one's host memory must be pinned. The
+    /// stream must be of this thread's context.
+    unsafe fn copy(&self, stream: sys::CUstream, to: u64, from: u64, len: usize) -> Result<()> {
         // SAFETY: the caller keeps `len` bytes on both sides until the copy ends, and pins those
         // that a kernel touches.
         unsafe {
@@ -216,9 +216,9 @@ impl Staging {
                 1..=LARGEST_BY_KERNEL => {
                     let blocks = len.div_ceil(256) as u32;
                     self.copier
-                        .launch(blocks, 256, &mut [to, from, len as u64], context.stream)
+                        .launch(blocks, 256, &mut [to, from, len as u64], stream)
                 }
-                _ => check(sys::cuMemcpyAsync(to, from, len, context.stream)),
+                _ => check(sys::cuMemcpyAsync(to, from, len, stream)),
             }
         }
     }
@@ -256,8 +256,9 @@ impl Staging {
         let (context, to, len) = (&memory.context, memory.address_of(&bytes), bytes.len());
         let mut send = |from: &mut [u8]| {
             fill(from)?;
+            context.enter()?;
             // SAFETY: both ranges hold `len` bytes, and the callers below keep `from` for the copy.
-            unsafe { self.copy(context, to, from.as_ptr() as u64, len) }
+            unsafe { self.copy(context.stream, to, from.as_ptr() as u64, len) }
         };
         if len > LARGEST_PINNED {
             let mut data = host_bytes(len)?;
@@ -267,15 +268,51 @@ impl Staging {
         let loan = self.borrow(context, len)?;
         // SAFETY: the bytes are initialised, and this loan is their only user.
         send(unsafe { slice::from_raw_parts_mut(loan.block().start, len) })?;
-        loan.block().mark()
+        loan.block().mark(context.stream)
     }
 
     /// Queues the copy. Its bytes stay in pinned memory for as long as they are held.
     pub fn start_read(&self, memory: &Memory, bytes: Range<usize>) -> Result<Reading> {
+        self.read_on(memory.context.stream, memory, bytes)
+    }
+
+    /// Takes at most half of the free memory, since a later program or another process may need some.
+    pub fn snapshot(
+        &self,
+        context: &Arc<Context>,
+        parts: &[(&Memory, &Range<usize>)],
+        budget: u64,
+    ) -> Result<Option<Snapshot>> {
+        let size: usize = parts.iter().map(|(_, bytes)| bytes.len()).sum();
+        let (free, used) = context.free_and_used()?;
+        let fits = size <= free / 2 && (used + size) as u64 <= budget;
+        // Another process may have been quicker.
+        let Some(Ok(copy)) = fits.then(|| Memory::zeroed(context, size)) else {
+            return Ok(None);
+        };
+        let mut to = copy.address;
+        for (memory, bytes) in parts {
+            // SAFETY: the parts add up to the copy's size, and memory waits for its stream to be freed.
+            unsafe { self.copy(context.stream, to, memory.address_of(bytes), bytes.len()) }?;
+            to += bytes.len() as u64;
+        }
+        context.finish()?;
+        let staging = self.clone();
+        Ok(Some(Snapshot(Box::new(move |bytes| {
+            staging.read_on(copy.context.snapshot_stream, &copy, bytes)
+        }))))
+    }
+
+    fn read_on(
+        &self,
+        stream: sys::CUstream,
+        memory: &Memory,
+        bytes: Range<usize>,
+    ) -> Result<Reading> {
         let (context, from, len) = (&memory.context, memory.address_of(&bytes), bytes.len());
         context.enter()?;
         // SAFETY: both ranges hold `len` bytes, and the callers below keep `to` for the copy.
-        let fetch = |to: *mut u8| unsafe { self.copy(context, to as u64, from, len) };
+        let fetch = |to: *mut u8| unsafe { self.copy(stream, to as u64, from, len) };
         if len > LARGEST_PINNED {
             let mut data = host_bytes(len)?;
             fetch(data.as_mut_ptr()).and(context.finish())?;
@@ -283,7 +320,7 @@ impl Staging {
         }
         let loan = self.borrow(context, len)?;
         fetch(loan.block().start)?;
-        loan.block().mark()?;
+        loan.block().mark(stream)?;
         Ok(Reading::new(move || {
             loan.block().wait().map(|()| Bytes::from_owner(loan))
         }))

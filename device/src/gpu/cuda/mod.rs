@@ -26,7 +26,8 @@ use super::{
     render::{Dialect, Rendered, render},
 };
 use crate::device::{
-    Allocation, BackEnd, Buffer, Compiled, Description, Device, Launch, Reading, Settings, own_run,
+    Allocation, BackEnd, Buffer, Compiled, Description, Device, Launch, Reading, Settings,
+    Snapshot, own_run,
 };
 
 pub static BACK_END: BackEnd = BackEnd {
@@ -152,6 +153,15 @@ impl Device for Cuda {
 
     fn start_read(&mut self, buffer: &Buffer, bytes: Range<usize>) -> Result<Reading> {
         self.staging.start_read(buffer.memory(), bytes)
+    }
+
+    fn snapshot(
+        &mut self,
+        parts: &[(&Buffer, Range<usize>)],
+        budget: u64,
+    ) -> Result<Option<Snapshot>> {
+        let parts = Vec::from_iter(parts.iter().map(|(buffer, bytes)| (buffer.memory(), bytes)));
+        self.staging.snapshot(&self.context, &parts, budget)
     }
 
     fn compile(&mut self, runs: &[Vec<Launch>]) -> Result<Vec<Compiled>> {
