@@ -219,21 +219,21 @@ impl Graph {
         })
     }
 
-    /// Drops the nodes that neither reach an output nor send anything.
-    pub fn pruned(self) -> Self {
-        let mut live: Vec<_> = self
-            .nodes
-            .iter()
-            .map(|node| node.types.is_empty())
-            .collect();
-        self.outputs
-            .iter()
-            .for_each(|output| live[output.node] = true);
+    /// For each node, whether it reaches one of these values or sends anything.
+    pub fn live_nodes(&self, outputs: &[Value]) -> Vec<bool> {
+        let mut live = Vec::from_iter(self.nodes.iter().map(|node| node.types.is_empty()));
+        outputs.iter().for_each(|output| live[output.node] = true);
         for (index, node) in self.nodes.iter().enumerate().rev() {
             if live[index] {
                 node.inputs.iter().for_each(|input| live[input.node] = true);
             }
         }
+        live
+    }
+
+    /// Drops the nodes that neither reach an output nor send anything.
+    pub fn pruned(self) -> Self {
+        let live = self.live_nodes(&self.outputs);
         let mut places = vec![0; live.len()];
         let mut nodes = Vec::new();
         for (index, mut node) in self

@@ -12,6 +12,11 @@ use super::DataSource;
 /// The text of each code.
 pub type Words = Arc<[String]>;
 
+/// The first code that both know, and give different texts.
+pub(crate) fn first_conflict(a: &Words, b: &Words) -> Option<usize> {
+    a.iter().zip(b.iter()).position(|(a, b)| a != b)
+}
+
 /// What the places in a row of a table are called, and what their codes stand for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Labels {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::Words;
+use super::{Words, first_conflict};
 
 /// By the name of the job's column.
 pub type Schema = BTreeMap<String, InputSchema>;
@@ -30,14 +30,13 @@ pub struct InputSchema {
 impl InputSchema {
     /// Whether the two give the same meaning to all that both know.
     pub fn agrees_with(&self, other: &Self) -> bool {
-        let starts_alike = |(a, b): (&Words, &Words)| a.iter().zip(b.iter()).all(|(a, b)| a == b);
         (self.width, &self.features, &self.units) == (other.width, &other.features, &other.units)
             && self.classes.keys().eq(other.classes.keys())
             && self
                 .classes
                 .values()
                 .zip(other.classes.values())
-                .all(starts_alike)
+                .all(|(a, b)| first_conflict(a, b).is_none())
     }
 }
 

@@ -135,17 +135,7 @@ fn has_rows(node: &Node) -> bool {
 /// target's predictions have met since their last.
 pub(super) fn laid_out_by(graph: &Graph, column: &str, outputs: &[Value]) -> BTreeSet<String> {
     let nodes = graph.nodes();
-    let mut is_needed = vec![false; nodes.len()];
-    outputs
-        .iter()
-        .for_each(|output| is_needed[output.node] = true);
-    for (at, node) in nodes.iter().enumerate().rev() {
-        if is_needed[at] {
-            node.inputs
-                .iter()
-                .for_each(|input| is_needed[input.node] = true);
-        }
-    }
+    let is_needed = graph.live_nodes(outputs);
     let is_learned = dependents(graph, is_variable);
     let mixes = |at: usize| {
         is_learned[at]

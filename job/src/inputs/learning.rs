@@ -8,6 +8,7 @@ use super::{
     Inputs,
     flow::{CodeUse, dependents, is_column, laid_out_by},
     sharing::check_sites,
+    tables::{Codes, CodesInUse, Table},
 };
 use crate::{
     InputSchema, Job, Labels, Phase, Refusal, Request, Resolver, Role, Vocabulary, refusal::Under,
@@ -28,9 +29,9 @@ impl Inputs {
             .filter(|(_, column)| column.labels.is_some())
             .map(|(name, _)| name.clone())
             .collect();
-        let mut schema = self.model.clone();
+        let (mut schema, mut in_use) = (self.model.clone(), CodesInUse::new(resolver));
         for name in &names {
-            let Some(learned) = self.learned(job, name, resolver)? else {
+            let Some(learned) = self.learned(job, name, &mut in_use)? else {
                 continue;
             };
             replace_untrained(job, name, &learned)?;
@@ -42,13 +43,14 @@ impl Inputs {
             schema.insert(name.clone(), learned);
         }
         job.schema = schema;
-        for (index, phase) in job.phases.iter().enumerate() {
-            let check = || {
-                self.check_stand_ins(job, phase)?;
-                check_sites(job, phase)?;
-                names
-                    .iter()
-                    .try_for_each(|name| self.check_values(job, phase, name, resolver))
+        let all = Vec::from_iter(job.phases.iter().map(|phase| Table::all_of(job, phase)));
+        for (index, (phase, tables)) in job.phases.iter().zip(&all).enumerate() {
+            let mut check = || {
+                self.check_stand_ins(job, phase, tables, &all)?;
+                check_sites(tables)?;
+                tables
+                    .values()
+                    .try_for_each(|table| self.check_values(job, phase, table, &mut in_use))
             };
             check().under("data").under(index).under("phase")?;
         }
@@ -72,25 +74,18 @@ impl Inputs {
         &self,
         job: &Job,
         phase: &Phase,
-        name: &str,
-        resolver: &dyn Resolver,
+        table: &Table<'_>,
+        in_use: &mut CodesInUse<'_>,
     ) -> Result<()> {
-        let dataset = &job.datasets[phase.dataset];
-        let Some(column) = dataset.columns.get(name) else {
+        let (dataset, name, labels) = (&job.datasets[phase.dataset], table.name, table.labels);
+        if labels.words.is_empty() {
             return Ok(());
-        };
-        let Some(labels) = column
-            .labels
-            .as_ref()
-            .filter(|labels| !labels.words.is_empty())
-        else {
-            return Ok(());
-        };
+        }
         let known = self.known(name);
         let schema = job.schema.get(known.map_or(name, |known| known.name));
-        let uses = CodeUse::of(&phase.graph, name);
+        let uses = table.uses();
         if schema.is_none() && labels.width == 1 {
-            self.check_complete(phase, name, labels, &uses)?;
+            self.check_complete(phase, name, labels, uses)?;
         }
         let room = uses
             .room
@@ -103,7 +98,7 @@ impl Inputs {
         });
         let schema = schema.filter(|schema| applies_model && schema.width == labels.width);
         let is_new = |place, code| schema.is_some_and(|schema| !is_trained(schema, place, code));
-        let faults = |codes: &BTreeMap<usize, BTreeSet<u32>>| {
+        let faults = |codes: &Codes| {
             codes.iter().find_map(|(&place, codes)| {
                 let is_fault = |&code: &u32| is_new(place, code) || code as usize >= room;
                 let faults = Vec::from_iter(codes.iter().copied().filter(is_fault));
@@ -114,7 +109,7 @@ impl Inputs {
         if faults(&labels.request.codes).is_none() {
             return Ok(());
         }
-        let Some((place, codes)) = faults(&resolver.codes_in_use(column)?) else {
+        let Some((place, codes)) = faults(in_use.of(phase.dataset, name, table.column)?) else {
             return Ok(());
         };
 
@@ -193,13 +188,13 @@ impl Inputs {
         &self,
         job: &Job,
         name: &str,
-        resolver: &dyn Resolver,
+        in_use: &mut CodesInUse<'_>,
     ) -> Result<Option<InputSchema>> {
         let known = self.known(name).map(|known| known.schema);
         let mut variables = known
             .map(|known| known.variables.clone())
             .unwrap_or_default();
-        let (mut sources, mut met) = (Vec::<&Labels>::new(), BTreeMap::<_, BTreeSet<_>>::new());
+        let (mut sources, mut met) = (Vec::<&Labels>::new(), Codes::new());
         for phase in &job.phases {
             let Some(column) = job.datasets[phase.dataset].columns.get(name) else {
                 continue;
@@ -222,7 +217,7 @@ impl Inputs {
                 variables.extend(laid_out);
                 sources.push(labels);
                 if !labels.words.is_empty() {
-                    for (place, codes) in resolver.codes_in_use(column)? {
+                    for (&place, codes) in in_use.of(phase.dataset, name, column)? {
                         met.entry(place).or_default().extend(codes);
                     }
                 }

@@ -8,6 +8,7 @@ mod features;
 mod flow;
 mod learning;
 mod sharing;
+mod tables;
 mod vocabulary;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -2,37 +2,29 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use croton_graph::{Result, error, ops::Input};
+use croton_graph::{Result, error};
 
 use super::{
     Inputs, features,
     flow::{CodeUse, Site, laid_out_by},
+    tables::Tables,
 };
-use crate::{InputSchema, Job, Labels, Phase, Words};
+use crate::{InputSchema, Job, Labels, Phase, Words, data::first_conflict};
 
 /// A message spells out this many classes.
 const SHOWN: usize = 20;
 
-/// The columns that a phase computes with, and that come from tables.
-fn tables<'a>(job: &'a Job, phase: &'a Phase) -> BTreeMap<&'a str, &'a Labels> {
-    let columns = &job.datasets[phase.dataset].columns;
-    let read = phase.graph.inputs().filter_map(|(input, _)| match input {
-        Input::Column(name) => Some((&**name, columns.get(&**name)?.labels.as_ref()?)),
-        _ => None,
-    });
-    read.collect()
-}
-
 /// Refuses two text columns whose codes differ, if they are compared or index one variable.
-pub(super) fn check_sites(job: &Job, phase: &Phase) -> Result<()> {
+pub(super) fn check_sites(tables: &Tables<'_>) -> Result<()> {
     let mut first_at = BTreeMap::<Site, (&str, &Words)>::new();
-    for (name, labels) in tables(job, phase) {
+    for (&name, table) in tables {
+        let labels = table.labels;
         let Some(words) = labels.words.get(&0).filter(|_| labels.width == 1) else {
             continue;
         };
-        for site in CodeUse::of(&phase.graph, name).sites {
+        for site in &table.uses().sites {
             let (other, theirs) = *first_at.entry(site.clone()).or_insert((name, words));
-            if words.iter().zip(theirs.iter()).all(|(a, b)| a == b) {
+            if first_conflict(words, theirs).is_none() {
                 continue;
             }
             let meeting = match site {
@@ -57,13 +49,19 @@ pub(super) fn check_sites(job: &Job, phase: &Phase) -> Result<()> {
 impl Inputs {
     /// Refuses a column that takes the place of one of the model's inputs under another name, unless
     /// it has that input's features and codes already.
-    pub(super) fn check_stand_ins(&self, job: &Job, phase: &Phase) -> Result<()> {
-        let (read, outputs) = (tables(job, phase), phase.graph.outputs());
-        let all = Vec::from_iter(job.phases.iter().map(|phase| tables(job, phase)));
-        for (&name, labels) in read
+    pub(super) fn check_stand_ins(
+        &self,
+        job: &Job,
+        phase: &Phase,
+        read: &Tables<'_>,
+        all: &[Tables<'_>],
+    ) -> Result<()> {
+        let outputs = phase.graph.outputs();
+        for (&name, table) in read
             .iter()
             .filter(|(name, _)| !self.known.contains_key(**name))
         {
+            let labels = table.labels;
             // Two columns that any phase reads together are two inputs.
             let beside = all.iter().filter(|columns| columns.contains_key(name));
             let beside = beside.flat_map(BTreeMap::keys).flat_map(|&other| {
@@ -81,7 +79,7 @@ impl Inputs {
             if absent.is_empty() {
                 continue;
             }
-            let CodeUse { feeds, judges, .. } = CodeUse::of(&phase.graph, name);
+            let CodeUse { feeds, judges, .. } = table.uses();
             let meets_model = outputs
                 .iter()
                 .any(|output| feeds[output.node] || judges[output.node]);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use croton_graph::error;
 
 use super::{Known, Member, refusal};
-use crate::{Refusal, Resolver, Vocabulary, Words, joined_words, show_word};
+use crate::{Refusal, Resolver, Vocabulary, Words, data::first_conflict, joined_words, show_word};
 
 /// The members have one width, and those that train come first.
 pub(super) fn align(
@@ -126,7 +126,7 @@ fn listed<'a>(
     {
         let listed = &member.labels().words[&place];
         let (words, owner) = longest.unwrap_or((listed, Some(member.dataset)));
-        if let Some(code) = listed.iter().zip(words.iter()).position(|(a, b)| a != b) {
+        if let Some(code) = first_conflict(listed, words) {
             let (owner, remedy) = match (owner, known) {
                 (None, Some(known)) => ("the model".into(), format!(". {}", known.remedy())),
                 _ => (format!("`{}`", owner.unwrap_or_default()), String::new()),
