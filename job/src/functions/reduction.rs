@@ -2,7 +2,7 @@
 
 use croton_graph::{
     DType, Expr, Kind, Len, Result, ensure,
-    ops::{CompareOp, ReduceOp, UnaryOp},
+    ops::{BinaryOp, CompareOp, ReduceOp, UnaryOp},
 };
 
 use super::{
@@ -171,10 +171,13 @@ pub fn logsumexp(x: &Expr, axes: &Axes, keepdims: bool) -> Result<Expr> {
             }
             let largest = x.reduce(ReduceOp::Max, axes)?.stop_gradient()?;
             // An infinite shift would give infinity minus infinity.
-            let finite = largest
-                .unary(UnaryOp::Abs)?
-                .compare(CompareOp::Lt, f64::INFINITY)?;
-            let shift = finite.select(&largest, 0.0)?;
+            let most = match x.dtype() {
+                DType::Float64 => f64::MAX,
+                _ => f32::MAX.into(),
+            };
+            let shift = largest
+                .binary(BinaryOp::Min, most)?
+                .binary(BinaryOp::Max, -most)?;
             let terms = x
                 .sub(shift.unreduce(axes, x.shape())?)?
                 .unary(UnaryOp::Exp)?;

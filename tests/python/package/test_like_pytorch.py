@@ -180,6 +180,16 @@ def test_norms_of_rows_whose_squares_are_in_range(op, scope):
     check(*NORMS[op], [triples("float32", large=[2.0**60, -(2.0**60)])])
 
 
+def test_batch_norm_of_rows_whose_squares_overflow(scope):
+    check(*NORMS["batch"], [triples("float32", large=[2.0**67, -(2.0**67)])])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_logsumexp_gives_no_gradient_to_what_is_beside_an_infinity(dtype):
+    x = np.array([[INF, 1e3, 0], [INF, INF, 1e30], [-INF, np.finfo(dtype).max, INF]], dtype)
+    check(*same_name("logsumexp", 1), [x])
+
+
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp", "sum", "prod", "cumsum"])
 def test_rows_of_no_elements(op):
     ours, theirs = same_name(op, 1)
