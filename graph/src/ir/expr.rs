@@ -4,7 +4,7 @@
 
 use std::{
     cell::Cell,
-    collections::HashSet,
+    collections::BTreeMap,
     fmt,
     sync::{
         Arc, OnceLock,
@@ -170,16 +170,14 @@ impl Expr {
 
     /// Every node that `roots` depend on, inputs first.
     pub fn history(roots: &[Expr]) -> Vec<&Arc<Application>> {
-        let mut seen = HashSet::new();
+        // A node is younger than its inputs, so the youngest that is pending has no user left.
+        let mut pending = BTreeMap::from_iter(roots.iter().map(|root| (root.node.id, &root.node)));
         let mut nodes = Vec::new();
-        let mut pending: Vec<_> = roots.iter().collect();
-        while let Some(expr) = pending.pop() {
-            if seen.insert(expr.node.id) {
-                nodes.push(&expr.node);
-                pending.extend(expr.inputs());
-            }
+        while let Some((_, node)) = pending.pop_last() {
+            nodes.push(node);
+            pending.extend(node.inputs.iter().map(|input| (input.node.id, &input.node)));
         }
-        nodes.sort_unstable_by_key(|node| node.id);
+        nodes.reverse();
         nodes
     }
 }
