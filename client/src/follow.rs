@@ -11,7 +11,7 @@ use croton_proto::{
 
 use crate::{
     Contact, OutFolder,
-    results::{Results, RowFiles},
+    results::{Arrivals, Results},
 };
 
 /// How a job comes to a coordinator.
@@ -66,7 +66,7 @@ impl Contact {
                 }
                 _ => self.dial().await?,
             };
-            let mut rows = RowFiles::new(job.clone(), out.state());
+            let mut arrivals = Arrivals::new(job.clone(), out.state());
             _ = outbox.post(opening.clone());
             if is_cancelled {
                 _ = outbox.post(stop.clone());
@@ -86,7 +86,6 @@ impl Contact {
                         commits = at.commits;
                         self.note_progress();
                     }
-                    Some(Notice::Rows(new)) => rows.add(new).map_err(|error| out.explain(error))?,
                     Some(Notice::Stopped(_) | Notice::Failed(_)) if is_cancelled => {
                         return Ok(None);
                     }
@@ -95,12 +94,12 @@ impl Contact {
                     }
                     Some(Notice::Done(mut outcome)) => {
                         outcome.recoveries += lost_links;
-                        let results = out.publish(outcome, &rows);
+                        let results = out.publish(outcome, &mut arrivals);
                         return Ok(Some(results.map_err(|error| out.explain(error))?));
                     }
                     // The coordinator is ending, or the job was cancelled. The next link tells which.
                     None | Some(Notice::Stopped(_)) => break,
-                    Some(_) => {}
+                    Some(other) => arrivals.add(other).map_err(|error| out.explain(error))?,
                 }
             }
             self.rest().await;

@@ -13,7 +13,7 @@ use croton_proto::{Outcome, Submission, files_of};
 
 use crate::{
     results::{
-        OUTPUTS, RESULT, Results, RowFiles, STATE, file_names, guard::Guard, guard_for, is_finished,
+        Arrivals, OUTPUTS, RESULT, Results, STATE, file_names, guard::Guard, guard_for, is_finished,
     },
     say,
 };
@@ -195,8 +195,8 @@ impl OutFolder {
     }
 
     /// Writes each result whole or not at all, and `result.json` last.
-    pub fn publish(&self, outcome: Outcome, rows: &RowFiles) -> Result<Results> {
-        let (results, files) = Results::stage(outcome, rows)?;
+    pub fn publish(&self, outcome: Outcome, arrivals: &mut Arrivals) -> Result<Results> {
+        let (results, files) = Results::stage(outcome, arrivals)?;
         self.guard
             .install(&files)
             .map(|()| results)
@@ -208,7 +208,7 @@ impl OutFolder {
 
     /// If the folder is gone, that is why the job failed, whichever process noticed it first.
     pub fn explain(&self, error: Error) -> Error {
-        let inode = |file: io::Result<fs::Metadata>| file.ok().map(|own| (own.dev(), own.ino()));
+        let inode = |file: io::Result<fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
         if inode(self.lock.metadata()) == inode(self.state().join(LOCK).metadata()) {
             return error;
         }

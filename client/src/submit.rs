@@ -38,7 +38,7 @@ fn upload_id(job: &Job, path: &Path) -> Result<String> {
             .flat_map(|dataset| dataset.columns.values()),
     );
     let is_as_known = columns.flat_map(|column| column.leaves()).any(
-        |leaf| matches!(&leaf.source, ColumnSource::File { path: own, stamp, .. } if own == path && *stamp == now),
+        |leaf| matches!(&leaf.source, ColumnSource::File { path: read, stamp, .. } if read == path && *stamp == now),
     );
     ensure!(
         is_as_known,
@@ -112,8 +112,8 @@ impl Contact {
                         sent.push(id.clone());
                     }
                     None => {
-                        let (job, own) = (job.clone(), path.clone());
-                        let id = spawn_blocking(move || upload_id(&job, &own)).await;
+                        let (job, file) = (job.clone(), path.clone());
+                        let id = spawn_blocking(move || upload_id(&job, &file)).await;
                         uploads
                             .insert(path.clone(), id.map_err(|cause| unreadable(&path, cause))??);
                     }

@@ -11,13 +11,13 @@ use std::{
     io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
 use bytes::Bytes;
 use croton_data::sync_folder;
-use croton_graph::{Result, error};
+use croton_graph::{Result, error, lock};
 use croton_job::stored::{BlobId, Manifest};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -228,7 +228,7 @@ impl Blobs {
     }
 
     fn holders(&self) -> MutexGuard<'_, Holders> {
-        self.holders.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.holders)
     }
 
     /// Adds to the blobs that the holder has. They need not exist yet.

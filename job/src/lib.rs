@@ -42,7 +42,7 @@ pub use spec::{
 };
 pub use term::{Term, float_dtype, promote};
 
-/// Up to this many bytes of variables, a second copy costs less than the time that it saves.
+/// Up to this many bytes of variables or of columns, a second copy costs less than the time that it saves.
 const LARGEST_COPIED: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -177,7 +177,7 @@ impl Job {
     pub fn variable_bytes(&self) -> usize {
         self.variables
             .iter()
-            .filter_map(|own| own.ty().bytes().ok())
+            .filter_map(|variable| variable.ty().bytes().ok())
             .fold(0, usize::saturating_add)
     }
 
@@ -200,6 +200,25 @@ impl Job {
             variable.initializer = Graph::new(&[Expr::full(variable.ty(), Scalar::Signed(0))?])?;
         }
         Ok(job)
+    }
+
+    /// The job with its large inline columns withheld, if it has many bytes of them. A worker then
+    /// fetches the rows that it reads, and holds no copy of the rest.
+    pub fn without_large_columns(&self) -> Option<Self> {
+        let columns = self
+            .datasets
+            .iter()
+            .flat_map(|dataset| dataset.columns.values());
+        let mut job = (columns.map(Column::inline_bytes).sum::<usize>() > LARGEST_COPIED)
+            .then(|| self.clone())?;
+        let columns = job
+            .datasets
+            .iter_mut()
+            .flat_map(|dataset| dataset.columns.values_mut());
+        for column in columns.filter(|column| column.inline_bytes() >= stored::BLOB_BYTES) {
+            column.source = ColumnSource::Withheld;
+        }
+        Some(job)
     }
 
     /// The random stream that initializers draw from.

@@ -63,6 +63,7 @@ pub struct Call {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Definition {
+    #[serde(with = "wire::attached")]
     pub function: Arc<Function>,
     /// The worker's own, unless this names one.
     pub linker: Option<String>,

@@ -73,14 +73,14 @@ impl Assembler {
 
 #[cfg(test)]
 mod tests {
-    use croton_graph::{Array, accumulator::Subtree};
-    use croton_job::call::{Entry, StateKind};
+    use croton_graph::{Array, Expr, Graph, accumulator::Subtree};
+    use croton_job::call::{Entry, Function, StateKind};
     use prost::Message as _;
 
     use super::*;
     use crate::{
         Fence, Need, Notice, Report, Rows, Slice, SpanEnded, SpanResult, Wanted,
-        calls::{Ask, Question},
+        calls::{Ask, Definition, Question},
     };
 
     fn assemble<M: Message>(frames: Vec<Frame>) -> Result<Vec<M>> {
@@ -168,6 +168,25 @@ mod tests {
         let frames = split(ask.clone());
         assert!(frames.last().unwrap().data.len() < 200);
         assert_eq!(assemble(frames), Ok(vec![ask]));
+    }
+
+    #[test]
+    fn no_constant_of_a_function_is_inside_the_cbor() {
+        let constant = Expr::constant(Array::vector(vec![1.5f32; 100_000])).unwrap();
+        let function = Function {
+            graph: Graph::new(&[constant]).unwrap(),
+            results: 1,
+            updates: Vec::new(),
+            feeds: Vec::new(),
+            expects: Default::default(),
+        };
+        let definition = Definition {
+            function: function.into(),
+            linker: None,
+        };
+        let frames = split(definition.clone());
+        assert!(frames.last().unwrap().data.len() < 1000);
+        assert_eq!(assemble(frames), Ok(vec![definition]));
     }
 
     #[test]

@@ -62,8 +62,8 @@ pub struct Outcome {
     pub recoveries: u64,
     /// The epoch that `keep` chose.
     pub kept_epoch: Option<u64>,
-    /// Without the optimizers' state.
-    #[serde(with = "wire::attached")]
+    /// Without the optimizers' state. The client fills it from the notices that come ahead.
+    #[serde(skip)]
     pub variables: Vec<Named>,
     /// Each phase's last values, as `PHASE.NAME`.
     #[serde(with = "wire::attached")]

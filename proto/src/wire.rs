@@ -5,17 +5,23 @@
 //! the CBOR holds only its position. Decoding validates: a field that needs a check names it with
 //! `deserialize_with`.
 
-use std::{cell::RefCell, collections::VecDeque, io, ops::Range, sync::Arc};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, VecDeque},
+    io,
+    ops::Range,
+    sync::Arc,
+};
 
 use bytes::{Buf, Bytes};
 use croton_graph::{Array, DType, Result, accumulator::Subtree, ensure, error};
 use croton_job::{
     Job, Schema,
-    call::{Entry, Trained},
-    stored::{Manifest, no_blobs},
+    call::{Entry, Function, Trained},
+    stored::{self, Manifest, Storable, no_blobs},
 };
 use serde::{
-    Deserialize, Deserializer, Serialize,
+    Deserialize, Deserializer, Serialize, Serializer,
     de::{DeserializeOwned, Error},
 };
 
@@ -165,25 +171,56 @@ impl Attachable for Array {
     }
 }
 
-/// Its manifest, with its blobs as attachments. Only a valid job is decoded.
+/// A manifest, and the positions of its blobs.
+type AttachedManifest = Result<(Manifest, Vec<usize>)>;
+
+fn attach_manifest(value: &impl Storable) -> AttachedManifest {
+    let manifest = Manifest::of(value)?;
+    let attach = |blob: &Bytes| Payload(vec![blob.clone()]).attach();
+    let positions = manifest.contents.values().map(attach).collect();
+    Ok((manifest, positions))
+}
+
+fn resolve_manifest<T: Storable>(reference: AttachedManifest) -> Result<T> {
+    let (manifest, positions) = reference?;
+    let mut blobs = BTreeMap::new();
+    for (&id, position) in manifest.blobs.iter().zip(positions) {
+        blobs.insert(id, Payload::resolve(position)?.into_contiguous());
+    }
+    let source = |id| blobs.get(&id).cloned().map_or_else(|| no_blobs(id), Ok);
+    stored::read(&manifest.cbor, |_| {}, &source)
+}
+
+/// Only a valid job is decoded.
 impl Attachable for Arc<Job> {
-    type Reference = Result<(Manifest, Vec<usize>)>;
+    type Reference = AttachedManifest;
 
     fn attach(&self) -> Self::Reference {
-        let manifest = Manifest::of(&**self)?;
-        let attach = |blob: &Bytes| Payload(vec![blob.clone()]).attach();
-        let positions = manifest.contents.values().map(attach).collect();
-        Ok((manifest, positions))
+        attach_manifest(&**self)
     }
 
     fn resolve(reference: Self::Reference) -> Result<Self> {
-        let (mut manifest, positions) = reference?;
-        for (&id, position) in manifest.blobs.iter().zip(positions) {
-            manifest
-                .contents
-                .insert(id, Payload::resolve(position)?.into_contiguous());
-        }
-        manifest.job(&no_blobs).map(Self::new)
+        let job: Job = resolve_manifest(reference)?;
+        job.validate().map(|()| Self::new(job))
+    }
+}
+
+/// For a job on its way to a worker.
+pub fn without_large_columns<S: Serializer>(job: &Arc<Job>, to: S) -> Result<S::Ok, S::Error> {
+    let lighter = job.without_large_columns().map(Arc::new);
+    attached::serialize(lighter.as_ref().unwrap_or(job), to)
+}
+
+impl Attachable for Arc<Function> {
+    type Reference = (Self, AttachedManifest);
+
+    fn attach(&self) -> Self::Reference {
+        (self.clone(), attach_manifest(&self.graph))
+    }
+
+    fn resolve((mut function, graph): Self::Reference) -> Result<Self> {
+        Self::make_mut(&mut function).graph = resolve_manifest(graph)?;
+        Ok(function)
     }
 }
 

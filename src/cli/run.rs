@@ -198,6 +198,26 @@ pub fn show_results(results: Results, out: &OutFolder, as_json: bool) -> Ended {
     Ok(())
 }
 
+/// In a folder that is removed afterwards, and so with nothing to resume.
+pub fn run_in_scratch(
+    submission: Submission,
+    layout: &ProcessLayout,
+    observer: &mut dyn Observer,
+) -> Result<Results, Failure> {
+    let folder = tempfile::Builder::new().prefix("croton-run-").tempdir();
+    let folder = folder.map_err(|cause| {
+        Failure::Refused(error!(
+            Data,
+            "cannot make a folder to run in: {cause}; set TMPDIR"
+        ))
+    })?;
+    let out = OutFolder::claim(folder.path(), &submission, false).map_err(Failure::Refused)?;
+    run_to_the_end(submission, layout, &out, observer).map_err(|failure| match failure {
+        Failure::Interrupted(_) => Failure::Interrupted("interrupted".into()),
+        other => other,
+    })
+}
+
 pub fn run_to_the_end(
     submission: Submission,
     layout: &ProcessLayout,

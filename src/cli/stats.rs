@@ -1,11 +1,11 @@
 //! `croton stats`: a job of five accumulators, run like any other.
 
-use croton_client::{OutFolder, loading::Inputs, results::json, say};
+use croton_client::{loading::Inputs, results::json, say};
 use croton_coordinator::core::Settings;
 use croton_data::{Field, FieldKind, Files};
 use croton_graph::{
     Array, DType, ErrorKind, Expr, Kind, Len, Result, Scalar, accumulator::Statistic, ensure,
-    error, ops::Input,
+    ops::Input,
 };
 use croton_job::{
     Accumulation, Column, ColumnKey, Columns, Compiled, DataSource, Dataset, Job, JobSpec, Measure,
@@ -17,7 +17,7 @@ use serde_json::{Map, Value};
 
 use super::{
     Ended, Failure, display::ProgressDisplay, options::LayoutOptions, print, print_aligned, report,
-    run::run_to_the_end, source::SourceOptions,
+    run::run_in_scratch, source::SourceOptions,
 };
 
 /// Each batch ends in a merge of whole rows, so it needs many rows; but it should stay in cache.
@@ -69,23 +69,8 @@ pub fn run(args: &Args, as_json: bool) -> Ended {
         values: Vec::new(),
     };
     let submission = prepare(compiled, &layout).map_err(Failure::Refused)?;
-    let folder = tempfile::Builder::new()
-        .prefix("croton-stats-")
-        .tempdir()
-        .map_err(|cause| {
-            Failure::Refused(error!(
-                Data,
-                "cannot make a folder to run in: {cause}; set TMPDIR"
-            ))
-        })?;
-    let out = OutFolder::claim(folder.path(), &submission, false).map_err(Failure::Refused)?;
     let display = Quiet(ProgressDisplay::start(submission.job.clone()));
-    let results = run_to_the_end(submission, &layout, &out, &mut { display }).map_err(
-        |failure| match failure {
-            Failure::Interrupted(_) => Failure::Interrupted("interrupted".into()),
-            other => other,
-        },
-    )?;
+    let results = run_in_scratch(submission, &layout, &mut { display })?;
 
     let found = |name: &'static str| {
         let mut all = results.outcome.accumulators.iter();

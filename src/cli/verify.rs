@@ -2,16 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use croton_client::{OutFolder, say};
+use croton_client::say;
 use croton_coordinator::core::Settings;
 use croton_device::Linker;
-use croton_graph::{error, limits::MAX_STAGES};
+use croton_graph::limits::MAX_STAGES;
 use croton_job::{Job, registry::Registry};
 use croton_launch::{DeviceChoice, Observer, ProcessLayout, Role, cores, prepare};
 use croton_proto::{Notice, Progress};
 use serde_json::json;
 
-use super::{Ended, Failure, options::JobOptions, print, run::run_to_the_end};
+use super::{Ended, Failure, options::JobOptions, print, run::run_in_scratch};
 
 /// Who is killed, in turn, at even distances through the job.
 const VICTIMS: [&[Role]; 4] = [
@@ -100,25 +100,12 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
             )
         };
         let submission = prepare(compiled.clone(), &layout).map_err(Failure::Refused)?;
-        let folder = tempfile::Builder::new().prefix("croton-verify-").tempdir();
-        let folder = folder.map_err(|cause| {
-            Failure::Refused(error!(
-                Data,
-                "cannot make a folder to run in: {cause}; set TMPDIR"
-            ))
-        })?;
-        let out = OutFolder::claim(folder.path(), &submission, false).map_err(Failure::Refused)?;
         let mut killer = Killer {
             job: submission.job.clone(),
             turns,
             taken: 0,
         };
-        let results = run_to_the_end(submission, &layout, &out, &mut killer).map_err(
-            |failure| match failure {
-                Failure::Interrupted(_) => Failure::Interrupted("interrupted".into()),
-                other => other,
-            },
-        )?;
+        let results = run_in_scratch(submission, &layout, &mut killer)?;
 
         let (seconds, kills) = (
             results.outcome.seconds,

@@ -26,15 +26,9 @@ pub(crate) mod session;
 pub(crate) mod state;
 pub(crate) mod tensor;
 
-use std::sync::{
-    Mutex, MutexGuard, PoisonError,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Each change under these locks is one assignment, so a panic elsewhere leaves nothing half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use croton_graph::lock;
 
 /// Rises with each call.
 fn next_id() -> u64 {

@@ -5,13 +5,13 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Mutex, MutexGuard, OnceLock},
     thread::{self, Thread},
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
-use croton_graph::Result;
+use croton_graph::{Result, lock};
 use croton_proto::{Fence, Hello, Label, Outbox, Payload, Pulse, Report, Slice, WorkerId};
 
 use crate::{
@@ -81,7 +81,7 @@ impl Driver {
     }
 
     fn lock(&self) -> MutexGuard<'_, Locked> {
-        self.locked.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.locked)
     }
 
     /// Makes a change from outside the device's thread, and wakes that. Gives the effects other than

@@ -4,11 +4,11 @@ use std::{
     collections::VecDeque,
     fs::File,
     os::unix::fs::FileExt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use croton_data::{Cache, Files, Reader};
-use croton_graph::{Array, Result, ensure, error};
+use croton_graph::{Array, Result, ensure, error, lock};
 use croton_job::{Column, ColumnSource, Stamp};
 use croton_proto::{
     Link, Notice, Request,
@@ -19,10 +19,6 @@ use tokio::runtime::Handle;
 
 /// Fetched columns that outlast their job's turn.
 const KEPT_COLUMNS: usize = 64;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub enum Rows {
     Read(Box<Reader>),
@@ -80,10 +76,11 @@ impl Supplier {
                 _ => None,
             });
         let (paths, stamps): (Vec<_>, Vec<_>) = files.unzip();
-        if paths
-            .iter()
-            .zip(&stamps)
-            .all(|(path, stamp)| Files::check_stamp(path, stamp).is_ok())
+        if column.source != ColumnSource::Withheld
+            && paths
+                .iter()
+                .zip(&stamps)
+                .all(|(path, stamp)| Files::check_stamp(path, stamp).is_ok())
         {
             return Err(failure);
         }

@@ -1,5 +1,6 @@
 //! The files that a finished job leaves, and its digest.
 
+mod arrivals;
 pub mod guard;
 pub mod json;
 mod rows;
@@ -14,10 +15,9 @@ use std::{
 use croton_graph::{Array, DType, Result, Scalar};
 use croton_job::{Job, Role, Schema};
 use croton_proto::{Named, Outcome};
-pub use rows::RowFiles;
 use serde_json::Value;
 
-pub use self::unrecorded::OUTPUTS;
+pub use self::{arrivals::Arrivals, unrecorded::OUTPUTS};
 use self::{
     guard::{Guard, Kind},
     rows::unwritable,
@@ -66,7 +66,12 @@ pub struct Results {
 
 impl Results {
     /// Writes the files beside the rows. Gives each one's name and where it is, `result.json` last.
-    pub fn stage(mut outcome: Outcome, rows: &RowFiles) -> Result<(Self, Vec<(&str, PathBuf)>)> {
+    pub fn stage(
+        mut outcome: Outcome,
+        arrivals: &mut Arrivals,
+    ) -> Result<(Self, Vec<(&str, PathBuf)>)> {
+        outcome.variables = arrivals.take_variables()?;
+        let rows = &arrivals.rows;
         let (mut digest, mut files, out) = (Digest::default(), Vec::new(), &rows.workshop);
         for (kind, tensors, file, schema) in [
             (

@@ -12,11 +12,11 @@ mod turns;
 use std::{
     collections::{BTreeMap, BTreeSet},
     future::ready,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use croton_data::{Roots, Spool};
-use croton_graph::{Error, Result, error};
+use croton_graph::{Error, Result, error, lock};
 use croton_job::{Job, registry::Registry};
 use croton_proto::{
     Allowlist, Command, Link, Notice, Outbox, Report, Request, Slices, WorkerId, grpc::Arrival,
@@ -387,10 +387,7 @@ impl Driver {
     fn record(&mut self, file: Arc<Mutex<LedgerFile>>, changes: Arc<Changes>) {
         let mailbox = self.mailbox.clone();
         self.tasks.spawn_blocking(move || {
-            let result = file
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .record(&changes);
+            let result = lock(&file).record(&changes);
             _ = mailbox.blocking_send(Message::Event(Event::Recorded(result)));
         });
     }

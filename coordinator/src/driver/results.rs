@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use croton_graph::{Result, error};
 use croton_job::Job;
-use croton_proto::{Named, Notice, Outbox, Outcome, Rows};
+use croton_proto::{Named, Notice, Outbox, Outcome, Payload, Rows, Slices};
 
 use super::store_thread::StoreThread;
-use crate::{state::State, store::Store, stored::Stored};
+use crate::state::State;
 
-/// Sends the written rows in order, a span's worth at a time, and then the outcome.
+/// Sends the written rows in order, a span's worth at a time, then the variables, and then the outcome.
 pub(super) async fn send(
     store: StoreThread,
     id: String,
@@ -17,12 +17,12 @@ pub(super) async fn send(
     state: State,
     client: Outbox<Notice>,
 ) {
-    let last = match send_rows(&store, &id, &state, &client).await {
-        Ok(()) => outcome(&store, id, &job, state)
-            .await
-            .map_or_else(Notice::Failed, Notice::Done),
-        Err(error) => Notice::Failed(error),
+    let results = async {
+        send_rows(&store, &id, &state, &client).await?;
+        send_variables(&job, &state, &client).await?;
+        outcome(&store, id, state).await
     };
+    let last = results.await.map_or_else(Notice::Failed, Notice::Done);
     _ = client.send(last).await;
 }
 
@@ -42,32 +42,36 @@ async fn send_rows(
             epoch: pass.epoch,
             written,
         });
-        client
-            .send_paced(rows)
-            .await
-            .map_err(|_| error!(Interrupted, "the client left"))?;
+        send_paced(client, rows).await?;
     }
     Ok(())
 }
 
-async fn outcome(store: &StoreThread, id: String, job: &Job, state: State) -> Result<Outcome> {
-    let model = job
-        .variables
-        .iter()
-        .zip(state.variables)
-        .filter(|pair| !pair.0.is_optimizer_state);
-    let model = Vec::from_iter(model.map(|(variable, last)| (variable.name.clone(), last.value)));
-    let is_large = job.is_large();
-    let join = move |store: &mut dyn Store| {
-        let spool = store.spool().filter(|_| is_large);
-        let named = |(name, value): (_, Stored)| {
-            Ok(Named {
-                name,
-                value: value.spooled(spool.as_ref()).whole()?,
-            })
-        };
-        model.into_iter().map(named).collect::<Result<_>>()
-    };
+/// A large model is read from its spool as the client takes it.
+async fn send_variables(job: &Job, state: &State, client: &Outbox<Notice>) -> Result<()> {
+    let (mut pieces, mut size) = (Vec::new(), 0);
+    for (variable, last) in job.variables.iter().zip(&state.variables) {
+        if variable.is_optimizer_state {
+            continue;
+        }
+        for bytes in Vec::from_iter(last.value.read()) {
+            size += bytes.len();
+            pieces.push((variable.name.clone(), Payload(vec![bytes])));
+            if size >= Slices::MOST_BYTES {
+                send_paced(client, Notice::Variables(std::mem::take(&mut pieces))).await?;
+                size = 0;
+            }
+        }
+    }
+    send_paced(client, Notice::Variables(pieces)).await
+}
+
+async fn send_paced(client: &Outbox<Notice>, notice: Notice) -> Result<()> {
+    let sent = client.send_paced(notice).await;
+    sent.map_err(|_| error!(Interrupted, "the client left"))
+}
+
+async fn outcome(store: &StoreThread, id: String, state: State) -> Result<Outcome> {
     let (mut accumulators, mut summaries) = (Vec::new(), Vec::new());
     for (name, value) in state.accumulators {
         match name.split_once('/') {
@@ -83,7 +87,7 @@ async fn outcome(store: &StoreThread, id: String, job: &Job, state: State) -> Re
         seconds: state.tally.phases.iter().map(|phase| phase.seconds).sum(),
         recoveries: state.tally.recoveries,
         kept_epoch: state.kept_epoch,
-        variables: store.with(join).await?,
+        variables: Vec::new(),
         accumulators,
         summaries,
         passes: store

@@ -2,11 +2,11 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use croton_data::Reader;
-use croton_graph::{Array, Result, ensure, error};
+use croton_graph::{Array, Result, ensure, error, lock};
 use croton_job::Job;
 use croton_proto::jobs::RowsWanted;
 
@@ -39,8 +39,7 @@ impl RowSource {
             .get(dataset)
             .and_then(|dataset| dataset.columns.get(&name));
         let column = column.ok_or_else(|| error!(Value, "the job has no column `{name}`"))?;
-        let lock = || self.readers.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut readers, key) = (lock(), (dataset, name));
+        let (mut readers, key) = (lock(&self.readers), (dataset, name));
         let reader = match readers.get(&key) {
             Some(open) => open.clone(),
             None => readers
@@ -60,7 +59,7 @@ impl RowSource {
             .read_rows(&rows, &mut bytes)
             .and_then(|()| reader.check_unchanged());
         // If the span is replayed, it gets a new reader.
-        read.inspect_err(|_| _ = lock().remove(&key))?;
+        read.inspect_err(|_| _ = lock(&self.readers).remove(&key))?;
         Ok(Array::vector(bytes))
     }
 }

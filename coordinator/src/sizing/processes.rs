@@ -33,8 +33,8 @@ const ENCODED_NODE_BYTES: u64 = 230;
 const COMPILED_NODE_BYTES: u64 = 570;
 
 /// What a link holds while tensors of so many bytes arrive. Each is in its frames until it is whole.
-fn arriving(bytes: u64, largest: u64) -> u64 {
-    bytes.min(largest.saturating_add(WINDOW_BYTES))
+fn arriving(bytes: u64) -> u64 {
+    bytes.min(Slices::MOST_BYTES as u64 + WINDOW_BYTES)
 }
 
 /// A convolution may copy an operand into another layout. All kernels share one workspace.
@@ -97,7 +97,7 @@ impl Sizer {
                 updated = updated.saturating_add(bytes as u64);
             }
         }
-        let fetched = arriving(self.job.variable_bytes() as u64, Slices::MOST_BYTES as u64);
+        let fetched = arriving(self.job.variable_bytes() as u64);
         // One span's copy of the variables may still be on its way when the next span ends.
         let moving = if self.job.is_large() {
             BYTES_IN_TRANSIT
@@ -171,20 +171,15 @@ impl Sizer {
             .variables
             .iter()
             .filter(|variable| !variable.is_optimizer_state);
-        let sizes = || {
-            model
-                .clone()
-                .filter_map(|variable| variable.ty().bytes().ok())
-                .map(|bytes| bytes as u64)
-        };
-        let results = sum(sizes().chain([summary_bytes]));
+        let sizes = model.filter_map(|variable| variable.ty().bytes().ok());
+        let results = sum(sizes.map(|bytes| bytes as u64).chain([summary_bytes]));
         sum([
             PROCESS_BYTES,
             self.graph_bytes(),
             Self::sizing_bytes(arrangement),
             constant_bytes.saturating_mul(2),
             results,
-            arriving(results, sizes().max().unwrap_or(0)),
+            arriving(results),
             rows_bytes.saturating_mul(2),
         ])
     }

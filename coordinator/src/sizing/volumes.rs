@@ -4,7 +4,7 @@ use croton_graph::{
     Graph, Result,
     ops::{Op, Source},
 };
-use croton_job::{ColumnSource, Job, Phase, Role};
+use croton_job::{Job, Phase, Role};
 
 /// Written rows are held in memory until they are committed, so this bounds a span and a commit.
 pub const WRITTEN_BYTES: usize = 32 << 20;
@@ -60,10 +60,7 @@ fn inline_bytes(job: &Job) -> u64 {
         .datasets
         .iter()
         .flat_map(|dataset| dataset.columns.values());
-    sum(columns.map(|column| match &column.source {
-        ColumnSource::Inline(array) => array.bytes().len() as u64,
-        _ => 0,
-    }))
+    sum(columns.map(|column| column.inline_bytes() as u64))
 }
 
 /// The graphs that the coordinator evaluates between passes.

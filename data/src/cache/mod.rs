@@ -9,11 +9,11 @@ use std::{
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::SystemTime,
 };
 
-use croton_graph::{Error, Result, error};
+use croton_graph::{Error, Result, error, lock};
 pub(crate) use entry::Entry;
 use rustix::fs::Access;
 use serde::Serialize;
@@ -159,7 +159,7 @@ impl Cache {
     /// some more than is needed, so that many small entries do not each list the folder.
     fn make_room(&self, added: u64, unwritten: u64) {
         static SPARE: Mutex<BTreeMap<(PathBuf, u64), u64>> = Mutex::new(BTreeMap::new());
-        let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut spare = lock(&SPARE);
         let spare = spare
             .entry((self.folder.clone(), self.limit_bytes))
             .or_default();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use croton_graph::{DType, Result, ensure};
+use croton_graph::{DType, Result, ensure, error};
 use croton_job::{Column, ColumnSource, Stamp};
 
 use super::{
@@ -67,6 +67,9 @@ impl Opener<'_> {
         column.ty().check_limits()?;
         let like = |of: &Column, leading: &[usize]| [leading, of.row_shape()].concat();
         let (storage, dtype, shape) = match &column.source {
+            ColumnSource::Withheld => {
+                return Err(error!(Data, "the job lacks this column's values"));
+            }
             ColumnSource::Inline(array) => (
                 Storage::Inline(array.clone()),
                 array.dtype(),

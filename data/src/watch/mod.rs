@@ -6,13 +6,13 @@ use std::{
     fs,
     path::{Path, PathBuf},
     sync::{
-        Mutex, OnceLock, PoisonError,
+        Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Instant,
 };
 
-use croton_graph::{Result, ensure};
+use croton_graph::{Result, ensure, lock};
 use croton_job::Stamp;
 use writers::WriterWatch;
 
@@ -180,7 +180,7 @@ impl Watched {
 
     /// The first call always hashes, and so vouches for the copy that rows come from.
     fn check_contents(&self, next_hash: &Mutex<Instant>) -> Result<()> {
-        let mut next_hash = next_hash.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut next_hash = lock(next_hash);
         let started = Instant::now();
         if started >= *next_hash {
             let hash = DataFile::open(&self.path)?.hash(&mut || ())?;

@@ -12,9 +12,10 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
     path::Path,
     process,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
+use croton_graph::lock;
 use rustix::{
     fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
     process::Signal,
@@ -75,13 +76,14 @@ impl WriterWatch {
     /// Gives nothing unless the file has no writer now, and the next one will be seen.
     pub fn start(path: &Path, file: &File) -> Option<Self> {
         let closings = Closings::shared()?;
-        let watch = inotify::add_watch(&closings.inotify, path, WatchFlags::CLOSE_WRITE).ok()?;
+        let watch = closings.add(path)?;
         let count = closings.count(watch);
-        has_no_writer(file).then_some(Self {
+        let started = Self {
             closings,
             watch,
             count,
-        })
+        };
+        has_no_writer(file).then_some(started)
     }
 
     pub fn saw_writer(&self, path: &Path) -> bool {
@@ -91,20 +93,34 @@ impl WriterWatch {
     }
 }
 
+impl Drop for WriterWatch {
+    /// A user has only so many watches, and a process that exits with one waits about 7 ms for the
+    /// kernel to free it.
+    fn drop(&mut self) {
+        self.closings.release(self.watch);
+    }
+}
+
+#[derive(Debug, Default)]
+struct Watch {
+    /// The kernel has one watch for a file, however often it is added.
+    users: usize,
+    closings: u64,
+}
+
 /// Counts how often a writer has closed or unmapped each watched file.
 #[derive(Debug)]
 struct Closings {
     process: u32,
     inotify: OwnedFd,
-    /// By watch. Lost events count under `None`, for all.
-    counts: Mutex<BTreeMap<Option<i32>, u64>>,
+    watches: Mutex<BTreeMap<i32, Watch>>,
 }
 
 impl Closings {
     /// One for the process, since a user may have only 128 inotify instances.
     fn shared() -> Option<Arc<Self>> {
         static SHARED: Mutex<Option<Arc<Closings>>> = Mutex::new(None);
-        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shared = lock(&SHARED);
         let process = process::id();
         // A forked child must not take its parent's events.
         if shared
@@ -115,23 +131,71 @@ impl Closings {
             *shared = Some(Arc::new(Self {
                 process,
                 inotify,
-                counts: Mutex::default(),
+                watches: Mutex::default(),
             }));
         }
         shared.clone()
     }
 
+    fn add(&self, path: &Path) -> Option<i32> {
+        let mut watches = lock(&self.watches);
+        let watch = inotify::add_watch(&self.inotify, path, WatchFlags::CLOSE_WRITE).ok()?;
+        watches.entry(watch).or_default().users += 1;
+        Some(watch)
+    }
+
+    fn release(&self, watch: i32) {
+        // A forked child shares its parent's watches.
+        if self.process != process::id() {
+            return;
+        }
+        let mut watches = lock(&self.watches);
+        let users = &mut watches.entry(watch).or_default().users;
+        *users -= 1;
+        if *users == 0 {
+            watches.remove(&watch);
+            _ = inotify::remove_watch(&self.inotify, watch);
+        }
+    }
+
     fn count(&self, watch: i32) -> u64 {
-        let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut watches = lock(&self.watches);
         let mut buffer = [MaybeUninit::uninit(); 1024];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
         while let Ok(event) = events.next() {
+            // A lost event may have been any file's.
             let is_loss = event.events().contains(ReadFlags::QUEUE_OVERFLOW);
-            *counts.entry((!is_loss).then(|| event.wd())).or_default() += 1;
+            let concerned = match is_loss {
+                true => watches.range_mut(..),
+                false => watches.range_mut(event.wd()..=event.wd()),
+            };
+            concerned.for_each(|(_, watch)| watch.closings += 1);
         }
-        [Some(watch), None]
-            .iter()
-            .filter_map(|key| counts.get(key))
-            .sum()
+        watches[&watch].closings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_watch_lasts_until_its_last_user_is_gone() {
+        let path = tempfile::NamedTempFile::new_in("/dev/shm")
+            .unwrap()
+            .into_temp_path();
+        let start = || WriterWatch::start(&path, &File::open(&path).unwrap()).unwrap();
+        let (first, second) = (start(), start());
+        let (descriptor, watch) = (first.closings.inotify.as_raw_fd(), first.watch);
+        let is_in_the_kernel = || {
+            let listed = std::fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}"));
+            listed.unwrap().contains(&format!("wd:{watch:x} "))
+        };
+        drop(first);
+        assert!(is_in_the_kernel() && !second.saw_writer(&path));
+        drop(File::options().write(true).open(&path).unwrap());
+        assert!(second.saw_writer(&path));
+        drop(second);
+        assert!(!is_in_the_kernel());
     }
 }

@@ -67,7 +67,8 @@ impl StateKind {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Function {
     /// Its inputs are parameters and variables. Its outputs are the results, then the updates, then
-    /// the parts of each feed.
+    /// the parts of each feed. A message has it apart from the rest, with its constants as blobs.
+    #[serde(skip)]
     pub graph: Graph,
     pub results: usize,
     pub updates: Vec<String>,

@@ -30,6 +30,8 @@ pub enum ColumnSource {
     },
     /// Values that travel with the job.
     Inline(Array),
+    /// Values that only the coordinator's copy of the job has.
+    Withheld,
     /// The rows of each part in turn.
     Joined(Vec<Column>),
     /// Another column's values, in this one's dtype.
@@ -101,7 +103,9 @@ impl Column {
     /// The files and inline arrays that it is made of, in order.
     pub fn leaves(&self) -> Vec<&Self> {
         match &self.source {
-            ColumnSource::File { .. } | ColumnSource::Inline(_) => vec![self],
+            ColumnSource::File { .. } | ColumnSource::Inline(_) | ColumnSource::Withheld => {
+                vec![self]
+            }
             ColumnSource::Joined(parts) => parts.iter().flat_map(Self::leaves).collect(),
             ColumnSource::Cast(of)
             | ColumnSource::Windows { of, .. }
@@ -113,11 +117,20 @@ impl Column {
         }
     }
 
+    /// Of the arrays that it is made of.
+    pub fn inline_bytes(&self) -> usize {
+        let size = |leaf: &Self| match &leaf.source {
+            ColumnSource::Inline(array) => array.bytes().len(),
+            _ => 0,
+        };
+        self.leaves().into_iter().map(size).sum()
+    }
+
     /// Each file that it reads, to be pointed elsewhere.
     pub fn files_mut(&mut self) -> Vec<(&mut PathBuf, &mut Stamp)> {
         let parts: Vec<&mut Self> = match &mut self.source {
             ColumnSource::File { path, stamp, .. } => return vec![(path, stamp)],
-            ColumnSource::Inline(_) => Vec::new(),
+            ColumnSource::Inline(_) | ColumnSource::Withheld => Vec::new(),
             ColumnSource::Joined(parts) => parts.iter_mut().collect(),
             ColumnSource::Cast(of)
             | ColumnSource::Windows { of, .. }

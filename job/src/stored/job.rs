@@ -69,6 +69,7 @@ stored_variants! { ColumnSource {
     "file" {"path": path, "stamp": stamp, "reading": reading}
         => [ColumnSource::File { path, stamp, reading }],
     "inline" (array) => [ColumnSource::Inline(array)],
+    "withheld" {} => [ColumnSource::Withheld],
     "joined" (parts) => [ColumnSource::Joined(parts)],
     "cast" (of) => [ColumnSource::Cast(of)],
     "windows" {"of": of, "stride": stride} => [ColumnSource::Windows { of, stride }],

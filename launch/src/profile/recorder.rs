@@ -4,10 +4,11 @@ use std::{
     fmt::{Debug, Write as _},
     fs::File,
     io::{BufWriter, Write},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
+use croton_graph::lock;
 use tracing::{
     Subscriber,
     field::Field,
@@ -78,7 +79,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
         };
         let (kind, length) = (span.name(), began.elapsed().as_nanos());
         let start = (self.origin_since_epoch + (began - self.origin)).as_nanos();
-        let Log { file, room } = &mut *self.log.lock().unwrap_or_else(PoisonError::into_inner);
+        let Log { file, room } = &mut *lock(&self.log);
         if let Some(left) = room.checked_sub(1) {
             *room = left;
             _ = writeln!(

@@ -10,7 +10,7 @@ use std::{path::Path, process::ExitStatus};
 
 use croton_client::{
     Contact, OutFolder,
-    results::{Results, RowFiles},
+    results::{Arrivals, Results},
 };
 use croton_graph::{Result, error};
 use croton_proto::{
@@ -71,7 +71,7 @@ pub async fn supervise(
             listen(SignalKind::terminate())?,
         ],
         process_monitor: ProcessMonitor::start(layout, out.state(), None, false)?,
-        rows: RowFiles::new(submission.job.clone(), out.state()),
+        arrivals: Arrivals::new(submission.job.clone(), out.state()),
         submission,
         out,
         observer,
@@ -95,7 +95,7 @@ struct Supervisor<'a> {
     observer: &'a mut dyn Observer,
     signals: [Signal; 2],
     process_monitor: ProcessMonitor,
-    rows: RowFiles,
+    arrivals: Arrivals,
     stopping: bool,
     commits: u64,
     coordinator_restarts: u64,
@@ -152,8 +152,8 @@ impl Supervisor<'_> {
         if self.stopping {
             self.process_monitor.post(Request::Stop);
         }
-        // The rows come again from the first.
-        self.rows = RowFiles::new(self.submission.job.clone(), self.out.state());
+        // The results come again from the first.
+        self.arrivals = Arrivals::new(self.submission.job.clone(), self.out.state());
         None
     }
 
@@ -175,7 +175,6 @@ impl Supervisor<'_> {
                 self.commits = progress.commits;
                 self.process_monitor.note_progress();
             }
-            Notice::Rows(rows) => self.rows.add(rows)?,
             // Unless this process asked, the coordinator was told to end, and will be replaced.
             Notice::Stopped(progress) if self.stopping => {
                 return Ok(Some(Finish::Interrupted(Some(progress))));
@@ -183,10 +182,10 @@ impl Supervisor<'_> {
             Notice::Failed(error) => return Err(error),
             Notice::Done(mut outcome) => {
                 outcome.recoveries += self.coordinator_restarts;
-                let results = self.out.publish(outcome, &self.rows)?;
+                let results = self.out.publish(outcome, &mut self.arrivals)?;
                 return Ok(Some(Finish::Done(Box::new(results))));
             }
-            _ => {}
+            other => self.arrivals.add(other)?,
         }
         let must_stop = self.observer.should_stop() && !self.stopping;
         Ok(if must_stop { self.interrupt() } else { None })

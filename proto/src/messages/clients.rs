@@ -6,9 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::AttachedJob;
 use crate::{
+    Payload,
     calls::{Ask, Reply},
     jobs::{AdminRequest, AdminResponse},
     results::{Outcome, Pass, Rows},
+    wire,
 };
 
 /// From a client to the coordinator.
@@ -37,6 +39,8 @@ pub enum Notice {
     Failed(Error),
     /// A finished job's written rows, in order, ahead of `Done`.
     Rows(Rows),
+    /// The next bytes of some of its variables, by name, also ahead of `Done`.
+    Variables(#[serde(with = "wire::attached")] Vec<(String, Payload)>),
     Done(Outcome),
     Reply(Reply),
     Admin(Result<AdminResponse, Error>),

@@ -16,7 +16,10 @@ use crate::{SentJob, wire};
 pub struct Submission {
     /// Equal for equal jobs over equal data, so submitting again resumes.
     pub id: String,
-    #[serde(with = "wire::attached")]
+    #[serde(
+        serialize_with = "wire::without_large_columns",
+        deserialize_with = "wire::attached::deserialize"
+    )]
     pub job: Arc<Job>,
     /// How many workers are on their way. The job waits a moment for them.
     pub workers: usize,

@@ -42,7 +42,7 @@ pub enum Report {
     Drain,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub name: String,
     /// Where other workers reach this one.

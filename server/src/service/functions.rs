@@ -3,13 +3,13 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
 use croton_graph::{
-    Array, DType, ErrorKind, Len, Result, Symbol, TensorType, ensure, error, philox,
+    Array, DType, ErrorKind, Len, Result, Symbol, TensorType, ensure, error, lock, philox,
 };
 use croton_job::call::{Function, Script, StateKind, Surroundings};
 use croton_proto::{
@@ -132,12 +132,7 @@ impl Service {
     }
 
     async fn specialization(&self, key: &Key, is_stale: bool) -> Result<Specialization> {
-        let specializations = || {
-            self.compiled
-                .specializations
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-        };
+        let specializations = || lock(&self.compiled.specializations);
         if let Some(known) = specializations().get(key).filter(|_| !is_stale) {
             return Ok(known.clone());
         }

@@ -12,6 +12,8 @@ use crate::{
     library::{device::check_not_computing, lock},
 };
 
+const FEW_CELLS: usize = 4;
+
 /// The entries of some cells, locked. While it lives, nobody else reads, changes or moves them.
 pub(crate) struct LocalLedger<'a>(Vec<Locked<'a>>);
 
@@ -37,10 +39,15 @@ impl<'a> LocalLedger<'a> {
     }
 
     fn position(&self, key: &str) -> graph::Result<usize> {
-        // A key ends in its cell's id. This is on the path of every call.
-        let digits = key.bytes().rev().take_while(u8::is_ascii_digit).count();
-        let id = key[key.len() - digits..].parse::<u64>().ok();
-        let found = id.and_then(|id| self.0.binary_search_by_key(&id, |entry| entry.cell.id).ok());
+        // This is on the path of every call. Comparing a few keys is quicker than parsing one.
+        let found = if self.0.len() <= FEW_CELLS {
+            self.0.iter().position(|locked| locked.cell.key == key)
+        } else {
+            // A key ends in its cell's id.
+            let digits = key.bytes().rev().take_while(u8::is_ascii_digit).count();
+            let id = key[key.len() - digits..].parse::<u64>().ok();
+            id.and_then(|id| self.0.binary_search_by_key(&id, |entry| entry.cell.id).ok())
+        };
         found.ok_or_else(|| error!(NotFound, "`{key}` is not among the locked variables"))
     }
 

@@ -43,7 +43,10 @@ def test_one_digest_in_process_on_workers_and_from_the_command(cluster, python, 
     assert here.accumulators["evaluate.accuracy"] == np.mean(here.written("guess.npy") == Y) > 0.9
     assert_array_equal(scope.get_var("fc1.weight").get_value(), here.variables["fc1.weight"])
     assert (here.steps, here.recoveries) == (20, 0)
-    assert [(own.phase, own.epoch) for own in here.passes[-2:]] == [("train", 4), ("evaluate", 4)]
+    assert [(done.phase, done.epoch) for done in here.passes[-2:]] == [
+        ("train", 4),
+        ("evaluate", 4),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -272,3 +275,11 @@ def test_a_model_built_in_a_loop_is_cut_between_its_layers(tmp_path):
         session.run(train())
     with pytest.raises(ValueError, match="each needs a worker"):
         ct.local(workers=2, stages=3)
+
+
+def test_workers_fetch_the_rows_of_a_dataset_too_large_for_a_message(cluster):
+    rows = np.arange(33 << 20, dtype="int64").reshape(-1, 1024)
+    row = ct.input("row_of_numbers", "int64", [None, 1024])
+    phase = ct.Phase({row: rows}, batch=64, steps=20, accumulate={"total": row.sum()})
+    [total] = cluster.run(ct.Job([phase])).accumulators.values()
+    assert total == rows[: 64 * 20].sum()

@@ -1,19 +1,14 @@
 //! Immutable values on a device, and the pool that their buffers come from.
 
 use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
+    Arc, Mutex,
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use croton_device::{Buffer, Executor};
-use croton_graph::{Array, Result, TensorType, error};
+use croton_graph::{Array, Result, TensorType, error, lock};
 
 const MOST_SPARE_BUFFERS: usize = 1024;
-
-/// Each change under these locks is one assignment, so a panic leaves nothing half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Counts a device's live values, and keeps freed buffers for reuse. The default keeps none.
 #[derive(Default)]

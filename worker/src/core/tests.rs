@@ -9,18 +9,7 @@ fn core() -> Core {
 }
 
 fn connect(core: &mut Core) {
-    let (name, address, device, gpu, memory, ops) = Default::default();
-    handle(
-        core,
-        Event::Connected(Hello {
-            name,
-            address,
-            device,
-            gpu,
-            memory,
-            ops,
-        }),
-    );
+    handle(core, Event::Connected(Hello::default()));
 }
 
 fn handle(core: &mut Core, event: Event) -> Vec<Effect> {
