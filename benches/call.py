@@ -32,11 +32,11 @@ def _compare(title: str, commands: dict[str, list[object]], settings: Settings) 
     rows = [
         [
             name,
-            f"{median(own):.1f}",
-            f"{min(own):.1f} to {max(own):.1f}",
-            "" if name.startswith("Croton") else f"{median(own) / ours:.2f}",
+            f"{median(taken):.1f}",
+            f"{min(taken):.1f} to {max(taken):.1f}",
+            "" if name.startswith("Croton") else f"{median(taken) / ours:.2f}",
         ]
-        for name, own in times.items()
+        for name, taken in times.items()
     ]
     print(f"\n{title}, median of {settings.rounds} rounds\n")
     print_table(["system", "us a call", "range", "Croton's speed-up"], rows)

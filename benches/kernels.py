@@ -61,7 +61,10 @@ def _measure(settings: Settings, cases: Sequence[str]) -> dict[str, dict[str, fl
         }
         command = peer("kernels", *options, json.dumps(cases))
         report = run_together([command], threads | {"JAX_PLATFORMS": "cpu"}).report
-    return {case: {name: median(all) for name, all in own.items()} for case, own in report.items()}
+    return {
+        case: {name: median(all) for name, all in contenders.items()}
+        for case, contenders in report.items()
+    }
 
 
 def _floor(case: str, measured: dict[str, float]) -> float:
@@ -104,7 +107,7 @@ def fused(settings: Settings) -> None:
     floor = _floor(case, times)
     print(f"\n{case}: median of {settings.rounds} rounds\n")
     rows = [
-        [name, f"{1000 * own:.2f}", f"{own / times['Croton']:.2f}", f"{floor / own:.0%}"]
-        for name, own in times.items()
+        [name, f"{1000 * taken:.2f}", f"{taken / times['Croton']:.2f}", f"{floor / taken:.0%}"]
+        for name, taken in times.items()
     ]
     print_table(["system", "ms", "Croton's speed-up", "floor over time"], rows)

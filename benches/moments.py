@@ -137,12 +137,12 @@ def _compare(title: str, contenders: Mapping[str, Callable[[], Run]], settings: 
     first = next(iter(runs.values()))
     print(f"\n{title}, median of {settings.rounds} rounds\n")
     rows = []
-    for name, own in runs.items():
-        if not all(np.allclose(one.answer, first[0].answer, rtol=1e-9, atol=0) for one in own):
-            raise BenchError(f"{name} gave {own[0].answer}, and Croton {first[0].answer}")
-        times = [one.seconds for one in own]
+    for name, repeats in runs.items():
+        if not all(np.allclose(one.answer, first[0].answer, rtol=1e-9, atol=0) for one in repeats):
+            raise BenchError(f"{name} gave {repeats[0].answer}, and Croton {first[0].answer}")
+        times = [one.seconds for one in repeats]
         ratio = median(times) / median(one.seconds for one in first)
-        peaks = ", ".join(f"{peak / 1e6:.0f}" for peak in max(one.peak_bytes for one in own))
+        peaks = ", ".join(f"{peak / 1e6:.0f}" for peak in max(one.peak_bytes for one in repeats))
         spread = f"{min(times):.3f} to {max(times):.3f}"
         rows.append([name, f"{median(times):.3f}", spread, f"{ratio:.2f}", peaks])
     print_table(["system", "seconds", "range", "over the first", "peak MB of each process"], rows)

@@ -20,8 +20,8 @@ def run(settings: Settings) -> None:
             runs = [run_croton(here, job) for _ in rounds]
         nodes = checks[0].report["phases"]["train"]["nodes"]
         row = [str(nodes)]
-        for own in checks, runs:
-            seconds = median(finished.seconds for finished in own)
+        for repeats in checks, runs:
+            seconds = median(finished.seconds for finished in repeats)
             row += [f"{seconds:.2f}", f"{seconds / nodes * 1e6:.0f}"]
         table.append(row)
     print_table(["nodes", "`check`, s", "us a node", "`run`, s", "us a node"], table)

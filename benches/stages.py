@@ -60,9 +60,9 @@ def speed(settings: Settings) -> None:
             }
             contenders["the ceiling: 2 runs of 1 worker"] = partial(_twice, contenders["1 worker"])
             runs = take_turns(contenders, settings.rounds)
-        if len({digest for own in runs.values() for _, digest in own}) != 1:
+        if len({digest for repeats in runs.values() for _, digest in repeats}) != 1:
             raise BenchError("the layouts gave different digests")
-        times = {name: median(seconds for seconds, _ in own) for name, own in runs.items()}
+        times = {name: median(seconds for seconds, _ in repeats) for name, repeats in runs.items()}
         for name, seconds in times.items():
             speed_up = times["1 worker"] / seconds
             table.append([str(batch), name, f"{seconds * 1e3:.0f}", f"{speed_up:.2f}"])

@@ -54,13 +54,13 @@ def run(settings: Settings) -> None:
         }
         runs = take_turns(contenders, settings.rounds)
     ours, rows = runs["Croton"], []
-    for name, own in runs.items():
-        for one in own:
+    for name, repeats in runs.items():
+        for one in repeats:
             if not np.allclose(one.report["weights"], ours[0].report["weights"], atol=1e-6):
                 raise BenchError(f"{name} gave {one.report}, and Croton {ours[0].report}")
-        seconds = median(one.seconds for one in own)
-        speed_up = "" if own is ours else f"{seconds / median(one.seconds for one in ours):.0f}"
-        peak = max(peak for one in own for peak in one.peak_bytes)
+        seconds = median(one.seconds for one in repeats)
+        speed_up = "" if repeats is ours else f"{seconds / median(one.seconds for one in ours):.0f}"
+        peak = max(peak for one in repeats for peak in one.peak_bytes)
         rows.append([name, f"{seconds:.3f}", speed_up, f"{peak / 1e6:.0f}"])
     print(f"\nstart: median of {settings.rounds} rounds\n")
     print_table(["system", "seconds", "Croton's speed-up", "largest process, MB"], rows)

@@ -120,8 +120,8 @@ def _with_text(settings: Settings) -> Iterator[Settings]:
 
 
 def gpt(settings: Settings) -> None:
-    with _with_text(settings) as own:
-        run(GPT, own)
+    with _with_text(settings) as with_text:
+        run(GPT, with_text)
 
 
 def run(model: Model, settings: Settings) -> None:

@@ -41,7 +41,7 @@ def check_no_fixture_names(*folders: str | Path) -> None:
 
 
 if __name__ == "__main__":
-    writers = {own.__name__: own for own in (job, rare, state, protocol, cluster, pickles)}
+    writers = {writer.__name__: writer for writer in (job, rare, state, protocol, cluster, pickles)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fixtures", nargs="+", choices=writers)
     for name in parser.parse_args().fixtures:

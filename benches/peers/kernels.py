@@ -57,11 +57,11 @@ def convolution(form: str, dtype: str, *lengths: int) -> Case:
     window = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], groups
 
     def in_layout(layout: torch.memory_format) -> Callable[[], Any]:
-        own = [torch.from_numpy(one).clone(memory_format=layout) for one in (g, x, w)]
+        tensors = [torch.from_numpy(one).clone(memory_format=layout) for one in (g, x, w)]
         if form == "features":
-            return partial(torch.convolution, *own[1:], None, *window)
+            return partial(torch.convolution, *tensors[1:], None, *window)
         wanted = [form == "images", form == "weights", False]
-        backward = partial(torch.ops.aten.convolution_backward, *own, None, *window, wanted)
+        backward = partial(torch.ops.aten.convolution_backward, *tensors, None, *window, wanted)
         return lambda: backward()[wanted.index(True)]
 
     peers = {

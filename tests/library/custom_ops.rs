@@ -165,7 +165,7 @@ fn misuse_and_faulty_ops_are_errors() -> Result<()> {
     let listed = Vec::from_iter(
         listed
             .iter()
-            .map(|own| (&*own.name, own.default.as_deref())),
+            .map(|parameter| (&*parameter.name, parameter.default.as_deref())),
     );
     assert_eq!(listed, [("x", None), ("by", Some("1"))]);
 

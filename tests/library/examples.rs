@@ -89,7 +89,7 @@ fn a_users_own_command_runs_its_op_on_two_workers() {
             .as_array()
             .unwrap()
             .iter()
-            .filter(|own| own["rows"] != 0)
+            .filter(|worker| worker["rows"] != 0)
             .count()
             == 2,
         "{two}"
@@ -125,8 +125,8 @@ fn k_means_tightens_its_clusters() {
 #[test]
 fn the_gpt_has_its_size_and_learns() {
     let shapes = json("croton", "check examples/gpt.toml --json");
-    let count = |own: &Value| {
-        own["shape"]
+    let count = |variable: &Value| {
+        variable["shape"]
             .as_array()
             .unwrap()
             .iter()

@@ -116,11 +116,11 @@ fn every_registered_op_is_there_with_its_keywords() -> Result<()> {
             "{refusal}"
         );
     }
-    let (mut net, own) = (Network::new(), shared([-3.0])?);
+    let (mut net, given) = (Network::new(), shared([-3.0])?);
     net.add(
         "concat",
         [
-            ("arrays", Value::from([Value::from("v"), (&own).into()])),
+            ("arrays", Value::from([Value::from("v"), (&given).into()])),
             ("Out", "all".into()),
         ],
     )?;

@@ -103,11 +103,11 @@ fn broadcasting_covers_rank_0_and_empty_tensors() -> Result<()> {
 fn an_initializer_runs_once_when_the_value_is_first_needed() -> Result<()> {
     let runs = Arc::new(AtomicUsize::new(0));
     let counter = runs.clone();
-    let own = Initializer::from_fn(move |shape, _| {
+    let custom = Initializer::from_fn(move |shape, _| {
         counter.fetch_add(1, Relaxed);
         Ok(vec![7; shape.iter().product()])
     });
-    let t = Tensor::new(&[2, 2], Float32, None, own);
+    let t = Tensor::new(&[2, 2], Float32, None, custom);
     let doubled = &t + &t;
     assert_eq!((doubled.shape()?, runs.load(Relaxed)), (vec![2, 2], 0));
     assert_eq!(
@@ -463,7 +463,7 @@ fn no_op_panics_whatever_it_is_given() {
             let needed = op
                 .parameters
                 .iter()
-                .filter(|own| own.default.is_none())
+                .filter(|parameter| parameter.default.is_none())
                 .count();
             let given = (0..needed + roll(2)).map(|_| junk[roll(junk.len())].clone());
             computed += usize::from(

@@ -18,7 +18,7 @@ fn one_digest_on_any_workers_threads_and_linker() {
                 .as_array()
                 .unwrap()
                 .iter()
-                .map(|own| own["rows"].as_u64().unwrap())
+                .map(|worker| worker["rows"].as_u64().unwrap())
                 .collect();
             assert_eq!((rows.len(), rows.iter().sum::<u64>()), (workers, 4 * 715));
             assert!(!rows.contains(&0), "a worker had no part: {rows:?}");

@@ -360,7 +360,8 @@ fn a_format_1_state_folder_resumes() {
         (&fresh["steps"], &200.into())
     );
     for name in ["train.loss", "train.spread", "valid.loss", "final.loss"] {
-        let [got, want] = [&result, &fresh].map(|own| own["accumulators"][name].as_f64().unwrap());
+        let [got, want] =
+            [&result, &fresh].map(|report| report["accumulators"][name].as_f64().unwrap());
         assert!(
             (got - want).abs() <= 1e-5 * want.abs(),
             "{name}: {got}, not {want}"

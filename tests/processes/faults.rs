@@ -68,7 +68,7 @@ fn a_frozen_worker_is_replaced() {
         assert!(case.processes().is_empty());
         ["worker-1 stopped answering", "starting it again"]
             .iter()
-            .all(|own| run.stderr.contains(own))
+            .all(|words| run.stderr.contains(words))
     });
 }
 

@@ -105,7 +105,7 @@ fn a_missing_device_is_listed_and_refused_with_its_remedy() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|own| (&own["name"], &own["usable"]));
+        .map(|device| (&device["name"], &device["usable"]));
     let usable = Vec::from_iter(usable.map(|(name, usable)| format!("{name} {usable}")));
     assert_eq!(
         usable,

@@ -289,7 +289,7 @@ impl Running {
             fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid())).ok()?;
         let has_word = |pid: &u32| {
             fs::read_to_string(format!("/proc/{pid}/cmdline"))
-                .is_ok_and(|line| line.split('\0').any(|own| own == word))
+                .is_ok_and(|line| line.split('\0').any(|argument| argument == word))
         };
         children
             .split_whitespace()

@@ -24,8 +24,8 @@ fn rows_of(survey: &ClusterSnapshot, name: &str) -> Option<u64> {
     survey
         .workers
         .iter()
-        .find(|own| own.name == name && own.left.is_none())
-        .map(|own| own.rows)
+        .find(|worker| worker.name == name && worker.left.is_none())
+        .map(|worker| worker.rows)
 }
 
 impl Cluster {
@@ -43,7 +43,7 @@ impl Cluster {
         self.until_it_shows("the job waits", |now| {
             now.events
                 .iter()
-                .filter(|own| own.text.contains("there is no worker"))
+                .filter(|event| event.text.contains("there is no worker"))
                 .count()
                 == times
         });
@@ -62,7 +62,7 @@ impl Cluster {
         let total = &pass
             .accumulators
             .iter()
-            .find(|own| own.name == "total")
+            .find(|series| series.name == "total")
             .unwrap()
             .value;
         assert_eq!(
@@ -147,7 +147,7 @@ fn freeze(process: &Running) {
             .flatten();
         let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status"));
         threads
-            .all(|own| status(own).is_ok_and(|text| text.contains("State:\tT")))
+            .all(|thread| status(thread).is_ok_and(|text| text.contains("State:\tT")))
             .then_some(())
     });
 }
@@ -222,8 +222,8 @@ fn with_a_stuck_first_worker() -> (Cluster, Running, Running) {
 
 fn assert_each_row_once_in_order(cluster: &mut Cluster) {
     let outcome = cluster.until(|notice| {
-        if let Notice::Done(own) = notice {
-            Some(own)
+        if let Notice::Done(outcome) = notice {
+            Some(outcome)
         } else {
             None
         }
@@ -231,7 +231,7 @@ fn assert_each_row_once_in_order(cluster: &mut Cluster) {
     let totals: Vec<_> = outcome
         .accumulators
         .into_iter()
-        .map(|own| own.value)
+        .map(|named| named.value)
         .collect();
     assert_eq!(totals, [Array::scalar(5i64), Array::scalar(15i64)]);
     assert_eq!(

@@ -29,7 +29,7 @@ fn a_profile_shows_each_process_at_work_and_changes_no_bit() {
     costs.sort_by(|a, b| b.1.total_cmp(a.1));
     run.ended(
         0,
-        &Vec::from_iter(costs[..10].iter().map(|own| own.0.as_str())),
+        &Vec::from_iter(costs[..10].iter().map(|cost| cost.0.as_str())),
     );
 
     let of = |process: &str| {

@@ -75,7 +75,7 @@ fn variable_bytes(result: &Value) -> Vec<u64> {
     let workers = result["workers"].as_array().unwrap();
     workers
         .iter()
-        .map(|own| own["variable_bytes"].as_u64().unwrap())
+        .map(|worker| worker["variable_bytes"].as_u64().unwrap())
         .collect()
 }
 
@@ -297,7 +297,7 @@ fn a_cluster_cuts_again_as_workers_come_and_go() {
             .as_array()?
             .iter()
             .filter(is_later)
-            .rfind(|own| own["phase"] == "test")
+            .rfind(|pass| pass["phase"] == "test")
             .cloned()
     });
     drop(coordinator);

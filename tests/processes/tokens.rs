@@ -111,8 +111,8 @@ fn a_local_sessions_token_opens_only_the_files_of_its_jobs() -> croton::Result<(
         .start()?;
     for value in [1, 2] {
         assert_opens_no_other_file(&state_of_session());
-        let own = over(value);
-        let outcome = session.run(&croton::Job::load(own.path("job.toml"))?)?;
+        let other = over(value);
+        let outcome = session.run(&croton::Job::load(other.path("job.toml"))?)?;
         assert_eq!(outcome.accumulators()["d.total"].item::<i64>()?, value);
     }
     Ok(())

@@ -140,8 +140,10 @@ def cluster(package):
 @pytest.fixture(params=["in process", "on workers"])
 def session(request, package, scope):
     is_local = request.param == "on workers"
-    with (request.getfixturevalue("cluster") if is_local else package.Session()).within() as own:
-        yield own
+    with (
+        request.getfixturevalue("cluster") if is_local else package.Session()
+    ).within() as entered:
+        yield entered
 
 
 @dataclass

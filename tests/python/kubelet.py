@@ -20,7 +20,7 @@ from pathlib import Path
 def expand(word, variables):
     """As Kubernetes does in a command."""
     meanings = {"$$": "$"} | {f"$({name})": value for name, value in variables.items()}
-    return re.sub(r"\$\$|\$\(\w+\)", lambda own: meanings.get(own[0], own[0]), word)
+    return re.sub(r"\$\$|\$\(\w+\)", lambda found: meanings.get(found[0], found[0]), word)
 
 
 class Pod:
@@ -28,7 +28,9 @@ class Pod:
         self.machine, self.name, self.spec = machine, pod["metadata"]["name"], pod["spec"]
         self.waiting = [*self.spec.get("initContainers", []), *self.spec["containers"]]
         self.process, self.phase = None, "Pending"
-        self.mounts = {own["name"]: own for each in self.waiting for own in each["volumeMounts"]}
+        self.mounts = {
+            mount["name"]: mount for each in self.waiting for mount in each["volumeMounts"]
+        }
         machine.shell('install -D "$1" /mnt/image/croton', kubelet.binary)
         machine.run("mount", "--bind", kubelet.hosts, "/etc/hosts")
         for volume in self.spec["volumes"]:
@@ -41,10 +43,10 @@ class Pod:
             folder = kubelet.claims / claim["claimName"]
         elif secret := volume.get("secret"):
             data, mode = kubelet.get("secret", secret["secretName"])["data"], secret["defaultMode"]
-            files = {name: base64.b64decode(own) for name, own in data.items()}
+            files = {name: base64.b64decode(text) for name, text in data.items()}
         elif config := volume.get("configMap"):
             data = kubelet.get("configmap", config["name"])["data"]
-            files = {name: own.encode() for name, own in data.items()}
+            files = {name: text.encode() for name, text in data.items()}
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             (folder / name).write_bytes(content)
@@ -60,8 +62,9 @@ class Pod:
     def command(self, container, words):
         fields = {"metadata.name": self.name, "status.podIP": self.machine.address}
         variables = {
-            own["name"]: own.get("value") or fields[own["valueFrom"]["fieldRef"]["fieldPath"]]
-            for own in container["env"]
+            variable["name"]: variable.get("value")
+            or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+            for variable in container["env"]
         }
         security = self.spec["securityContext"]
         return [
@@ -125,7 +128,7 @@ class Kubelet:
 
     def step(self):
         objects = self.get("pods,services")["items"]
-        pods = {own["metadata"]["uid"]: own for own in objects if own["kind"] == "Pod"}
+        pods = {pod["metadata"]["uid"]: pod for pod in objects if pod["kind"] == "Pod"}
         for gone in set(self.pods) - set(pods):
             self.pods.pop(gone).kill()
         for new in set(pods) - set(self.pods):

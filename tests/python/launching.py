@@ -70,7 +70,7 @@ def digest_of_run(epochs):
 def write_gpu_job(folder):
     """Gives the result that it must have."""
     devices = Croton(folder).report("devices")["devices"]
-    if not any(own["name"] == "opencl:0" and own["usable"] for own in devices):
+    if not any(device["name"] == "opencl:0" and device["usable"] for device in devices):
         skip("launchers on GPUs", "an OpenCL device, such as Debian's pocl-opencl-icd")
     write_data(folder / DATA_DIR)
     (folder / JOB_FILE).write_text(GPU_JOB)
@@ -109,20 +109,20 @@ class Log:
 
 def assert_cut_in_two(result):
     """Workers that share a model without stages hold about as much as each other."""
-    small, large = sorted(own["variable_bytes"] for own in result["workers"])
+    small, large = sorted(worker["variable_bytes"] for worker in result["workers"])
     assert 4 * small < large
 
 
 def forget_the_port(cluster_file):
     """So the next coordinator takes another, as it does when its last one is in use."""
-    own = json.loads(cluster_file.read_text())
-    own["address"] = own["address"].rsplit(":", 1)[0] + ":0"
-    cluster_file.write_text(json.dumps(own))
+    cluster = json.loads(cluster_file.read_text())
+    cluster["address"] = cluster["address"].rsplit(":", 1)[0] + ":0"
+    cluster_file.write_text(json.dumps(cluster))
 
 
 def secrets_of(cluster_file):
-    own = json.loads(cluster_file)
-    return [own["token"], own["key"].splitlines()[1]]
+    cluster = json.loads(cluster_file)
+    return [cluster["token"], cluster["key"].splitlines()[1]]
 
 
 def assert_no_process_shows(secrets, machines):

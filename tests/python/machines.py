@@ -75,16 +75,16 @@ class Machine:
     def __init__(self, network, name):
         self.network, self.name, self.folder = network, name, network.add(name)
         self.address = network.address(name)
-        own = ["unshare", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
-        self.holder = network.hold(*network.enter(network.machines[name]), *own)
+        namespaces = ["unshare", "--mount", "--uts", "--pid", "--mount-proc", "--kill-child"]
+        self.holder = network.hold(*network.enter(network.machines[name]), *namespaces)
         self.shell('hostname "$1"; mount -t tmpfs none /run; mount -t tmpfs none /mnt', name)
         # As on Debian, its own name stands for its loopback.
         self.replace("/etc/hosts", f"127.0.0.1 localhost\n127.0.1.1 {name}\n")
         self.replace("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n")
 
     def _entering(self, cwd):
-        own = ["--mount", "--uts", f"--pid=/proc/{self.holder}/ns/pid_for_children"]
-        return [*self.network.enter(self.holder), *own, "env", f"--chdir={cwd}"]
+        namespaces = ["--mount", "--uts", f"--pid=/proc/{self.holder}/ns/pid_for_children"]
+        return [*self.network.enter(self.holder), *namespaces, "env", f"--chdir={cwd}"]
 
     def start(self, *command, cwd="/", **options):
         options = {"stdin": subprocess.DEVNULL} | options
@@ -112,17 +112,17 @@ class Machine:
         return Path(f"/proc/{self.holder}/root{inside}")
 
     def replace(self, system_file, text):
-        own = self.folder / Path(system_file).name
-        own.write_text(text)
-        own.chmod(0o644)
-        self.run("mount", "--bind", own, system_file)
+        copy = self.folder / Path(system_file).name
+        copy.write_text(text)
+        copy.chmod(0o644)
+        self.run("mount", "--bind", copy, system_file)
 
     def processes(self):
         """The arguments of each, by its id."""
-        found, own = {}, Path(f"/proc/{self.holder}/ns/net").readlink()
+        found, network = {}, Path(f"/proc/{self.holder}/ns/net").readlink()
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                if (folder / "ns/net").readlink() == own:
+                if (folder / "ns/net").readlink() == network:
                     words = os.fsdecode((folder / "cmdline").read_bytes())
                     found[int(folder.name)] = words.split("\0")[:-1]
         return {id: words for id, words in found.items() if words}

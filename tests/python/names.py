@@ -20,10 +20,12 @@ def op_names():
 def signature(function, is_method=False):
     """Without annotations, and with ", " only between parameters."""
     parameters = list(inspect.signature(function).parameters.values())[is_method:]
-    bare = inspect.Signature([own.replace(annotation=own.empty) for own in parameters])
+    bare = inspect.Signature(
+        [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    )
     text = str(bare)
-    for own in parameters:
-        text = text.replace(f"={own.default!r}", f"={own.default!r}".replace(", ", ","))
+    for parameter in parameters:
+        text = text.replace(f"={parameter.default!r}", f"={parameter.default!r}".replace(", ", ","))
     return text
 
 
@@ -41,19 +43,19 @@ def members(name, kind, public):
 
 def python_names(package):
     public = {name: getattr(package, name) for name in package.__all__}
-    classes = [own for own in public.values() if isinstance(own, type)]
-    for name, own in public.items():
-        if own in classes:
-            is_plain = name in MADE_BY_CROTON or issubclass(own, Exception)
-            yield name if is_plain else name + signature(own)
-            bases = (base for base in own.__mro__[1:] if base in (*classes, Exception, tuple))
+    classes = [member for member in public.values() if isinstance(member, type)]
+    for name, member in public.items():
+        if member in classes:
+            is_plain = name in MADE_BY_CROTON or issubclass(member, Exception)
+            yield name if is_plain else name + signature(member)
+            bases = (base for base in member.__mro__[1:] if base in (*classes, Exception, tuple))
             yield from (f"{name} extends {base.__name__}" for base in bases)
-            yield from members(name, own, classes)
-        elif callable(own):
-            yield name + signature(own)
+            yield from members(name, member, classes)
+        elif callable(member):
+            yield name + signature(member)
         else:
             yield name
-            yield from members(name, type(own), classes)
+            yield from members(name, type(member), classes)
     # A network makes its methods on demand: the ops, which are listed already, and a few more.
     made = {*dir(package.Network())} - {*dir(package.Network), *public}
     yield from (f"Network.{name}" for name in made if not name.startswith("_"))
@@ -66,7 +68,7 @@ def cli_names(croton, *command):
     # An entry goes on over the lines that are indented further.
     entries = re.split(r"\n(?= {0,6}\S)", page.partition("\nExamples:")[0])
     arguments = 0
-    for entry in (" ".join(own.split()) for own in entries if own.startswith(" ")):
+    for entry in (" ".join(text.split()) for text in entries if text.startswith(" ")):
         if option := re.match(r"(?:(-\w), )?(--[\w-]+)( \[?<)?", entry):
             short, long, value = option.groups()
             if command and long == "--help":
@@ -86,13 +88,15 @@ def cli_names(croton, *command):
                 yield from cli_names(croton, *command, word)
             continue
         for values in re.findall(r"\[possible values: (.*?)\]", entry):
-            yield from (f"{subject} may be {own}" for own in values.split(", "))
-        yield from (f"{subject} reads {own}" for own in re.findall(r"\[env: (\w+)", entry))
+            yield from (f"{subject} may be {choice}" for choice in values.split(", "))
+        yield from (
+            f"{subject} reads {variable}" for variable in re.findall(r"\[env: (\w+)", entry)
+        )
 
 
 def today(croton, package):
-    ops = (f"op {own}" for own in op_names())
-    python = (f"python {own}" for own in python_names(package))
+    ops = (f"op {line}" for line in op_names())
+    python = (f"python {line}" for line in python_names(package))
     return sorted({*ops, *python, *cli_names(croton)})
 
 
@@ -101,8 +105,8 @@ def calls(parameters):
     listed = parameters.removesuffix(")").split(", ") if parameters != ")" else []
     by_name = listed.index("/") if "/" in listed else 0
     promises, required, is_positional = set(), set(), True
-    for position, own in enumerate(own for own in listed if own != "/"):
-        name, _, default = own.partition("=")
+    for position, parameter in enumerate(parameter for parameter in listed if parameter != "/"):
+        name, _, default = parameter.partition("=")
         if is_positional and name != "*" and not name.startswith("**"):
             promises.add((name, position))
         if name.startswith("*"):

@@ -125,8 +125,8 @@ def test_64_bit_integers_are_exact_near_their_limits(croton, batch, lockstep):
 
     exact = [list(map(Fraction, column)) for column in columns.values()]
     assert found["all.sum"].item() == sum(columns["cancels"])
-    assert found["all.mean"].tolist() == [float(statistics.mean(own)) for own in exact]
-    variances = [float(statistics.pvariance(own)) for own in exact]
+    assert found["all.mean"].tolist() == [float(statistics.mean(column)) for column in exact]
+    variances = [float(statistics.pvariance(column)) for column in exact]
     assert found["all.var"].tolist() == pytest.approx(variances, rel=1e-12)
     assert found["all.unsigned"] == pytest.approx(4 * variances[1], rel=1e-12)
 

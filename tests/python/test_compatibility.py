@@ -223,23 +223,30 @@ def promises(descriptors):
 
     def within(scope, messages, enums):
         for enum in enums:
-            yield from (f"{scope}.{enum.name}.{own.name} = {own.number}" for own in enum.value)
+            yield from (
+                f"{scope}.{enum.name}.{value.name} = {value.number}" for value in enum.value
+            )
         for message in messages:
             name = f"{scope}.{message.name}"
             yield name
-            for own in message.field:
-                is_chosen = own.HasField("oneof_index")
-                oneof = message.oneof_decl[own.oneof_index].name if is_chosen else None
-                shape = own.label, own.type, own.type_name, own.json_name, oneof
-                yield f"{name}.{own.name} = {own.number}: {shape}"
+            for field in message.field:
+                is_chosen = field.HasField("oneof_index")
+                oneof = message.oneof_decl[field.oneof_index].name if is_chosen else None
+                shape = field.label, field.type, field.type_name, field.json_name, oneof
+                yield f"{name}.{field.name} = {field.number}: {shape}"
             yield from within(name, message.nested_type, message.enum_type)
 
     for file in FileDescriptorSet.FromString(descriptors).file:
         yield from within(file.package, file.message_type, file.enum_type)
         for service in file.service:
-            for own in service.method:
-                shape = own.client_streaming, own.input_type, own.server_streaming, own.output_type
-                yield f"{file.package}.{service.name}/{own.name}: {shape}"
+            for method in service.method:
+                shape = (
+                    method.client_streaming,
+                    method.input_type,
+                    method.server_streaming,
+                    method.output_type,
+                )
+                yield f"{file.package}.{service.name}/{method.name}: {shape}"
 
 
 @pytest.fixture

@@ -21,7 +21,9 @@ def gpu(croton, libraries, monkeypatch):
         versions = {"STUB_DRIVER": driver, "STUB_NVRTC": nvrtc, "STUB_CUBLAS": cublas}
         for name, value in (versions | settings | {"LD_LIBRARY_PATH": libraries}).items():
             monkeypatch.setenv(name, str(value))
-        return next(own for own in croton.report("devices")["devices"] if own["name"] == "cuda:0")
+        return next(
+            device for device in croton.report("devices")["devices"] if device["name"] == "cuda:0"
+        )
 
     return describe
 

@@ -85,13 +85,15 @@ class Cluster:
 
     def metrics(self):
         families = list(text_string_to_metric_families(self.ask("/metrics", self.token).text))
-        assert all(own.documentation and own.type in ("counter", "gauge") for own in families)
+        assert all(
+            family.documentation and family.type in ("counter", "gauge") for family in families
+        )
         samples = [sample for family in families for sample in family.samples]
-        assert len({(own.name, str(own.labels)) for own in samples}) == len(samples)
+        assert len({(sample.name, str(sample.labels)) for sample in samples}) == len(samples)
 
         def value(name, /, **labels):
-            fits = (own for own in samples if labels.items() <= own.labels.items())
-            [only] = (own.value for own in fits if own.name == f"croton_{name}")
+            fits = (sample for sample in samples if labels.items() <= sample.labels.items())
+            [only] = (sample.value for sample in fits if sample.name == f"croton_{name}")
             return only
 
         return value
@@ -114,11 +116,11 @@ def test_only_a_token_from_the_right_site_gets_an_answer(standing, options):
     assert token not in standing.invitation
 
     for path in "/survey", "/metrics":
-        assert [ask(path, own).status for own in (token, full)] == [200, 200]
-        assert [ask(path, own).status for own in (None, token[:-1], full[:32])] == [401] * 3
+        assert [ask(path, secret).status for secret in (token, full)] == [200, 200]
+        assert [ask(path, secret).status for secret in (None, token[:-1], full[:32])] == [401] * 3
         assert ask(f"{path}?token={token}").status == 401
         assert ask(path, token, "POST").status == 405
-    assert [ask("/no/such/page", own).status for own in (None, token)] == [401, 404]
+    assert [ask("/no/such/page", secret).status for secret in (None, token)] == [401, 404]
 
     for path in "/", "/survey":
         # A tunnel has a port of its own.
@@ -144,15 +146,15 @@ def test_metrics_agree_with_the_results(standing):
     standing.report("set", "rate", "0.25")
 
     value = standing.metrics()
-    assert [value("jobs", status=own) for own in ("done", "running")] == [1, 0]
+    assert [value("jobs", status=status) for status in ("done", "running")] == [1, 0]
     assert value("job_steps", job_name='a"b\\c') == result["steps"] == 50
     assert (value("job_progress_ratio"), value("job_rows")) == (1, 3200)
     assert value("job_accumulator", name="train.w") == result["accumulators"]["train.w"]
     assert math.isnan(value("job_accumulator", name="train.nan"))
     assert value("shared_value", name="rate") == 0.25
     assert value("commits_total") >= 1
-    for own in result["workers"]:
-        assert value("worker_rows_total", worker=own["name"]) == own["rows"]
+    for worker in result["workers"]:
+        assert value("worker_rows_total", worker=worker["name"]) == worker["rows"]
 
     def memory_agrees():
         status = Path(f"/proc/{workers[0].pid}/status").read_text()
@@ -174,11 +176,11 @@ def test_a_long_history_is_thinned_and_outlives_the_coordinator(standing):
     standing.worker("only")
     standing.submit("long", 64, 600, "--wait", "--out=out")
     lines = (standing.croton.folder / "out/metrics.jsonl").read_text().splitlines()
-    true = {own["epoch"] + 1: own["accumulators"]["w"] for own in map(json.loads, lines)}
+    true = {line["epoch"] + 1: line["accumulators"]["w"] for line in map(json.loads, lines)}
 
     def accumulators():
         eventually(lambda: (standing.survey()["detail"] or {}).get("is_whole"))
-        return {own["name"]: own for own in standing.survey()["detail"]["accumulators"]}
+        return {series["name"]: series for series in standing.survey()["detail"]["accumulators"]}
 
     before, link = accumulators(), standing.file["dashboard"]
     curve = dict(before["w"]["passes"])
@@ -204,7 +206,7 @@ def test_a_curve_grows_within_a_pass_and_a_recovery_is_told(standing):
 
     def stretches():
         shown = (standing.survey()["detail"] or {"accumulators": []})["accumulators"]
-        return [point for own in shown if own["name"] == "row" for point in own["within"]]
+        return [point for series in shown if series["name"] == "row" for point in series["within"]]
 
     eventually(lambda: len(stretches()) >= 3)
     # Each point is the mean of the rows since the one before it.
@@ -230,7 +232,7 @@ def test_a_curve_grows_within_a_pass_and_a_recovery_is_told(standing):
     worker.kill()
     eventually(lambda: standing.metrics()("recoveries_total") == 1)
     survey = standing.survey()
-    told = [(own["kind"], own["text"]) for own in survey["events"] if own["kind"] != "note"]
+    told = [(event["kind"], event["text"]) for event in survey["events"] if event["kind"] != "note"]
     step = survey["jobs"][0]["pace"]["rows"] // 64
     assert told[-2:] == [
         ("loss", "only was lost"),

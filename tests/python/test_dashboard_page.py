@@ -42,7 +42,7 @@ def folder(croton, rng):
 
 def kill_child(parent, argument):
     lists = Path(f"/proc/{parent.pid}/task").glob("*/children")
-    children = [child for own in lists for child in own.read_text().split()]
+    children = [child for listing in lists for child in listing.read_text().split()]
     [victim] = [
         c for c in children if argument in Path(f"/proc/{c}/cmdline").read_text().split("\0")
     ]

@@ -108,7 +108,7 @@ def bystander(client, v1):
 
     def steps():
         jobs = client.GetStatus(v1.GetStatusRequest()).jobs
-        return next(own.steps for own in jobs if own.id == job.id)
+        return next(listed.steps for listed in jobs if listed.id == job.id)
 
     before = steps()
     eventually(lambda: steps() > before)
@@ -139,15 +139,15 @@ def tensor(v1, array):
 
 def array(pieces):
     first, *_ = pieces = list(pieces)
-    return np.frombuffer(b"".join(own.data for own in pieces), first.dtype).reshape(first.shape)
+    return np.frombuffer(b"".join(piece.data for piece in pieces), first.dtype).reshape(first.shape)
 
 
 def variable(v1, name, value, **fields):
-    return (v1.VariableRequest(name=name, value=own, **fields) for own in tensor(v1, value))
+    return (v1.VariableRequest(name=name, value=piece, **fields) for piece in tensor(v1, value))
 
 
 def get(client, v1, name, job=""):
-    return array(own.value for own in client.Get(v1.GetRequest(name=name, job=job)))
+    return array(reply.value for reply in client.Get(v1.GetRequest(name=name, job=job)))
 
 
 @pytest.mark.parametrize("options", [[], ["--tls"]])
@@ -177,8 +177,8 @@ def test_a_million_values_pass_as_input_variable_and_output(client, v1, rng):
         updates=[{"variable": "w", "value": "w + x"}],
     )
     id = client.RegisterFunction(function).id
-    replies = client.Call(v1.CallRequest(function=id, arguments=[own]) for own in tensor(v1, x))
-    np.testing.assert_array_equal(array(own.output for own in replies), w * x)
+    replies = client.Call(v1.CallRequest(function=id, arguments=[piece]) for piece in tensor(v1, x))
+    np.testing.assert_array_equal(array(reply.output for reply in replies), w * x)
     np.testing.assert_array_equal(get(client, v1, "w"), w + x)
 
 
@@ -210,7 +210,7 @@ def test_a_repeated_call_applies_once_and_a_stale_set_fails(client, v1):
     def call(sequence, *values):
         x = v1.Tensor(dtype="float64", shape=[len(values)], values=values)
         request = v1.CallRequest(function=id, arguments=[x], client_id="me", sequence=sequence)
-        return array(own.output for own in client.Call(iter([request])))
+        return array(reply.output for reply in client.Call(iter([request])))
 
     assert [call(1, 1, 2), call(1, 1, 2), call(2, 6)] == [5, 5, 6]
     assert (get(client, v1, "n"), get(client, v1, "seen")) == (7, 3)
@@ -253,7 +253,7 @@ def test_pages_of_the_status_hold_everything_once_while_it_changes(client, v1):
         client.CreateVariable(variable(v1, name, np.array(0)))
     seen, sizes = [], []
     for page in pages(client, v1, 3):
-        seen += [own.name for own in page.shared]
+        seen += [shared.name for shared in page.shared]
         sizes.append(len(page.workers) + len(page.shared))
         client.CreateVariable(variable(v1, f"a{len(sizes)}", np.array(0)))
     assert (seen, sizes) == (names, [3, 3, 3])

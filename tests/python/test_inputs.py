@@ -153,7 +153,7 @@ def test_so_is_one_in_the_same_job(croton, colours):
 )
 def test_columns_that_meet_need_the_same_codes(croton, graph, right):
     def text(more=""):
-        return job(graph, {own: column("new.csv", own, more) for own in ("home", "away")}, WRITE)
+        return job(graph, {side: column("new.csv", side, more) for side in ("home", "away")}, WRITE)
 
     put(croton, "new.csv", "home,away A,B B,B C,C")
     classes = 'classes = ["A", "B", "C"]'

@@ -489,7 +489,7 @@ def test_a_damaged_cache_entry_is_decoded_again(case, kind):
     assert entry.read_bytes() == intact
 
 
-@pytest.mark.parametrize("damage", [zero_a_page, lambda own: os.truncate(own, 0), Path.unlink])
+@pytest.mark.parametrize("damage", [zero_a_page, lambda path: os.truncate(path, 0), Path.unlink])
 def test_a_job_goes_on_when_its_cache_is_damaged_under_it(case, damage):
     write_cached(case, "table", f'epochs = 1000000000\nstop = "d.total != {sum(range(ROWS))}"')
     run = case.running()

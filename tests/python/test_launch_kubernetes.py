@@ -133,7 +133,7 @@ class Namespace:
     def workers_end(self):
         def ends():
             conditions = self.kubelet.get("jobs")["items"][0]["status"].get("conditions", [])
-            return {own["type"] for own in conditions} & {"Complete", "Failed"}
+            return {condition["type"] for condition in conditions} & {"Complete", "Failed"}
 
         self.run_pods_until(ends)
         return ends().pop()
@@ -149,9 +149,9 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def space(cluster, tmp_path):
-    own = Namespace(cluster, tmp_path)
-    yield own
-    for pod in own.kubelet.pods.values():
+    namespace = Namespace(cluster, tmp_path)
+    yield namespace
+    for pod in namespace.kubelet.pods.values():
         pod.kill()
 
 
@@ -176,7 +176,7 @@ def test_the_printed_manifests_are_accepted_and_their_pods_finish_the_job(space)
     result = json.loads(space.finish(space.launch("--wait", "--json", *options)))
     assert result["digest"] == digest_of_run(SHORT)
     assert_cut_in_two(result)
-    assert {own["metadata"]["uid"] for own in space.kubelet.get("pods")["items"]} == pods
+    assert {pod["metadata"]["uid"] for pod in space.kubelet.get("pods")["items"]} == pods
 
 
 def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(space):
@@ -226,7 +226,7 @@ def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(spac
         space.kubectl("get", everything, "--output=json")
         + (second.machine.folder / "log").read_text()
     )
-    assert not any(own in shown for own in own_secrets)
+    assert not any(secret in shown for secret in own_secrets)
     space.control.run("sh", "-c", launched["remove"], env=space.env)
     eventually(lambda: space.kubelet.get(everything)["items"] == [])
 
@@ -238,7 +238,7 @@ def test_a_job_is_tied_to_the_gpu_that_a_worker_finds(space, options):
     launcher = space.launch("--device=opencl", "--wait", "--json", *options, *job_arguments(1))
     result = json.loads(space.finish(launcher))
     assert result["accumulators"] == expected
-    assert [own["device"] for own in result["workers"]] == ["opencl:0"]
+    assert [worker["device"] for worker in result["workers"]] == ["opencl:0"]
 
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
@@ -271,7 +271,7 @@ def test_pods_on_an_unreachable_node_are_replaced(space):
     space.kubectl("apply", "-f-", input=manifests.communicate()[0])
 
     def pods():
-        return {own["metadata"]["uid"]: own for own in space.kubelet.get("pods")["items"]}
+        return {pod["metadata"]["uid"]: pod for pod in space.kubelet.get("pods")["items"]}
 
     eventually(lambda: len(pods()) == 2)
     lost = pods()
@@ -283,8 +283,8 @@ def test_pods_on_an_unreachable_node_are_replaced(space):
         space.kubectl("delete", "pod", name, "--wait=false")
 
     def replacements():
-        new = [own for uid, own in pods().items() if uid not in lost]
-        return {own["metadata"]["labels"]["app.kubernetes.io/component"] for own in new}
+        new = [pod for uid, pod in pods().items() if uid not in lost]
+        return {pod["metadata"]["labels"]["app.kubernetes.io/component"] for pod in new}
 
     eventually(lambda: replacements() == {"coordinator", "worker"} or time.sleep(0.5))
 

@@ -67,8 +67,8 @@ class Slurm:
         self.nodes = {name: Machine(network, name) for name in ("n1", "n2", "n3")}
         folder = network.folder
         nodes = [
-            f"NodeName={own.name} NodeAddr={own.address} CPUs=4 Gres=gpu:2,tmp:200G"
-            for own in self.nodes.values()
+            f"NodeName={node.name} NodeAddr={node.address} CPUs=4 Gres=gpu:2,tmp:200G"
+            for node in self.nodes.values()
         ]
         self.prolog = folder / "prolog"
         self.prolog.touch(mode=0o755)
@@ -119,7 +119,7 @@ class Slurm:
         self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     def find(self, *arguments):
-        return {name: ids for name, own in self.nodes.items() if (ids := own.find(*arguments))}
+        return {name: ids for name, node in self.nodes.items() if (ids := node.find(*arguments))}
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +186,7 @@ def test_a_job_outlasts_kills_a_requeue_and_the_time_limit(slurm, folder):
     first, second = map(int, re.findall(r"resuming from step (\d+)", log.text))
     assert 0 < first < second
     assert result(folder)["digest"] == digest_of_run(LONG)
-    used = {own["name"].split("@")[1] for own in result(folder)["workers"] if own["rows"]}
+    used = {worker["name"].split("@")[1] for worker in result(folder)["workers"] if worker["rows"]}
     assert used == set(slurm.nodes)
     assert slurm.find("croton") == {}
     assert "exec " in script
@@ -253,7 +253,7 @@ def test_each_worker_gets_the_gpus_of_its_node(slurm, folder, requests, seen):
     slurm.prolog.write_text(
         f'#!/bin/sh\n[ -z "$SLURM_STEP_ID" ] || echo "$CUDA_VISIBLE_DEVICES" >> {record}\n'
     )
-    options = ["--nodes=2", "--json", *(f"--sbatch={own}" for own in requests)]
+    options = ["--nodes=2", "--json", *(f"--sbatch={request}" for request in requests)]
     # As in a shell that is itself in an allocation.
     inherited = {"SLURM_GPUS": "7", "SLURM_MEM_PER_CPU": "1"}
     launched = slurm.attempt_launch(folder, *options, *job_arguments(SHORT), env=inherited)

@@ -143,7 +143,7 @@ def test_a_job_outlasts_a_killed_worker_coordinator_and_launcher(site):
     assert "resuming from step" in site.log.text
     assert "copying" not in site.log.text
     assert result["digest"] == digest_of_run(LONG)
-    used = {own["name"] for own in result["workers"] if own["rows"]}
+    used = {worker["name"] for worker in result["workers"] if worker["rows"]}
     assert used == {"worker-0@alpha", "worker-1@beta"}
     site.wait_until_quiet()
     for host in site.hosts.values():
@@ -188,7 +188,7 @@ def test_the_hosts_gpus_are_used_where_the_launcher_has_none(site):
     site.laptop.run("mount", "-t", "tmpfs", "none", "/etc/OpenCL/vendors")
     result = site.finish(site.launch("--hosts=alpha", "--device=opencl", epochs=1))
     assert result["accumulators"] == expected
-    assert [own["device"] for own in result["workers"]] == ["opencl:0"]
+    assert [worker["device"] for worker in result["workers"]] == ["opencl:0"]
 
 
 def test_hosts_that_forbid_tunnels_can_connect_directly(site):

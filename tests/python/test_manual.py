@@ -134,7 +134,9 @@ def reader(croton, python):
 
 
 RECIPES = ROOT / "docs/recipes.md"
-RUN = [own for own in PAGES if blocks_of(own) and name_of(own) not in NOT_RUN and own != RECIPES]
+RUN = [
+    page for page in PAGES if blocks_of(page) and name_of(page) not in NOT_RUN and page != RECIPES
+]
 
 
 @pytest.mark.parametrize("page", RUN, ids=name_of)
@@ -147,7 +149,7 @@ def test_the_recipes_do_what_they_say(reader):
     folder = reader.folder
 
     houses, written = (
-        pd.read_csv(folder / own) for own in ("houses.csv", "regression/predictions.csv")
+        pd.read_csv(folder / name) for name in ("houses.csv", "regression/predictions.csv")
     )
     assert written["id"].tolist() == houses["id"].tolist()
     features = houses.drop(columns=["id", "price"]).assign(one=1)
@@ -157,7 +159,7 @@ def test_the_recipes_do_what_they_say(reader):
     assert load_file(folder / "convnet/accumulators.safetensors")["test.accuracy"] > 0.75
 
     before, after = (
-        load_file(folder / own) for own in ("model.safetensors", "tuned/variables.safetensors")
+        load_file(folder / name) for name in ("model.safetensors", "tuned/variables.safetensors")
     )
     assert before.keys() == after.keys()
     changed = {name for name in before if not np.array_equal(before[name], after[name])}
@@ -178,7 +180,7 @@ def test_a_pages_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [
-                re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
     if page.parent.name == "docs":
         assert f"(docs/{page.name})" in (ROOT / "README.md").read_text()

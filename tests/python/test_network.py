@@ -87,7 +87,7 @@ def test_a_job_crosses_tls_and_a_cut_link_with_the_same_bits(network, croton, rn
         wait_for_workers(3)
         network.ip(network.switch, "link set dev w1 down")
         wait_for_workers(2)
-        return any("going on from step" in own["text"] for own in log()["messages"])
+        return any("going on from step" in remark["text"] for remark in log()["messages"])
 
     wait_for_workers(3)
     id = network.report("laptop", "submit job.toml")["id"]

@@ -17,12 +17,12 @@ def test_a_crate_has_its_sources_and_licences_and_no_tests(name):
     crate = ROOT / name
     command = ["cargo", "package", "--list", "--locked", "--allow-dirty", "--quiet"]
     listed = subprocess.check_output(command, cwd=crate, text=True).splitlines()
-    packed = {(crate / own).resolve() for own in listed if own not in MADE_BY_CARGO}
+    packed = {(crate / name).resolve() for name in listed if name not in MADE_BY_CARGO}
 
     needed = {ROOT / "LICENSE-APACHE", ROOT / "LICENSE-MIT", *crate.glob("build.rs")}
     needed |= {*crate.glob("protos/**/*.proto"), *crate.glob("src/**/*.rs")}
     for source in crate.glob("src/**/*.rs"):
         included = re.findall(r'include_(?:str|bytes)!\("([^"]+)"', source.read_text())
-        needed |= {source.parent / own for own in included}
-    assert {own.resolve() for own in needed} - packed == set()
-    assert [own for own in listed if own.startswith("tests/") or own.endswith(".gz")] == []
+        needed |= {source.parent / name for name in included}
+    assert {name.resolve() for name in needed} - packed == set()
+    assert [name for name in listed if name.startswith("tests/") or name.endswith(".gz")] == []

@@ -18,8 +18,8 @@ def state(croton):
 
 @pytest.fixture
 def background(croton):
-    with Background(croton) as own:
-        yield own
+    with Background(croton) as commands:
+        yield commands
 
 
 @pytest.mark.parametrize("fate", ["emptied", "deleted"])

@@ -23,8 +23,8 @@ def background(croton):
     croton.save(private=np.array([4711]))
     (croton.folder / "private.npy").chmod(0o600)
     (croton.folder / "peek.toml").write_text(PEEK)
-    with Background(croton) as own:
-        yield own
+    with Background(croton) as commands:
+        yield commands
 
 
 def call(cluster, method, request, token):

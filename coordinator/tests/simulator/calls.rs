@@ -39,9 +39,9 @@ fn function(pair: Pair) -> Definition {
         pair.map(|nth| COUNTERS[nth]),
         TensorType::new(DType::Int64, []),
     );
-    let [own, other] =
+    let [added, other] =
         names.map(|name| Expr::input(Input::Variable(name.into()), ty.clone()).unwrap());
-    let graph = Graph::new(&[own.clone(), other, own.add(1.0).unwrap()]).unwrap();
+    let graph = Graph::new(&[added.clone(), other, added.add(1.0).unwrap()]).unwrap();
     let expects = names.map(|name| (name.into(), Some(ty.clone()))).into();
     let function = Function {
         graph,
@@ -59,27 +59,27 @@ fn function(pair: Pair) -> Definition {
 
 #[derive(Default)]
 struct Worker {
-    errands: VecDeque<WorkerCall>,
+    calls: VecDeque<WorkerCall>,
     functions: BTreeMap<u64, Arc<Function>>,
     values: BTreeMap<String, Array>,
 }
 
 impl Worker {
     fn run(&mut self) -> Option<Returned> {
-        let errand = self.errands.pop_front()?;
-        if errand.starts_over {
+        let call = self.calls.pop_front()?;
+        if call.starts_over {
             (self.functions, self.values) = Default::default();
         }
         self.functions
-            .extend(errand.definition.map(|own| (errand.function, own.function)));
-        self.values.extend(errand.values);
-        let function = &self.functions[&errand.function];
+            .extend(call.definition.map(|new| (call.function, new.function)));
+        self.values.extend(call.values);
+        let function = &self.functions[&call.function];
         let inputs = Vec::from_iter(function.reads().map(|name| self.values[name].clone()));
         let outputs = evaluate(&function.graph, &inputs, &mut Alone).unwrap();
         self.values
             .insert(function.updates[0].clone(), outputs[2].clone());
         Some(Returned {
-            id: errand.id,
+            id: call.id,
             outputs: Ok(outputs),
         })
     }
@@ -128,8 +128,8 @@ impl World {
             ..Changes::default()
         });
         let mut pair = |_| {
-            let own = random.within(0..=2);
-            [own, (own + random.within(1..=2)) % 3]
+            let added = random.within(0..=2);
+            [added, (added + random.within(1..=2)) % 3]
         };
         let client = |_| Client {
             to_call: (0..CALLS).map(&mut pair).collect(),
@@ -153,12 +153,8 @@ impl World {
     fn handle(&mut self, event: Event) {
         for effect in self.core.handle(self.now, event) {
             match effect {
-                Effect::Send(worker, Command::Call(errand)) => {
-                    self.workers
-                        .get_mut(&worker)
-                        .unwrap()
-                        .errands
-                        .push_back(errand);
+                Effect::Send(worker, Command::Call(call)) => {
+                    self.workers.get_mut(&worker).unwrap().calls.push_back(call);
                 }
                 Effect::Record(changes) => assert!(self.writing.replace(changes).is_none()),
                 // Some replies are lost.
@@ -168,6 +164,15 @@ impl World {
                 _ => {}
             }
         }
+    }
+
+    fn join(&mut self, worker: WorkerId, device: &str) {
+        let hello = Hello {
+            device: device.into(),
+            ..Hello::default()
+        };
+        self.workers.insert(worker, Worker::default());
+        self.handle(Event::Report(worker, Report::Hello(hello)));
     }
 
     fn hear(&mut self, client: usize, Reply { sequence, answer }: Reply) {
@@ -223,25 +228,8 @@ impl World {
         match self.random.within(0..=99) {
             _ if workers.len() < 2 => {
                 self.joined += 1;
-                self.workers.insert(self.joined, Worker::default());
-                let (name, address, gpu, memory, ops) = Default::default();
-                let device = if self.random.one_in(4) {
-                    "cuda:0"
-                } else {
-                    "cpu"
-                }
-                .into();
-                self.handle(Event::Report(
-                    self.joined,
-                    Report::Hello(Hello {
-                        name,
-                        address,
-                        device,
-                        gpu,
-                        memory,
-                        ops,
-                    }),
-                ));
+                let is_gpu = self.random.one_in(4);
+                self.join(self.joined, if is_gpu { "cuda:0" } else { "cpu" });
             }
             0 => {
                 let was_written = self.writing.take().filter(|_| self.random.one_in(2));
@@ -274,9 +262,9 @@ impl World {
             30..=64 => {
                 let worker = self.random.pick(&workers);
                 let returned = self.workers.get_mut(&worker).unwrap().run();
-                returned
-                    .into_iter()
-                    .for_each(|own| self.handle(Event::Report(worker, Report::Returned(own))));
+                returned.into_iter().for_each(|returned| {
+                    self.handle(Event::Report(worker, Report::Returned(returned)))
+                });
             }
             _ => {
                 let client = self.random.within(0..=CLIENTS - 1);
@@ -328,22 +316,10 @@ fn calls_are_serializable_durable_and_applied_once() {
 
 #[test]
 fn a_small_call_needs_no_worker_where_all_are_cpus() {
-    let errands = |devices: [&str; 2], pair| {
+    let calls = |devices: [&str; 2], pair| {
         let mut world = World::new(0);
         for (worker, device) in (0..).zip(devices) {
-            let ((name, address, gpu, memory, ops), device) = (Default::default(), device.into());
-            world.workers.insert(worker, Worker::default());
-            world.handle(Event::Report(
-                worker,
-                Report::Hello(Hello {
-                    name,
-                    address,
-                    device,
-                    gpu,
-                    memory,
-                    ops,
-                }),
-            ));
+            world.join(worker, device);
         }
         world.clients[0] = Client {
             sequence: 0,
@@ -351,15 +327,15 @@ fn a_small_call_needs_no_worker_where_all_are_cpus() {
             must_register: true,
         };
         world.ask(0);
-        let errands: usize = world
+        let calls: usize = world
             .workers
             .values()
-            .map(|worker| worker.errands.len())
+            .map(|worker| worker.calls.len())
             .sum();
-        assert_eq!(world.writing.is_some(), errands == 0);
-        errands
+        assert_eq!(world.writing.is_some(), calls == 0);
+        calls
     };
-    assert_eq!(errands(["cpu", "cpu"], [1, 0]), 0);
-    assert_eq!(errands(["cpu", "cuda:0"], [1, 0]), 1);
-    assert_eq!(errands(["cpu", "cpu"], [0, 1]), 1);
+    assert_eq!(calls(["cpu", "cpu"], [1, 0]), 0);
+    assert_eq!(calls(["cpu", "cuda:0"], [1, 0]), 1);
+    assert_eq!(calls(["cpu", "cpu"], [0, 1]), 1);
 }

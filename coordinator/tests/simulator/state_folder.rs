@@ -54,7 +54,7 @@ impl Folder {
             let commits = world.disk.commits(&job.workload).to_vec();
             let rich = commits
                 .iter()
-                .position(|own| is_rich(&own.state) && !own.rows.is_empty())?;
+                .position(|commit| is_rich(&commit.state) && !commit.rows.is_empty())?;
             let is_whole = commits.last()?.state.position.is_none();
             let fits = is_whole && (2..12).contains(&rich) && commits.len() < 30;
             fits.then(|| Self {
@@ -179,7 +179,7 @@ fn every_commit_comes_back_and_only_the_last_two_stay() {
                 kept.state
                     .written
                     .iter()
-                    .map(|own| folder.file(own.commit, "rows")),
+                    .map(|chunk| folder.file(chunk.commit, "rows")),
             );
         }
         assert_eq!(folder.listing(), needed);
@@ -276,7 +276,8 @@ fn a_damaged_record_is_named_and_the_commit_before_is_used() {
 #[test]
 fn two_damaged_commits_are_refused_and_left_as_they_are() {
     let (folder, mut store) = Folder::filled();
-    let files = [folder.rich - 1, folder.rich].map(|own| folder.file(folder.id(own), "state"));
+    let files =
+        [folder.rich - 1, folder.rich].map(|number| folder.file(folder.id(number), "state"));
     files
         .iter()
         .for_each(|file| flip_byte(file, |size| size - 1));

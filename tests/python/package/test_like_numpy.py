@@ -69,7 +69,9 @@ def check_or_refuse(ours, theirs, ulps=0):
     try:
         expected = theirs()
     except (TypeError, ValueError, IndexError) as refusal:
-        kind = next(own for own in (TypeError, IndexError, ValueError) if isinstance(refusal, own))
+        kind = next(
+            error for error in (TypeError, IndexError, ValueError) if isinstance(refusal, error)
+        )
         with pytest.raises(kind):
             ours().numpy()
     else:
@@ -197,7 +199,9 @@ def test_matmul(data):
         signature=np.matmul.signature, max_dims=1, min_side=0, max_side=3
     )
     dtypes = data.draw(st.sampled_from([INTEGERS[:4], INTEGERS[4:], FLOATS]))
-    a, b = (data.draw(values(dtypes, own, moderate=True)) for own in data.draw(shapes).input_shapes)
+    a, b = (
+        data.draw(values(dtypes, shape, moderate=True)) for shape in data.draw(shapes).input_shapes
+    )
     check(of(a) @ of(b), a @ b)
 
 
@@ -226,7 +230,7 @@ def subscripts(draw, shape):
         picks = arrays.integer_array_indices(shape, result_shape=SHAPES)
         slices = st.tuples(*(st.none() | st.slices(length) for length in shape))
         mixed = st.tuples(picks, slices).map(
-            lambda both: tuple(own or pick for pick, own in zip(*both, strict=True))
+            lambda both: tuple(given or pick for pick, given in zip(*both, strict=True))
         )
         options += [picks, mixed, arrays.arrays(bool, shape)]
     return draw(st.one_of(options))

@@ -98,9 +98,9 @@ def test_a_job_sets_the_variables_that_were_pickled_with_it(session):
 
 
 def test_a_pickle_from_another_release_or_a_damaged_one_is_refused():
-    restore, ((own, *rest), *others) = ct.function([x], x + 1).__reduce__()
+    restore, ((packed, *rest), *others) = ct.function([x], x + 1).__reduce__()
     release = ct.__version__.encode()
     with pytest.raises(ct.UnsupportedError, match="only that release"):
-        restore((own.replace(release, b"9" * len(release)), *rest), *others)
+        restore((packed.replace(release, b"9" * len(release)), *rest), *others)
     with pytest.raises(ct.DataError, match="damaged"):
-        restore((own[:-9], *rest), *others)
+        restore((packed[:-9], *rest), *others)

@@ -20,7 +20,7 @@ def test_the_op_functions_are_the_registrys():
 def test_the_stub_declares_what_the_native_module_has():
     for node in ast.parse((PACKAGE / "_croton.pyi").read_text()).body:
         if isinstance(node, ast.ClassDef):
-            declared = {own.name for own in node.body if not own.name.startswith("_")}
+            declared = {member.name for member in node.body if not member.name.startswith("_")}
             assert declared == {
                 name for name in vars(getattr(_croton, node.name)) if name[0] != "_"
             }

@@ -187,11 +187,11 @@ function plain(series) {
 
 /** Numbers of one name share a chart, so that a training and a test loss can be compared. */
 export function charts({ accumulators, accumulator_count, epochs }, pointer) {
-  const phases = [...new Set(accumulators.map((own) => own.phase))];
-  const all = accumulators.map((own) => ({ ...own, colour: `colour-${phases.indexOf(own.phase) % COLOURS}` }));
-  const isCurve = (own) => pointsOf(own).length > (own.repeats && epochs > 1 ? 0 : 1);
-  const groups = Map.groupBy(all.filter(isCurve).map(settled), (own) => (own.repeats ? own.name : `${own.phase}.${own.name}`));
-  const others = all.filter((own) => !isCurve(own) && !drawingOf(own));
+  const phases = [...new Set(accumulators.map((series) => series.phase))];
+  const all = accumulators.map((series) => ({ ...series, colour: `colour-${phases.indexOf(series.phase) % COLOURS}` }));
+  const isCurve = (series) => pointsOf(series).length > (series.repeats && epochs > 1 ? 0 : 1);
+  const groups = Map.groupBy(all.filter(isCurve).map(settled), (series) => (series.repeats ? series.name : `${series.phase}.${series.name}`));
+  const others = all.filter((series) => !isCurve(series) && !drawingOf(series));
   const figures = [...[...groups].map(([name, group]) => curves(name, group, epochs, pointer)), ...all.filter(drawingOf).map(picture)];
   return html(
     "div",

@@ -52,7 +52,7 @@ export const clock = (seconds) => timeOfDay.format(1000 * seconds);
 
 /** With its date, unless that is today's. */
 export function moment(seconds, now) {
-  const [day, today] = [seconds, now].map((own) => date.format(1000 * own));
+  const [day, today] = [seconds, now].map((moment) => date.format(1000 * moment));
   return day === today ? clock(seconds) : `${day}, ${clock(seconds).slice(0, 5)}`;
 }
 

@@ -43,10 +43,10 @@ function takeToken(address) {
 function joined(earlier, survey) {
   const both = (old, fresh) => [...old.slice(-MOST_KEPT), ...fresh];
   const restart = { at: survey.started, kind: "recovery", job: null, text: "the coordinator started again" };
-  const gone = earlier.workers.map((own) => (own.left === null ? { ...own, left: earlier.now, status: "left" } : own));
-  const curve = (own, index) => {
-    const kept = earlier.detail.accumulators[index].within.filter(([at]) => at < (own.within[0]?.[0] ?? Infinity));
-    return { ...own, within: both(kept, own.within) };
+  const gone = earlier.workers.map((worker) => (worker.left === null ? { ...worker, left: earlier.now, status: "left" } : worker));
+  const curve = (series, index) => {
+    const kept = earlier.detail.accumulators[index].within.filter(([at]) => at < (series.within[0]?.[0] ?? Infinity));
+    return { ...series, within: both(kept, series.within) };
   };
   let detail = survey.detail;
   if (survey.chosen === earlier.chosen && earlier.detail) {
@@ -67,9 +67,9 @@ function take(survey) {
   // The client of a `croton run` needs a moment to bring its job to a new coordinator.
   if (view.earlier?.jobs.length && !survey.jobs.length && survey.now - survey.started < 3) return;
   view.survey = view.earlier ? joined(view.earlier, survey) : survey;
-  const members = survey.workers.filter((own) => own.left === null);
-  const rates = (own) => [...(view.rates.get(own.name) ?? []), own.rows_per_second].slice(-panels.RATES_KEPT);
-  view.rates = new Map(members.map((own) => [own.name, rates(own)]));
+  const members = survey.workers.filter((worker) => worker.left === null);
+  const rates = (worker) => [...(view.rates.get(worker.name) ?? []), worker.rows_per_second].slice(-panels.RATES_KEPT);
+  view.rates = new Map(members.map((worker) => [worker.name, rates(worker)]));
 }
 
 async function follow() {

@@ -69,7 +69,7 @@ export function jobList({ jobs, job_counts, chosen }) {
       html("code", {}, format.shortId(job.id)),
       html("span", {}, job.pace?.seconds_left == null ? format.share(job.progress) : `${timeLeft(job)} left`),
     );
-  const total = Object.values(job_counts).reduce((sum, own) => sum + own, 0);
+  const total = Object.values(job_counts).reduce((sum, count) => sum + count, 0);
   return card("jobs", "Jobs", format.count(total), html("nav", { class: "scroll" }, jobs.map(item)), more(total, jobs));
 }
 
@@ -83,20 +83,20 @@ export const noJob = () =>
   );
 
 export function workers({ workers: all, now }, rates) {
-  const members = all.filter((own) => own.left === null);
-  const names = new Set(members.map((own) => own.name));
-  const missed = all.filter((own) => !names.has(own.name) && now - own.left < MOURNING_SECONDS);
-  const rows = [...members, ...new Map(missed.map((own) => [own.name, own])).values()];
+  const members = all.filter((worker) => worker.left === null);
+  const names = new Set(members.map((worker) => worker.name));
+  const missed = all.filter((worker) => !names.has(worker.name) && now - worker.left < MOURNING_SECONDS);
+  const rows = [...members, ...new Map(missed.map((worker) => [worker.name, worker])).values()];
   rows.sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
-  const living = (show) => (own) => (own.left === null ? show(own) : "–");
+  const living = (show) => (worker) => (worker.left === null ? show(worker) : "–");
   const columns = [
-    ["Worker", "name", (own) => own.name],
-    ["Status", "status", (own) => badge(own.status)],
-    ["Device", "device", (own) => own.device],
-    ["Placement", "placement", (own) => own.placement ?? "–"],
-    ["Memory", "number", living((own) => format.bytes(own.memory_bytes))],
-    ["Variables", "number", living((own) => format.bytes(own.variable_bytes))],
-    ["Rows a second", "number", living((own) => [sparkline(rates.get(own.name) ?? [], RATES_KEPT), html("span", { class: "rate" }, format.rate(own.rows_per_second))])],
+    ["Worker", "name", (worker) => worker.name],
+    ["Status", "status", (worker) => badge(worker.status)],
+    ["Device", "device", (worker) => worker.device],
+    ["Placement", "placement", (worker) => worker.placement ?? "–"],
+    ["Memory", "number", living((worker) => format.bytes(worker.memory_bytes))],
+    ["Variables", "number", living((worker) => format.bytes(worker.variable_bytes))],
+    ["Rows a second", "number", living((worker) => [sparkline(rates.get(worker.name) ?? [], RATES_KEPT), html("span", { class: "rate" }, format.rate(worker.rows_per_second))])],
   ];
   const none = hint("There is none. Start one with ", html("code", {}, "croton worker --cluster cluster.json"), ".");
   return card("workers", "Workers", format.count(members.length), rows.length > 0 && table(columns, rows), members.length === 0 && none);
@@ -104,9 +104,9 @@ export function workers({ workers: all, now }, rates) {
 
 export function variables({ variables: shown, variable_count, variable_bytes, optimizer_bytes }) {
   const columns = [
-    ["Name", "name", (own) => own.name],
-    ["Type", "type", (own) => own.holds],
-    ["Size", "number", (own) => format.bytes(own.bytes)],
+    ["Name", "name", (variable) => variable.name],
+    ["Type", "type", (variable) => variable.holds],
+    ["Size", "number", (variable) => format.bytes(variable.bytes)],
   ];
   const note = format.bytes(variable_bytes) + (optimizer_bytes ? `, and ${format.bytes(optimizer_bytes)} for the optimizer` : "");
   return variable_count > 0 && card("variables", "Variables", note, table(columns, shown), more(variable_count, shown));
@@ -114,10 +114,10 @@ export function variables({ variables: shown, variable_count, variable_bytes, op
 
 export function shared({ shared: shown, shared_count }) {
   const columns = [
-    ["Name", "name", (own) => own.name],
-    ["Holds", "type", (own) => own.holds],
-    ["Value", "number", (own) => (own.value === null ? "–" : format.number(own.value))],
-    ["Version", "number", (own) => format.count(own.version)],
+    ["Name", "name", (variable) => variable.name],
+    ["Holds", "type", (variable) => variable.holds],
+    ["Value", "number", (variable) => (variable.value === null ? "–" : format.number(variable.value))],
+    ["Version", "number", (variable) => format.count(variable.version)],
   ];
   return shared_count > 0 && card("shared", "Shared variables", format.count(shared_count), table(columns, shown), more(shared_count, shown));
 }

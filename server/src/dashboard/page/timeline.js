@@ -9,16 +9,16 @@ const MOST_LANES = 8;
 const LANE_PIXELS = 20;
 
 function lanes({ now, commits, workers, events }) {
-  const oldest = Math.min(now, commits[0]?.at ?? now, ...workers.map((own) => own.joined));
-  const seconds = WINDOWS.find((own) => now - oldest <= own) ?? WINDOWS.at(-1);
+  const oldest = Math.min(now, commits[0]?.at ?? now, ...workers.map((worker) => worker.joined));
+  const seconds = WINDOWS.find((span) => now - oldest <= span) ?? WINDOWS.at(-1);
   const place = (at) => Math.max(0, 1 - (now - at) / seconds);
   const isShown = (at) => now - at < seconds;
   const middle = (lane) => (lane + 0.5) * LANE_PIXELS;
 
   // Where there are too many workers, those that came or went last are the ones of interest.
-  const stays = workers.filter((own) => isShown(own.left ?? now));
+  const stays = workers.filter((worker) => isShown(worker.left ?? now));
   stays.sort((a, b) => (b.left ?? b.joined) - (a.left ?? a.joined));
-  const names = [...new Set(stays.map((own) => own.name))].slice(0, MOST_LANES);
+  const names = [...new Set(stays.map((worker) => worker.name))].slice(0, MOST_LANES);
   names.sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
 
   const stay = ({ name, joined, left, status }) => {
@@ -44,9 +44,9 @@ function lanes({ now, commits, workers, events }) {
         svg("line", { class: "rule", x1: percent(fraction), x2: percent(fraction), y2: height }),
         svg("text", { class: "below", x: percent(fraction), y: height + 15 }, ago(fraction)),
       ]),
-      commits.map((own) => stroke(own.at, "commit", 5, LANE_PIXELS - 5, `step ${format.count(own.step)}, written in ${format.duration(own.seconds)}`)),
-      events.filter((own) => own.kind === "recovery").map((own) => stroke(own.at, "recovery", 0, height, own.text)),
-      stays.filter((own) => names.includes(own.name)).map(stay),
+      commits.map((commit) => stroke(commit.at, "commit", 5, LANE_PIXELS - 5, `step ${format.count(commit.step)}, written in ${format.duration(commit.seconds)}`)),
+      events.filter((event) => event.kind === "recovery").map((event) => stroke(event.at, "recovery", 0, height, event.text)),
+      stays.filter((worker) => names.includes(worker.name)).map(stay),
     ),
   );
 }
