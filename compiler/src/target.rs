@@ -14,10 +14,13 @@ pub enum Execution {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub execution: Execution,
-    /// Whether a vendor's library makes large products of floats.
-    pub has_blas: bool,
     /// Whether it has NVIDIA's instructions for bfloat16 matrices.
     pub has_tensor_cores: bool,
+    /// Whether it has Hopper's too, which are asynchronous, and its copy engine.
+    pub has_wgmma: bool,
+    /// The multiprocessors that have tensor cores, and the shared memory that a block may take.
+    pub processors: usize,
+    pub shared_bytes: usize,
     /// The most terms in a fused pass, and the most views that it reads and writes.
     pub max_terms: usize,
     pub max_views: usize,

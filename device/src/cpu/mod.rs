@@ -41,7 +41,8 @@ use simd::Simd;
 use team::{Team, Workspace};
 
 use crate::device::{
-    Allocation, BackEnd, Buffer, Compiled, Description, Device, Launch, Settings, own_run,
+    Allocation, BackEnd, Buffer, Compiled, Conformance, Description, Device, Launch, Settings,
+    own_run,
 };
 
 pub static BACK_END: BackEnd = BackEnd {
@@ -56,8 +57,10 @@ pub static BACK_END: BackEnd = BackEnd {
 
 const TARGET: Target = Target {
     execution: Execution::Cores,
-    has_blas: false,
     has_tensor_cores: false,
+    has_wgmma: false,
+    processors: 0,
+    shared_bytes: 0,
     // These bound the tiles that a kernel keeps in cache, and the inputs that it keeps alive.
     max_terms: 96,
     max_views: 24,
@@ -97,6 +100,7 @@ impl Tuning {
             name: BACK_END.name.into(),
             detail,
             memory_bytes,
+            conformance: Conformance::Full,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::{
     ops::Range,
     ptr,
     sync::{Mutex, OnceLock, PoisonError},
+    time::Instant,
 };
 
 use croton_compiler::Target;
@@ -11,7 +12,10 @@ use croton_graph::{Error, Result, ensure, error};
 use opencl3::{
     command_queue::CommandQueue,
     context::Context,
-    device::{self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT},
+    device::{
+        self, CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_CPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT,
+        CL_FP_DENORM,
+    },
     error_codes::{self as codes, ClError},
     kernel::Kernel,
     memory::{self, CL_MEM_READ_WRITE, ClMem},
@@ -23,11 +27,12 @@ use opencl3::{
 use super::{
     TARGET,
     library::Library,
+    profile::{KernelCost, is_recording},
     render::{Dialect, Rendered, render},
 };
 use crate::device::{
-    Allocation, BackEnd, Buffer, Compiled, Description, Device, Launch, Settings, host_bytes,
-    own_run,
+    Allocation, BackEnd, Buffer, Compiled, Conformance, Description, Device, Launch, Settings,
+    host_bytes, own_run,
 };
 
 pub static BACK_END: BackEnd = BackEnd {
@@ -101,11 +106,18 @@ fn describe(index: usize) -> Result<Description> {
         "{name} is not little-endian with work-groups of {MOST_THREADS}; use another device"
     );
     let driver = device.driver_version().map_err(failure)?;
+    let needed = CL_FP_DENORM | CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
+    let conforms = device.single_fp_config().map_err(failure)? & needed == needed;
     Ok(Description {
         name: format!("{}:{index}", BACK_END.name),
         // Jobs store it, so its wording is part of their format.
         detail: format!("{}, driver {driver}", name.trim()),
         memory_bytes: device.global_mem_size().map_err(failure)?,
+        conformance: if conforms {
+            Conformance::Full
+        } else {
+            Conformance::None
+        },
     })
 }
 
@@ -123,6 +135,7 @@ struct Call {
     blocks: usize,
     threads: usize,
     addresses: Vec<(usize, usize)>,
+    cost: KernelCost,
 }
 
 fn open(Settings { index, .. }: Settings) -> Result<Box<dyn Device>> {
@@ -266,6 +279,7 @@ impl Device for OpenCl {
                 blocks: source.blocks,
                 threads: source.threads,
                 addresses: launch.addresses(),
+                cost: KernelCost::of(launch, &source.name),
             });
         let own = |run: &Vec<Launch>| Box::new(Vec::from_iter(calls.by_ref().take(run.len()))) as _;
         Ok(runs.iter().map(own).collect())
@@ -277,8 +291,10 @@ impl Device for OpenCl {
             blocks,
             threads,
             addresses,
+            cost,
         } in &*own_run::<Vec<Call>>(run)
         {
+            let began = is_recording().then(Instant::now);
             let kernel = kernel.lock().unwrap_or_else(PoisonError::into_inner);
             // SAFETY: a kernel takes a buffer and an offset for each view, and stays within those
             // views, which `Device::launch` requires to lie within the buffers.
@@ -292,6 +308,11 @@ impl Device for OpenCl {
                 queue
                     .enqueue_nd_range_kernel(kernel.get(), 1, ptr::null(), &all, threads, &[])
                     .map_err(failure)?;
+            }
+            if let Some(began) = began {
+                self.queue.finish().map_err(failure)?;
+                let length = began.elapsed();
+                cost.record(length, length);
             }
         }
         Ok(())

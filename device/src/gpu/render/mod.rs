@@ -10,11 +10,13 @@ macro_rules! put {
     };
 }
 
+mod col2im;
 mod gemm;
 mod generate;
 mod index;
 mod map;
 mod reduce;
+mod resources;
 mod scalar;
 mod tensor_cores;
 mod window;
@@ -27,6 +29,7 @@ use croton_graph::{
     Result, ensure, error,
     ops::{Elementwise, KernelSource},
 };
+pub use resources::{Resources, TensorMap};
 use scalar::type_name;
 
 use crate::device::Launch;
@@ -57,6 +60,7 @@ pub struct Rendered {
     pub text: String,
     pub blocks: usize,
     pub threads: usize,
+    pub resources: Resources,
 }
 
 impl Rendered {
@@ -75,19 +79,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         writes,
         ..
     } = launch;
-    if let Kernel::Grid(GridKernel::Blas { .. }) = kernel {
-        let (pass, reads) = Pass::in_place_of_blas([&reads[0], &reads[1], &writes[0]]);
-        let (kernel, writes) = (Kernel::Pass(pass), writes.clone());
-        return render(
-            &Launch {
-                kernel,
-                reads,
-                writes,
-                blame: None,
-            },
-            dialect,
-        );
-    }
     let (preamble, body) = Default::default();
     let mut code = Renderer {
         reads,
@@ -98,6 +89,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         depth: 1,
         grid: [0; 2],
         longest: 0,
+        resources: Resources::default(),
     };
     let unfit = || error!(Unsupported, "a GPU has no kernel for {kernel:?}");
     let label = match kernel {
@@ -116,7 +108,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         Kernel::ScatterAdd { .. } => return Err(unfit()),
         Kernel::Grid(kernel) => match *kernel {
-            GridKernel::Blas { .. } => return Err(unfit()),
             GridKernel::StackedProduct => code.stacked_product(),
             GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
             GridKernel::Col2im(ref window) => code.col2im(window),
@@ -178,6 +169,7 @@ struct Renderer<'a> {
     grid: [usize; 2],
     /// An index that may exceed the size of every tensor.
     longest: usize,
+    resources: Resources,
 }
 
 impl Renderer<'_> {
@@ -224,6 +216,7 @@ impl Renderer<'_> {
             body,
             grid: [blocks, threads],
             longest,
+            resources,
             ..
         } = self;
         ensure!(
@@ -245,6 +238,7 @@ impl Renderer<'_> {
                 opening += &format!(" OPEN({constness}{ty}, {prefix}{index})");
             }
         }
+        parameters.extend(resources.parameters());
         // The margin is for threads past the end, which count on before they are turned away.
         let reach = |view: &View| view.count().max(view.span().len() / view.dtype.size());
         let most = reads
@@ -270,6 +264,7 @@ impl Renderer<'_> {
             text,
             blocks,
             threads,
+            resources,
         })
     }
 }
