@@ -97,7 +97,7 @@ fn fits_tensor_cores(inputs: &[&TensorType], definition: &Graph) -> bool {
 pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
         let op = match Sharded::of(graph, node).op {
-            Op::Reduction(_) | Op::Index(_) if target.is_grid() => &node.op,
+            Op::Index(_) if target.is_grid() => &node.op,
             op => op,
         };
         if let Op::Placed(Placed::PerShard(cut)) = op {

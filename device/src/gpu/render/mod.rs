@@ -15,11 +15,12 @@ mod gemm;
 mod generate;
 mod index;
 mod map;
+mod pooling;
 mod reduce;
 mod resources;
 mod scalar;
 mod tensor_cores;
-mod window;
+mod vector;
 
 use croton_compiler::{
     ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass},
@@ -150,7 +151,6 @@ fn guards(pass: &Pass) -> Vec<Option<(usize, bool)>> {
 }
 
 struct Mask {
-    term: usize,
     read: usize,
     negation: &'static str,
 }
@@ -202,7 +202,6 @@ impl Renderer<'_> {
         };
         let is_small = self.reads[read].distinct() < pass.count / 2;
         is_small.then_some(Mask {
-            term: condition,
             read,
             negation: if arm { "" } else { "!" },
         })
