@@ -21,6 +21,8 @@ const MAX_LOADS: usize = 9;
 /// most so many readings.
 const MAX_SIMPLE_OPS: usize = 4;
 const MAX_READINGS: usize = 4;
+/// A grid computes so many terms again for a view that repeats each element as often.
+const MAX_REPEATED_TERMS: usize = 12;
 
 /// What is known of a tensor.
 #[derive(Clone, Copy, Default)]
@@ -78,7 +80,8 @@ pub fn inline(items: &mut [Item], tensors: &[Tensor], delivered: &[&View], targe
                 };
                 let recipe = recipe
                     .filter(|_| may_follow)
-                    .and_then(|at| earlier[at].as_draft());
+                    .and_then(|at| earlier[at].as_draft())
+                    .filter(|recipe| may_repeat(recipe, view, target));
                 let computed = recipe.and_then(|recipe| follow(grown, recipe, view, level));
                 Some(computed.unwrap_or_else(|| grown.load(view, level)))
             });
@@ -93,14 +96,17 @@ pub fn inline(items: &mut [Item], tensors: &[Tensor], delivered: &[&View], targe
             && tensor.is_covered_by(made)
             && draft.pass.terms.len() <= MAX_TERMS
             && draft.reads.len() <= MAX_LOADS
-            && (target.is_grid() || !draft.is_transposition());
+            && match target.is_grid() {
+                true => !narrows(draft),
+                false => !draft.is_transposition(),
+            };
         if !is_movable {
             continue;
         }
         let has_one_reader = own.readers == 1 && tensor.is_scratch();
         let is_light = is_simple(draft) && loads_little(draft, made.dtype.size());
         let is_cheap = match target.is_grid() {
-            true => loads_little(draft, made.dtype.size().max(4)),
+            true => loads_little(draft, made.dtype.size().max(widest_load(draft))),
             false => is_light && !own.is_read_from_memory,
         };
         // An epilogue would compute it only once.
@@ -112,6 +118,21 @@ pub fn inline(items: &mut [Item], tensors: &[Tensor], delivered: &[&View], targe
 
 fn is_product(draft: &Draft) -> bool {
     matches!(draft.pass.domain, Domain::Product(_))
+}
+
+/// Whether it ends by rounding to 16 bits. That is the form to store, so its readers load it.
+fn narrows(draft: &Draft) -> bool {
+    let last = &draft.pass.terms[draft.pass.stores[0].term];
+    matches!(last.formula, Formula::Apply(Elementwise::Cast(to)) if to != to.for_sums())
+}
+
+/// The size of the widest element, up to float32's, among the loads that repeat none.
+fn widest_load(draft: &Draft) -> usize {
+    let whole = (draft.reads.iter()).filter(|view| view.distinct() == view.count());
+    whole
+        .map(|view| view.dtype.size().min(4))
+        .max()
+        .unwrap_or(4)
 }
 
 /// Whether it loads about `size` bytes for an element at most. That allows for a bias or a mask.
@@ -137,11 +158,17 @@ fn is_simple(draft: &Draft) -> bool {
     ops.sum::<usize>() <= MAX_SIMPLE_OPS
 }
 
+/// Whether it is worth computing an element again each time that `view` repeats it.
+fn may_repeat(recipe: &Draft, view: &View, target: &Target) -> bool {
+    let most = match target.is_grid() && recipe.pass.terms.len() <= MAX_REPEATED_TERMS {
+        true => MAX_READINGS,
+        false => 1,
+    };
+    recipe.reads.is_empty() || view.count() <= most * view.distinct()
+}
+
 /// Adds the terms that compute `view`, which shows some of what `recipe` makes.
 fn follow(draft: &mut Draft, recipe: &Draft, view: &View, level: Level) -> Option<usize> {
-    if view.distinct() < view.count() && !recipe.reads.is_empty() {
-        return None;
-    }
     let is_all = *view == recipe.writes[0];
     let seen = |read: &View| read.pick(view.offset / view.dtype.size(), &view.axes);
     if !is_all {

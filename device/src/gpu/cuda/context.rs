@@ -11,6 +11,9 @@ use cudarc::driver::{
 /// The first with `cuStreamGetCaptureInfo_v3`.
 const OLDEST_DRIVER: i32 = 12030;
 
+/// The one architecture that has `wgmma`.
+pub const HOPPER: i32 = 90;
+
 pub fn check(status: CUresult) -> Result<()> {
     use CUresult::*;
     let cause = || {
@@ -54,7 +57,7 @@ pub fn missing(library: &str) -> Error {
 }
 
 /// As in 12030, for a driver that supports CUDA up to 12.3.
-fn driver_version() -> Result<i32> {
+pub fn driver_version() -> Result<i32> {
     // SAFETY: the library is NVIDIA's, and is known to be there before it is called.
     unsafe {
         let present = sys::is_culib_present();
@@ -115,6 +118,8 @@ pub struct Card {
     /// As in 90, for compute capability 9.0.
     pub architecture: i32,
     pub processors: i32,
+    /// The most that one block may take.
+    pub shared_bytes: usize,
     pub memory_bytes: u64,
 }
 
@@ -142,6 +147,8 @@ impl Card {
                 architecture: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                     + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
                 processors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+                shared_bytes: attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                    as usize,
                 memory_bytes: made(0, |bytes| sys::cuDeviceTotalMem_v2(bytes, device))? as u64,
             })
         }
@@ -155,6 +162,8 @@ pub struct Context {
     pub stream: sys::CUstream,
     /// Graphs are recorded here, so that another thread may wait on `stream` meanwhile.
     pub recording_stream: sys::CUstream,
+    /// Snapshots are read here, beside the kernels.
+    pub snapshot_stream: sys::CUstream,
 }
 
 // SAFETY: the driver lets any thread use a context and its streams, and locks them itself.
@@ -177,6 +186,7 @@ impl Context {
                 raw,
                 stream: stream()?,
                 recording_stream: stream()?,
+                snapshot_stream: stream()?,
             })
         }
     }
@@ -190,8 +200,22 @@ impl Context {
     /// Waits for all work.
     pub fn finish(&self) -> Result<()> {
         self.enter()?;
-        // SAFETY: the stream is alive.
-        check(unsafe { sys::cuStreamSynchronize(self.stream) })
+        // SAFETY: the streams are alive.
+        unsafe {
+            check(sys::cuStreamSynchronize(self.stream))?;
+            check(sys::cuStreamSynchronize(self.snapshot_stream))
+        }
+    }
+
+    /// The GPU's bytes that are free, and those that any process uses.
+    pub fn free_and_used(&self) -> Result<(usize, usize)> {
+        self.enter()?;
+        let mut total = 0;
+        // SAFETY: the context is this thread's, and both places hold a size.
+        let free = made(0, |free| unsafe {
+            sys::cuMemGetInfo_v2(free, &raw mut total)
+        })?;
+        Ok((free, total - free))
     }
 }
 
@@ -202,6 +226,7 @@ impl Drop for Context {
         unsafe {
             sys::cuStreamDestroy_v2(self.stream);
             sys::cuStreamDestroy_v2(self.recording_stream);
+            sys::cuStreamDestroy_v2(self.snapshot_stream);
             sys::cuDevicePrimaryCtxRelease_v2(self.device);
         }
     }

@@ -10,14 +10,17 @@ macro_rules! put {
     };
 }
 
+mod col2im;
 mod gemm;
 mod generate;
 mod index;
 mod map;
+mod pooling;
 mod reduce;
+mod resources;
 mod scalar;
 mod tensor_cores;
-mod window;
+mod vector;
 
 use croton_compiler::{
     ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass},
@@ -27,6 +30,7 @@ use croton_graph::{
     Result, ensure, error,
     ops::{Elementwise, KernelSource},
 };
+pub use resources::{Resources, TensorMap};
 use scalar::type_name;
 
 use crate::device::Launch;
@@ -57,6 +61,7 @@ pub struct Rendered {
     pub text: String,
     pub blocks: usize,
     pub threads: usize,
+    pub resources: Resources,
 }
 
 impl Rendered {
@@ -75,19 +80,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         writes,
         ..
     } = launch;
-    if let Kernel::Grid(GridKernel::Blas { .. }) = kernel {
-        let (pass, reads) = Pass::in_place_of_blas([&reads[0], &reads[1], &writes[0]]);
-        let (kernel, writes) = (Kernel::Pass(pass), writes.clone());
-        return render(
-            &Launch {
-                kernel,
-                reads,
-                writes,
-                blame: None,
-            },
-            dialect,
-        );
-    }
     let (preamble, body) = Default::default();
     let mut code = Renderer {
         reads,
@@ -98,6 +90,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         depth: 1,
         grid: [0; 2],
         longest: 0,
+        resources: Resources::default(),
     };
     let unfit = || error!(Unsupported, "a GPU has no kernel for {kernel:?}");
     let label = match kernel {
@@ -116,7 +109,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         Kernel::ScatterAdd { .. } => return Err(unfit()),
         Kernel::Grid(kernel) => match *kernel {
-            GridKernel::Blas { .. } => return Err(unfit()),
             GridKernel::StackedProduct => code.stacked_product(),
             GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
             GridKernel::Col2im(ref window) => code.col2im(window),
@@ -159,7 +151,6 @@ fn guards(pass: &Pass) -> Vec<Option<(usize, bool)>> {
 }
 
 struct Mask {
-    term: usize,
     read: usize,
     negation: &'static str,
 }
@@ -178,6 +169,7 @@ struct Renderer<'a> {
     grid: [usize; 2],
     /// An index that may exceed the size of every tensor.
     longest: usize,
+    resources: Resources,
 }
 
 impl Renderer<'_> {
@@ -210,7 +202,6 @@ impl Renderer<'_> {
         };
         let is_small = self.reads[read].distinct() < pass.count / 2;
         is_small.then_some(Mask {
-            term: condition,
             read,
             negation: if arm { "" } else { "!" },
         })
@@ -224,6 +215,7 @@ impl Renderer<'_> {
             body,
             grid: [blocks, threads],
             longest,
+            resources,
             ..
         } = self;
         ensure!(
@@ -245,6 +237,7 @@ impl Renderer<'_> {
                 opening += &format!(" OPEN({constness}{ty}, {prefix}{index})");
             }
         }
+        parameters.extend(resources.parameters());
         // The margin is for threads past the end, which count on before they are turned away.
         let reach = |view: &View| view.count().max(view.span().len() / view.dtype.size());
         let most = reads
@@ -270,6 +263,7 @@ impl Renderer<'_> {
             text,
             blocks,
             threads,
+            resources,
         })
     }
 }
