@@ -45,6 +45,8 @@ class Finished:
     """The peak resident memory of every process, children included, largest first."""
     seconds: float
     """From the first command's start to the last one's end."""
+    awaited_seconds: float | None
+    """Until the first command's standard error held the awaited text."""
 
 
 def find_fashion_mnist(folder: Path) -> Path:
@@ -89,7 +91,9 @@ def peer(module: str, *arguments: object) -> Command:
     return [sys.executable, "-m", f"benches.peers.{module}", *arguments]
 
 
-def run_together(commands: Sequence[Command], env: Mapping[str, str] | None = None) -> Finished:
+def run_together(
+    commands: Sequence[Command], env: Mapping[str, str] | None = None, awaited: bytes | None = None
+) -> Finished:
     """Runs the commands at once. If one fails, the others are stopped."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -107,14 +111,22 @@ def run_together(commands: Sequence[Command], env: Mapping[str, str] | None = No
             stack.callback(_stop, process)
             processes.append(process)
 
-        peaks = _watch_memory(processes)
+        awaited_seconds = None
+
+        def look() -> None:
+            nonlocal awaited_seconds
+            if awaited and awaited_seconds is None and awaited in (folder / "0.err").read_bytes():
+                awaited_seconds = time.perf_counter() - started
+
+        peaks = _watch_memory(processes, look)
         seconds = time.perf_counter() - started
         for index, process in enumerate(processes):
             if process.returncode:
                 shown = shlex.join(map(str, commands[index]))
                 errors = (folder / f"{index}.err").read_text()[-4000:]
                 raise BenchError(f"`{shown}` exited with status {process.returncode}:\n{errors}")
-        return Finished(json.loads((folder / "0.out").read_text()), peaks, seconds)
+        report = json.loads((folder / "0.out").read_text())
+        return Finished(report, peaks, seconds, awaited_seconds)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -123,11 +135,14 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def _watch_memory(processes: Sequence[subprocess.Popen[bytes]]) -> list[int]:
-    """Waits until all have ended, or one has failed."""
+def _watch_memory(
+    processes: Sequence[subprocess.Popen[bytes]], look: Callable[[], None]
+) -> list[int]:
+    """Waits until all have ended, or one has failed. Calls `look` at each poll."""
     peaks: dict[int, int] = {}
     while True:
         statuses = [process.poll() for process in processes]
+        look()
         if any(statuses) or None not in statuses:
             return sorted(peaks.values(), reverse=True)
         running = [process.pid for process in processes if process.returncode is None]
