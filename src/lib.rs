@@ -9,6 +9,7 @@
 //! | train or take statistics over data | a [`Job`] of [`Phase`]s |
 //! | read files, and split them | [`DataFile`], [`Dataset`] and [`SmallNorb`] |
 //! | use worker processes | a [`Session`] from [`local`] or [`connect`] |
+//! | keep a model in a file | [`Model`] |
 //! | add an op | [`CustomOp`] and [`Registry`] |
 //! | wire ops together by name | [`Network`] and [`Scope`] |
 //!
@@ -58,6 +59,7 @@ pub use library::{
         Progress, RunningJob, When, adam, adamw, sgd,
     },
     linker::Linker,
+    model::{Model, Outputs},
     network::Network,
     random::seed,
     registry::Registry,
@@ -79,6 +81,10 @@ struct Manual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/data.md")]
 struct DataManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/model-files.md")]
+struct ModelManual;
 
 /// Runs the `croton` command with this process's arguments.
 pub fn main() -> ExitCode {

@@ -19,7 +19,12 @@ mod write;
 
 pub use cache::Cache;
 pub use disk::{create_folder, create_folder_durably, publish_file, sync_folder};
-pub use format::{norb::norb_header, npy::npy_header, safetensors::write_safetensors};
+pub use format::{
+    manifest_file::{MODEL_FILE, ManifestFile, SAVED_JOB},
+    norb::norb_header,
+    npy::npy_header,
+    safetensors::write_safetensors,
+};
 pub use paths::Roots;
 pub use reader::Reader;
 pub use resolver::{ColumnSurvey, Files, Holding, NorbFiles, Survey, TableSurvey};

@@ -14,6 +14,7 @@ mod inputs;
 mod language;
 pub mod limits;
 pub mod model;
+pub mod model_graph;
 mod refusal;
 pub mod registry;
 mod schedule;

@@ -36,6 +36,7 @@ from ._fit import fit
 from ._function import Function, function
 from ._initializer import Initializer
 from ._job import Job, Phase, label
+from ._model import Model, load_model
 from ._network import Network, Scope
 from ._ops import *  # noqa: F403
 from ._optimizer import Optimizer, adam, adamw, sgd
@@ -59,7 +60,7 @@ __all__ = [
     "label", "local", "row", "seed", "sgd", "shared", "shared_constructor", "step", "total_steps",
     "training",
 ]  # fmt: skip
-__all__ += ["fit", "from_torch", "generate"]
+__all__ += ["Model", "fit", "from_torch", "generate", "load_model"]
 __all__ += _ops.__all__
 
 # Tracebacks and pickles then use the public names, which outlast the private modules.

@@ -16,6 +16,7 @@ pub(crate) mod function;
 pub(crate) mod interrupt;
 pub(crate) mod job;
 pub(crate) mod linker;
+pub(crate) mod model;
 pub(crate) mod network;
 pub(crate) mod node;
 pub(crate) mod packing;

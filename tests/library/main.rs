@@ -9,6 +9,7 @@ mod functions;
 mod gpu;
 mod jobs;
 mod kills;
+mod models;
 mod networks;
 mod sessions;
 mod tensors;

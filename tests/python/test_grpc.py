@@ -315,6 +315,23 @@ def test_a_job_reads_only_under_the_roots(client, v1, croton):
     assert get(client, v1, "fc.weight", job.id).shape == (1, 300)
 
 
+def test_models_and_shards_are_read_only_under_the_roots(client, v1, croton, package, scope):
+    root, x = croton.folder / "root", package.input("x", "float32", [None, 300])
+    for name in "x.npy", "y.npy":
+        (croton.folder / name).rename(root / name)
+    package.Model({"x": x}, package.linear(x, 1, name="fc")).save(croton.folder / "m.croton")
+    (root / "index.json").write_text('{"weight_map": {"fc.weight": "../w.safetensors"}}')
+    text = JOB.replace("linear(x, 1, name='fc')", "net(x)")
+    for job in 'model.net = "../m.croton"' + text, 'init = "index.json"' + JOB:
+        with fails(Code.FAILED_PRECONDITION, "--data-root"):
+            client.Submit(v1.SubmitRequest(text=job, data_dir=str(root)))
+
+    (croton.folder / "m.croton").rename(root / "m.croton")
+    job = client.Submit(v1.SubmitRequest(text='model.net = "m.croton"' + text, data_dir=str(root)))
+    assert list(client.Watch(v1.JobRequest(id=job.id)))[-1].job.state == v1.Job.STATE_DONE
+    assert get(client, v1, "fc.weight", job.id).shape == (1, 300)
+
+
 def test_slow_and_vanished_clients_hold_nothing_up(client, v1, bystander):
     client.CreateVariable(variable(v1, "big", np.zeros(2**22)))
     released = threading.Event()

@@ -9,7 +9,7 @@ use std::{
 use croton_data::Files;
 use croton_graph::{Array, Result, ensure};
 use croton_job::{
-    Column, DataSource, Dataset, NamedArrays, NorbSet, Resolver, Selection, SmallNorb,
+    Column, DataSource, Dataset, NamedArrays, NorbSet, Resolver, SavedModel, Selection, SmallNorb,
 };
 
 /// Resolves a job's paths, and remembers them.
@@ -57,8 +57,15 @@ impl Resolver for Inputs {
     fn load_named(&self, path: &str) -> Result<NamedArrays> {
         self.paths
             .borrow_mut()
-            .push(self.files.base_dir().join(path));
+            .extend(self.files.named_paths(path)?);
         self.files.load_named(path)
+    }
+
+    fn load_model(&self, path: &str) -> Result<(SavedModel, blake3::Hash)> {
+        self.paths
+            .borrow_mut()
+            .push(self.files.base_dir().join(path));
+        self.files.load_model(path)
     }
 
     fn codes_in_use(&self, column: &Column) -> Result<BTreeMap<usize, BTreeSet<u32>>> {

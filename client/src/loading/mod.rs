@@ -37,6 +37,11 @@ impl<'a> JobSource<'a> {
             return self.open_saved(registry);
         }
         ensure!(
+            !bytes.starts_with(croton_data::MODEL_FILE.magic),
+            Value,
+            "{name} is a model file, and no job; name it under `[model]` in a job file"
+        );
+        ensure!(
             bytes.len() <= MAX_JOB_BYTES,
             Limit,
             "{name} is over the limit of {MAX_JOB_BYTES} bytes for a job file; keep arrays in files of their own, and `load` them"

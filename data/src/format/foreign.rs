@@ -2,6 +2,8 @@
 
 use croton_graph::{Error, error};
 
+use super::manifest_file::{MODEL_FILE, SAVED_JOB};
+
 const CONVERT: &str = "save its arrays as .npy files, with `numpy.save`";
 const UNPACK: &str = "unpack it, and name the file inside";
 const DOWNLOAD: &str = "a download probably failed, so fetch it again";
@@ -23,6 +25,12 @@ const SIGNATURES: &[(&[u8], &str, &str)] = &[
         "a MATLAB file",
         "read it with `scipy.io.loadmat`, and save it with `numpy.save`",
     ),
+    (
+        MODEL_FILE.magic,
+        "a model file",
+        "name it under `[model]`, or read it with `load_model`",
+    ),
+    (SAVED_JOB.magic, "a saved job", "give it to `croton run`"),
     (b"\x89HDF", "an HDF5 file", CONVERT),
     (
         b"ARROW1\0",
@@ -48,6 +56,10 @@ const SIGNATURES: &[(&[u8], &str, &str)] = &[
     (b"\x28\xb5\x2f\xfd", "compressed with Zstandard", UNPACK),
 ];
 
+pub(super) fn is_safetensors(head: &[u8]) -> bool {
+    matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+}
+
 pub(super) fn refusal(head: &[u8]) -> Error {
     let (what, remedy) = identify(head).unwrap_or((
         "in no format that Croton knows",
@@ -71,6 +83,24 @@ pub(super) fn not_safetensors(head: &[u8]) -> Error {
         Data,
         "this file is {what}; save the tensors with `safetensors.torch.save_file`"
     )
+}
+
+/// The refusal of a file that should hold a model.
+pub(crate) fn not_a_model(head: &[u8]) -> Error {
+    const IMPORT: &str =
+        "save a PyTorch module as one with `ct.from_torch(module, inputs).save(path)`";
+    let (what, remedy) = match identify(head) {
+        Some(("JSON", _)) => ("JSON", IMPORT),
+        Some((what, CONVERT)) => (what, IMPORT),
+        Some(known) => known,
+        None if head.starts_with(b"PK") => ("a zip archive, such as a PyTorch checkpoint", IMPORT),
+        None if is_safetensors(head) => (
+            "a safetensors file, which has no graph",
+            "name it in `init`",
+        ),
+        None => ("in no format that Croton knows", IMPORT),
+    };
+    error!(Data, "this is no model file, but {what}; {remedy}")
 }
 
 /// What the file is, and the remedy.

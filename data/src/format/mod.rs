@@ -2,8 +2,9 @@
 
 mod content;
 mod detect;
-mod foreign;
+pub(crate) mod foreign;
 mod idx;
+pub(crate) mod manifest_file;
 pub(crate) mod norb;
 pub(crate) mod npy;
 mod npz;

@@ -23,7 +23,7 @@ const METADATA: &str = "__metadata__";
 const SCHEMA: &str = "croton.schema.1";
 
 pub(super) fn recognises(head: &[u8]) -> bool {
-    matches!(head, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+    foreign::is_safetensors(head)
 }
 
 pub(crate) struct Header {

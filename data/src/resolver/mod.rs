@@ -4,6 +4,7 @@ mod join;
 mod progress;
 mod small_norb;
 mod survey;
+mod weights;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,15 +13,13 @@ use std::{
 
 use croton_graph::{Array, Result, ensure};
 use croton_job::{
-    Column, DataSource, Dataset, NamedArrays, NorbSet, Resolver, Selection, SmallNorb, Stamp,
+    Column, DataSource, Dataset, NamedArrays, NorbSet, Resolver, SavedModel, Selection, SmallNorb,
+    Stamp,
 };
 pub use small_norb::NorbFiles;
 pub use survey::{ColumnSurvey, Holding, Survey, TableSurvey};
 
-use crate::{
-    Cache, Reader, Roots, format::safetensors::read_safetensors, paths, paths::Matches,
-    reader::selection, watch::Watched,
-};
+use crate::{Cache, Reader, Roots, paths, paths::Matches, reader::selection, watch::Watched};
 
 /// Resolves paths against one folder: the job file's, or `--data-dir`.
 #[derive(Clone, Debug)]
@@ -112,18 +111,11 @@ impl Resolver for Files {
     }
 
     fn load_named(&self, path: &str) -> Result<NamedArrays> {
-        self.roots.check(&self.base_dir.join(path))?;
-        let path = paths::find(&self.base_dir, path)?;
-        let read = || {
-            let (watched, source) = Watched::start(&path)?;
-            let (arrays, schema) = read_safetensors(&source)?;
-            watched.check().map(|()| NamedArrays {
-                arrays,
-                schema,
-                stamp: watched.stamp,
-            })
-        };
-        read().map_err(|cause| cause.within(path.display()))
+        self.read_named(path)
+    }
+
+    fn load_model(&self, path: &str) -> Result<(SavedModel, blake3::Hash)> {
+        self.read_model(path)
     }
 
     fn codes_in_use(&self, column: &Column) -> Result<BTreeMap<usize, BTreeSet<u32>>> {

@@ -7,6 +7,7 @@ mod labels;
 mod norb;
 mod reading;
 mod recode;
+mod saved_model;
 mod schema;
 mod source;
 mod split;
@@ -24,7 +25,8 @@ pub use labels::{Classes, Labels, Request, Words};
 pub use norb::{NorbSet, SmallNorb};
 pub use reading::{ColumnKey, Columns, Format, Reading, TextOptions};
 pub(super) use recode::{Vocabulary, joined_words};
-pub use schema::{InputSchema, Schema, skip_name, unskipped};
+pub use saved_model::{SavedModel, SavedVariable};
+pub use schema::{InputSchema, Schema, add_input, skip_name, unskipped};
 use serde::{Deserialize, Serialize};
 pub use source::DataSource;
 pub use split::Split;
@@ -97,12 +99,17 @@ pub trait Resolver {
     /// Reads all of an array.
     fn load(&self, column: &Column) -> Result<Array>;
 
-    /// Reads all the tensors of a safetensors file, by name.
+    /// Reads all the tensors of a safetensors file, or of the shards that an index lists, by name.
     fn load_named(&self, path: &str) -> Result<NamedArrays> {
         Err(error!(
             Unsupported,
             "{path} cannot be read here as a file of named tensors"
         ))
+    }
+
+    /// Reads a model file, and gives the hash that stands for all of it too.
+    fn load_model(&self, path: &str) -> Result<(SavedModel, blake3::Hash)> {
+        Err(error!(Unsupported, "{path} cannot be read here as a model"))
     }
 
     /// The codes that some row holds, at each place in a row that has text.

@@ -1,7 +1,8 @@
 //! What a model's inputs meant when it was trained. It is saved with the variables.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
+use croton_graph::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Words, first_conflict};
@@ -38,6 +39,38 @@ impl InputSchema {
                 .zip(other.classes.values())
                 .all(|(a, b)| first_conflict(a, b).is_none())
     }
+}
+
+/// Adds one input, which must agree with any of its name.
+pub fn add_input(schema: &mut Schema, name: String, mut input: InputSchema) -> Result<()> {
+    match schema.entry(name) {
+        Entry::Vacant(entry) => _ = entry.insert(input),
+        Entry::Occupied(mut entry) => {
+            let first = |input: &InputSchema| input.variables.first().cloned().unwrap_or_default();
+            ensure!(
+                entry.get().agrees_with(&input),
+                Value,
+                "`{}` and `{}` were trained on other features or classes of the input `{}`; run \
+                 each model in a job of its own",
+                first(entry.get()),
+                first(&input),
+                entry.key()
+            );
+            // Only what both have learned is safe to apply.
+            let classes = |input: &InputSchema| {
+                input
+                    .classes
+                    .values()
+                    .map(|words| words.len())
+                    .sum::<usize>()
+            };
+            if classes(&input) < classes(entry.get()) {
+                std::mem::swap(&mut input, entry.get_mut());
+            }
+            entry.get_mut().variables.extend(input.variables);
+        }
+    }
+    Ok(())
 }
 
 /// What `init` calls an input's schema, in `skip`.

@@ -42,11 +42,13 @@ impl Hasher {
     }
 }
 
-/// `files` are by their paths as the job spells them. `init` is the stamp of that key's file.
+/// `files` are by their paths as the job spells them. `init` is the stamp of that key's file, and
+/// `models` are the hashes of the model files.
 pub(super) fn identity(
     document: &Item,
     files: &[(String, Column)],
     init: Option<&Stamp>,
+    models: &[blake3::Hash],
 ) -> String {
     let mut hasher = Hasher(blake3::Hasher::new_derive_key("croton job identity 1"));
     hasher.item(document);
@@ -67,6 +69,9 @@ pub(super) fn identity(
     }
     if let Some(stamp) = init {
         hasher.field(b'w', stamp.0.as_bytes());
+    }
+    for model in models {
+        hasher.field(b'g', model.as_bytes());
     }
     hasher.0.finalize().to_hex().to_string()
 }

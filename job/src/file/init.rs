@@ -2,10 +2,13 @@
 
 use croton_graph::error;
 
-use super::document::{Item, Value};
+use super::{
+    document::{Item, Value},
+    models::merge_ties,
+};
 use crate::{
     NamedArrays, Resolver, Schema, Stamp, Variable, check_starts,
-    language::{At, Located, Span},
+    language::{At, Imported, Located, Span},
     matches,
     model::Starts,
     registry::suggestion,
@@ -25,7 +28,7 @@ pub(super) struct Init {
 }
 
 impl Init {
-    pub fn read(item: &Item, resolver: &dyn Resolver) -> Located<Self> {
+    pub fn read(item: &Item, resolver: &dyn Resolver, models: &[Imported]) -> Located<Self> {
         let (path, patterns) = match item.value {
             Value::Text(_) => (item, None),
             Value::Table(_) => {
@@ -51,6 +54,7 @@ impl Init {
             skip.push((pattern.to_string(), item.span, is_used));
         }
         let is_skipped = |name: &str| skip.iter().any(|(pattern, ..)| matches(pattern, name));
+        merge_ties(models, &mut tensors);
         tensors.retain(|name, _| !is_skipped(name));
         let schema = unskipped(schema, is_skipped);
         Ok(Self {

@@ -5,6 +5,7 @@ mod data;
 mod document;
 mod identity;
 mod init;
+mod models;
 mod norb;
 mod overrides;
 mod phases;
@@ -43,6 +44,7 @@ const KEYS: &[&str] = &[
     "precision",
     "init",
     "constants",
+    "model",
     "graph",
     "data",
     "split",
@@ -99,7 +101,8 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
         }
         check_version(&document)?;
         document.allow_only("a job", KEYS)?;
-        let init = document.optional("init", |item| Init::read(item, resolver))?;
+        let (models, model_hashes) = models::read(&document, resolver, registry)?;
+        let init = document.optional("init", |item| Init::read(item, resolver, &models))?;
         let starts = &init
             .as_ref()
             .map(|init| init.starts.clone())
@@ -107,6 +110,7 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
         let files = Files::new(resolver);
         let globals = &Globals {
             constants: constants::read(&document, &declared)?,
+            models,
         };
         let host = Host {
             registry,
@@ -115,15 +119,16 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
             starts,
             globals,
         };
-        let model = init
+        let mut model = init
             .as_ref()
             .map(|init| init.schema.clone())
             .unwrap_or_default();
+        models::add_schemas(&globals.models, starts, &mut model)?;
         let (job, values) = read(&document, host, &files, model)?;
         init.iter()
             .try_for_each(|init| init.check(&job.variables))?;
         let stamp = init.as_ref().map(|init| &init.stamp);
-        let identity = identity::identity(&document, &files.into_described(), stamp);
+        let identity = identity::identity(&document, &files.into_described(), stamp, &model_hashes);
         Ok(Compiled {
             job,
             identity,
@@ -167,7 +172,16 @@ fn read(
     constants::check_not_hidden(document, &datasets)?;
     let uses = splits::uses(document, tables, &datasets);
     let inputs = Inputs::align(&mut datasets, &uses, model, files.resolver).map_err(locate)?;
-    let inputs = inputs.with_loaded(host.starts.keys());
+    let imported = host
+        .globals
+        .models
+        .iter()
+        .flat_map(|model| &model.saved.variables);
+    let inputs = inputs.with_loaded(
+        host.starts
+            .keys()
+            .chain(imported.map(|variable| &variable.name)),
+    );
     splits::read(document, host, files.resolver, &mut datasets)?;
     let used = tables.iter().map(|table| {
         let data = table.required("a phase", "data")?;

@@ -57,6 +57,7 @@ impl<'a> Scopes<'a> {
         let mut interpreters = interpreters
             .collect::<Result<Vec<_>>>()
             .at(Span::default())?;
+        (interpreters.iter_mut()).try_for_each(Interpreter::declare_models)?;
         for statement in program {
             let outcomes: Vec<_> = interpreters
                 .iter_mut()

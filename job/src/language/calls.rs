@@ -1,4 +1,4 @@
-//! Calls: of a job's own functions, of ops, and of Python's functions on lists.
+//! Calls: of a job's own functions and models, of ops, and of Python's functions on lists.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -58,6 +58,7 @@ impl Interpreter<'_> {
         matches!(&syntax.kind, SyntaxKind::Call { op, is_method: false, .. }
             if plain::FUNCTIONS.contains(&op.as_str())
                 && !self.functions.contains_key(op)
+                && self.host.globals.model(op).is_none()
                 && !self.host.registry.has(op))
     }
 
@@ -71,11 +72,18 @@ impl Interpreter<'_> {
         if !is_method && let Some(defined) = self.functions.get(&call.op).cloned() {
             return self.call_function(&defined, call, span);
         }
+        if !is_method && let Some(imported) = self.host.globals.model(&call.op) {
+            return self.call_model(imported, call, span).at(span);
+        }
         if self.is_list_function(syntax) {
             return self.list_function(call, span).at(span);
         }
         let definition = self.host.registry.get(&call.op).map_err(|no_op| {
-            match suggestion(&call.op, self.functions.keys().map(String::as_str)) {
+            let models = self.host.globals.models.iter().map(|model| &model.name);
+            match suggestion(
+                &call.op,
+                self.functions.keys().chain(models).map(String::as_str),
+            ) {
                 remedy if remedy.is_empty() || is_method => no_op,
                 remedy => error!(Value, "there is no function `{}`{remedy}", call.op),
             }

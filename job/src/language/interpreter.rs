@@ -5,11 +5,11 @@ use std::{cell::RefCell, collections::HashMap, sync::Arc};
 use croton_graph::{Array, Expr, Len, NodeBudget, Result, ensure, error, ops::Input};
 
 use super::{
-    At, Diagnostic, Located, Sources, Span, Syntax, plain,
+    At, Diagnostic, Located, Sources, Span, Syntax,
     syntax::{Function, SyntaxKind},
 };
 use crate::{
-    Term, Words, functions,
+    SavedModel, Term, Words, functions,
     limits::{MAX_BLOCK_DEPTH, MAX_EXPRESSION_DEPTH, MAX_UNROLLED_BYTES, MAX_UNROLLED_NODES},
     model::{Model, Starts},
     registry,
@@ -27,6 +27,23 @@ const FRAMES_SHOWN: usize = 6;
 #[derive(Default)]
 pub(crate) struct Globals {
     pub constants: Vec<(String, Argument)>,
+    pub models: Vec<Imported>,
+}
+
+impl Globals {
+    pub fn model(&self, name: &str) -> Option<&Imported> {
+        self.models.iter().find(|model| model.name == name)
+    }
+}
+
+/// An entry of `[model]`.
+pub(crate) struct Imported {
+    pub name: String,
+    /// With the names that its variables have in the job.
+    pub saved: SavedModel,
+    /// Whether it evaluates in every phase, unless a call says otherwise.
+    pub is_frozen: bool,
+    pub span: Span,
 }
 
 /// What all of a job's interpreters share.
@@ -362,18 +379,13 @@ impl<'a> Interpreter<'a> {
 
     fn operator(&mut self, op: &str, operands: &[Syntax], span: Span) -> Located<Argument> {
         let mut values = self.evaluate_all(operands)?;
+        if let Some(plain) = Self::on_strings(op, &values) {
+            return plain.at(span);
+        }
         match (op, values.as_slice()) {
             ("add", [Argument::List(a), Argument::List(b)]) => {
                 let joined = List::new([&a[..], &b[..]].concat()).at(span)?;
                 return Ok(Argument::List(joined.tupled(a.is_tuple() && b.is_tuple())));
-            }
-            ("add", [Argument::Text(a), Argument::Text(b)]) => {
-                return plain::text(format!("{a}{b}")).at(span);
-            }
-            ("equal" | "not_equal", [a, b] | [b, a])
-                if plain::is_simple(b) && matches!(a, Argument::Text(_) | Argument::None) =>
-            {
-                return Ok(Term::Bool(plain::are_equal(a, b) == (op == "equal")).into());
             }
             (
                 "multiply",
@@ -437,8 +449,11 @@ impl<'a> Interpreter<'a> {
         const ATTRIBUTES: [&str; 6] = ["T", "mT", "shape", "ndim", "size", "dtype"];
         let span = whole.span;
         if let Some(dotted) = whole.dotted_name() {
+            let first = self.binding(dotted.split('.').next().unwrap_or_default());
             match self.lookup(&dotted) {
                 Some(value) => return value,
+                None if first.is_some_and(|first| matches!(first.value, Ok(Argument::List(_)))) => {
+                }
                 None if ATTRIBUTES.contains(&name) => {}
                 None if base
                     .dotted_name()
@@ -447,7 +462,12 @@ impl<'a> Interpreter<'a> {
                 None => return Err(self.unknown(&dotted, span)),
             }
         }
-        let x: Expr = self.evaluate_as(base)?;
+        let x = match self.evaluate(base)? {
+            Argument::List(list) if list.is_named() || !ATTRIBUTES.contains(&name) => {
+                return list.field(name).at(span);
+            }
+            other => Expr::from_argument(&other).at(base.span)?,
+        };
         let value = match name {
             "T" => functions::transpose(&x, None).map(Term::Tensor),
             "mT" => functions::swapaxes(&x, -2, -1).map(Term::Tensor),

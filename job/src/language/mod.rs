@@ -1,6 +1,7 @@
 //! The graph language: a part of Python, whose loops, branches and calls are unrolled as it is read.
 
 mod calls;
+mod imported;
 mod interpreter;
 mod lexer;
 mod parser;
@@ -11,7 +12,7 @@ mod subscript;
 mod syntax;
 mod unroll;
 
-pub(crate) use interpreter::{Call, Globals, Host, Interpreter};
+pub(crate) use interpreter::{Call, Globals, Host, Imported, Interpreter};
 pub(crate) use parser::parse_expression;
 pub(crate) use source::{At, Diagnostic, Located, Sources, Span, Text};
 pub(crate) use statements::parse_program;

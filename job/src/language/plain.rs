@@ -42,7 +42,7 @@ impl Integers {
 }
 
 /// `remedy` says what to write for a tensor.
-pub(super) fn is_true(value: &Argument, remedy: &str) -> Result<bool> {
+fn is_true(value: &Argument, remedy: &str) -> Result<bool> {
     match value {
         Argument::None => Ok(false),
         Argument::Text(text) => Ok(!text.is_empty()),
@@ -66,7 +66,7 @@ pub(super) fn is_simple(value: &Argument) -> bool {
 }
 
 /// `a == b`, for numbers, strings and `None`.
-pub(super) fn are_equal(a: &Argument, b: &Argument) -> bool {
+fn are_equal(a: &Argument, b: &Argument) -> bool {
     match (a, b) {
         (Argument::None, Argument::None) => true,
         (Argument::Text(a), Argument::Text(b)) => a == b,
@@ -76,7 +76,7 @@ pub(super) fn are_equal(a: &Argument, b: &Argument) -> bool {
     }
 }
 
-pub(super) fn text(value: String) -> Result<Argument> {
+fn text(value: String) -> Result<Argument> {
     let bytes = value.len();
     ensure!(
         bytes <= MAX_STRING_BYTES,
@@ -104,6 +104,19 @@ fn tuple(items: Vec<Argument>) -> Result<Argument> {
 }
 
 impl Interpreter<'_> {
+    /// The operators that strings and `None` have.
+    pub(super) fn on_strings(op: &str, operands: &[Argument]) -> Option<Result<Argument>> {
+        match (op, operands) {
+            ("add", [Argument::Text(a), Argument::Text(b)]) => Some(text(format!("{a}{b}"))),
+            ("equal" | "not_equal", [a, b] | [b, a])
+                if is_simple(b) && matches!(a, Argument::Text(_) | Argument::None) =>
+            {
+                Some(Ok(Term::Bool(are_equal(a, b) == (op == "equal")).into()))
+            }
+            _ => None,
+        }
+    }
+
     pub(super) fn condition(&mut self, syntax: &Syntax) -> Located<bool> {
         let remedy = "write `where(condition, a, b)`";
         is_true(&self.evaluate(syntax)?, remedy).at(syntax.span)

@@ -29,6 +29,11 @@ impl Interpreter<'_> {
                 })),
                 _ => {
                     let value = self.evaluate(item)?;
+                    if let (Argument::List(list), Argument::Text(name), 1) =
+                        (&base, &value, inside.items().len())
+                    {
+                        return list.field(name).at(span);
+                    }
                     // With `at = 0, 1`, `x[at]` is `x[0, 1]`, but `x[at, :]` picks two rows.
                     let is_whole = !matches!(inside.kind, SyntaxKind::Tuple(_));
                     let values = match &value {

@@ -231,7 +231,12 @@ impl Model {
         variables.collect()
     }
 
-    fn declare(&mut self, name: &str, initial: Expr, is_trainable: bool) -> Result<Expr> {
+    pub(crate) fn declare(
+        &mut self,
+        name: &str,
+        initial: Expr,
+        is_trainable: bool,
+    ) -> Result<Expr> {
         let is_word = |part: &str| {
             !part.is_empty()
                 && part

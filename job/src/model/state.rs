@@ -36,6 +36,10 @@ impl Model {
         self.running_updates.push(update);
     }
 
+    pub(crate) fn running_updates(&self) -> &[RunningUpdate] {
+        &self.running_updates
+    }
+
     pub fn add_state_update(&mut self, update: StateUpdate) {
         self.state_updates.push(update);
     }

@@ -6,6 +6,7 @@ use croton_graph::{
     Array, DType, Expr, Kind, Result, Scalar, ensure, error, limits::MAX_RANK, with_element,
 };
 
+use super::one_of;
 use crate::{Term, limits::MAX_LIST_ITEMS, term::stacked};
 
 #[derive(Clone, Debug)]
@@ -24,6 +25,8 @@ pub struct List {
     depth: usize,
     /// Only an index tells the two apart.
     is_tuple: bool,
+    /// Those of a model's outputs.
+    names: Option<Arc<[String]>>,
 }
 
 impl List {
@@ -49,11 +52,36 @@ impl List {
             size,
             depth,
             is_tuple: false,
+            names: None,
         })
     }
 
     pub(crate) fn tupled(self, is_tuple: bool) -> Self {
         Self { is_tuple, ..self }
+    }
+
+    pub(crate) fn named(self, names: Arc<[String]>) -> Self {
+        let names = Some(names);
+        Self { names, ..self }
+    }
+
+    pub(crate) fn is_named(&self) -> bool {
+        self.names.is_some()
+    }
+
+    /// The item of this name.
+    pub(crate) fn field(&self, name: &str) -> Result<Argument> {
+        let names = self.names.as_deref().ok_or_else(|| {
+            error!(
+                Value,
+                "this list has no `{name}`; index it by position, as in `[0]`"
+            )
+        })?;
+        let found = names.iter().zip(self.iter()).find(|(own, _)| *own == name);
+        found.map(|(_, item)| item.clone()).ok_or_else(|| {
+            let remedy = one_of(name, names.iter().map(String::as_str));
+            error!(Value, "the model has no output `{name}`{remedy}")
+        })
     }
 
     pub(crate) fn is_tuple(&self) -> bool {

@@ -13,6 +13,7 @@ pub mod format_1;
 mod graph;
 mod job;
 mod length;
+mod model;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +24,7 @@ pub use codec::{Fields, Reader, Storable, Writer, malformed, record, tagged, unt
 use croton_graph::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::Job;
+use crate::{Job, SavedModel};
 
 pub const VERSION: u32 = 2;
 /// An array of at least this many bytes is worth a file of its own.
@@ -97,6 +98,19 @@ pub fn read<T: Storable>(
 pub fn read_job(cbor: &[u8], source: BlobSource<'_>) -> Result<Job> {
     let job: Job = read(cbor, format_1::job, source)?;
     job.validate().map(|()| job)
+}
+
+/// Gives only a valid model. The manifest has its blobs among its contents.
+pub fn read_model(manifest: &Manifest) -> Result<SavedModel> {
+    let source = |id| {
+        manifest
+            .contents
+            .get(&id)
+            .cloned()
+            .map_or_else(|| no_blobs(id), Ok)
+    };
+    let model: SavedModel = read(&manifest.cbor, |_| {}, &source)?;
+    model.validate().map(|()| model)
 }
 
 /// A source for values that have no blobs.

@@ -10,6 +10,7 @@ import torch
 
 from .. import _croton, _symbols
 from .. import _ops as ct
+from .._model import Model, Outputs
 from .._shared import Shared, variable_of
 from .._tensor import Tensor, wrap
 from ._builder import dtype_name
@@ -20,20 +21,6 @@ from ._weights import Weights, array_of, write_back
 
 Axes: TypeAlias = int | Iterable[int]
 Dynamic: TypeAlias = Mapping[str, Axes] | Axes | None
-
-
-class Outputs(dict[str, Any]):
-    """A mapping whose keys are attributes too. As in transformers, positions index it as well."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"the outputs have no `{name}`; they are {', '.join(self)}")
-        return self[name]
-
-    def __missing__(self, key: Any) -> Any:
-        if not isinstance(key, int):
-            raise KeyError(key)
-        return list(self.values())[key]
 
 
 def _is_array(item: Any) -> bool:
@@ -172,8 +159,6 @@ class Net:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Saves it as a model file, which `load_model` and job files read without PyTorch."""
-        from .._model import Model
-
         outputs = self(**_filled(self._arguments, list(self.inputs.values()), dict))
         Model(self.inputs, outputs, self.variables).save(path)
 

@@ -301,7 +301,7 @@ impl JobBuilder {
         let is_loaded = |name: &str| init.is_some_and(|init| init.starts.contains_key(name));
         let mut model = schema::remembered(cells.iter().filter(|(name, _)| !is_loaded(name)))?;
         for (name, input) in init.into_iter().flat_map(|init| init.schema.clone()) {
-            schema::add(&mut model, name, input)?;
+            croton_job::add_input(&mut model, name, input)?;
         }
         let uses = self.phases.iter().enumerate();
         let uses =

@@ -1,11 +1,7 @@
 //! What a model's inputs mean. Variables keep that from the job that trained them to the next.
 
-use std::{
-    collections::{BTreeMap, btree_map::Entry},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use croton_graph::ensure;
 use croton_job as job;
 use croton_job::Schema;
 
@@ -42,42 +38,10 @@ pub(super) fn remembered<'a>(
     for (variable, cell) in variables {
         for (name, mut input) in cell.schema() {
             input.variables = [variable.clone()].into();
-            add(&mut schema, name, input)?;
+            job::add_input(&mut schema, name, input)?;
         }
     }
     Ok(schema)
-}
-
-pub(super) fn add(schema: &mut Schema, name: String, mut input: job::InputSchema) -> Result<()> {
-    match schema.entry(name) {
-        Entry::Vacant(entry) => _ = entry.insert(input),
-        Entry::Occupied(mut entry) => {
-            let first =
-                |input: &job::InputSchema| input.variables.first().cloned().unwrap_or_default();
-            ensure!(
-                entry.get().agrees_with(&input),
-                Value,
-                "`{}` and `{}` were trained on other features or classes of the input `{}`; run \
-                 each model in a job of its own",
-                first(entry.get()),
-                first(&input),
-                entry.key()
-            );
-            // Only what both have learned is safe to apply.
-            let classes = |input: &job::InputSchema| {
-                input
-                    .classes
-                    .values()
-                    .map(|words| words.len())
-                    .sum::<usize>()
-            };
-            if classes(&input) < classes(entry.get()) {
-                std::mem::swap(&mut input, entry.get_mut());
-            }
-            entry.get_mut().variables.extend(input.variables);
-        }
-    }
-    Ok(())
 }
 
 /// The part of a job's schema that one of its variables keeps.

@@ -11,6 +11,7 @@ use croton_job::{
 
 use super::{
     Built, Node,
+    intrinsic::Intrinsic,
     op::{Op, Rule},
     placeholder,
 };
@@ -63,7 +64,11 @@ pub(super) fn expand(op: &Op, operands: &[Arc<Node>]) -> Expansion {
                 return deferred_gradients(op, &mut model, arguments);
             }
             let result = op.apply(&mut model, &arguments)?;
-            draws = matches!(op.rule, Rule::Call { .. }) && adds_a_draw(&result, &arguments);
+            let may_draw = matches!(
+                op.rule,
+                Rule::Call { .. } | Rule::Intrinsic(Intrinsic::Model { .. })
+            );
+            draws = may_draw && adds_a_draw(&result, &arguments);
             Ok(result)
         });
     let built = Built {

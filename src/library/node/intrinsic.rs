@@ -1,10 +1,13 @@
 //! The ops that only a program can write, and so are not in the registry.
 
+use std::sync::Arc;
+
 use croton_graph::{Expr, Len, autodiff, error};
 use croton_job::{
     functions,
     functions::{Slice, Subscript, resolve_axis},
     model::{Model, RunningUpdate},
+    model_graph::ModelGraph,
     registry::{Argument, FromArgument, List},
 };
 use serde::{Deserialize, Serialize};
@@ -26,6 +29,11 @@ pub(crate) enum Intrinsic {
     /// With each update's decay. Its operands are their cause, and then each one's variable and
     /// addend. It gives the cause.
     RunningUpdates(Vec<f64>),
+    /// Of its inputs, and then its variables. It gives a list of the outputs.
+    Model {
+        graph: Arc<ModelGraph>,
+        training: Option<bool>,
+    },
 }
 
 /// One item between square brackets.
@@ -64,6 +72,7 @@ impl Intrinsic {
             Self::Indexing(_) => "indexing",
             Self::Length { .. } => "length",
             Self::Result(_) => "result",
+            Self::Model { .. } => "model",
             Self::RunningUpdates(_) => "running_updates",
         }
     }
@@ -84,6 +93,14 @@ impl Intrinsic {
                 x.shape()[resolve_axis(*axis, x.rank())?].clone().into()
             }
             Self::Result(nth) => operands[0].outputs()[*nth].clone(),
+            Self::Model { graph, training } => {
+                let all = exprs()?;
+                let (inputs, variables) = all.split_at(graph.inputs.len());
+                let outputs = graph.apply(model, inputs, variables, *training)?;
+                Argument::List(List::new(
+                    outputs.into_iter().map(Argument::from).collect(),
+                )?)
+            }
             Self::RunningUpdates(decays) => {
                 let all = exprs()?;
                 for (&decay, pair) in decays.iter().zip(all[1..].chunks_exact(2)) {

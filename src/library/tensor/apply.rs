@@ -17,7 +17,7 @@ fn apply(op: Op, operands: Vec<Arc<Node>>) -> Result<Arc<Node>> {
 }
 
 /// Applies an op, and gives a tensor for each of its results.
-pub(super) fn results(op: Op, operands: Vec<Arc<Node>>) -> Result<Vec<Tensor>> {
+pub(crate) fn results(op: Op, operands: Vec<Arc<Node>>) -> Result<Vec<Tensor>> {
     let place = op.place;
     let node = apply(op, operands)?;
     let Argument::List(all) = node.result()? else {

@@ -19,6 +19,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+pub(crate) use apply::results;
 pub use call::Call;
 pub(crate) use call::standard_ops;
 use croton_graph::{Len, ensure, show_shape};
