@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 pub use half::{bf16, f16};
 
 use crate::{
-    DType, math,
+    DType,
     scalar_ops::{BinaryOp, CompareOp, UnaryOp},
 };
 
@@ -228,7 +228,7 @@ integer_elements! {
 }
 
 macro_rules! float_element {
-    ($T:ty: $dtype:ident, libm: $libm:tt, exp: $exp:path, log: $log:path, tanh: $tanh:path) => {
+    ($T:ty: $dtype:ident) => {
         impl Element for $T {
             const DTYPE: DType = DType::$dtype;
 
@@ -253,17 +253,14 @@ macro_rules! float_element {
                     UnaryOp::Ceil => self.ceil(),
                     UnaryOp::Round => self.round_ties_even(),
                     UnaryOp::Sqrt => self.sqrt(),
-                    UnaryOp::Exp => $exp(self),
-                    UnaryOp::Log => $log(self),
-                    UnaryOp::Tanh => $tanh(self),
-                    _ => op.libm().map_or(self, |both| (both.$libm)(self)),
+                    _ => op.function(self).unwrap_or(self),
                 }
             }
 
             #[inline(always)]
             fn binary(self, op: BinaryOp, other: Self) -> Self {
                 // Python's remainder, which takes the divisor's sign.
-                let modulo = || match libm::Libm::<$T>::fmod(self, other) {
+                let modulo = || match self % other {
                     0.0 => (0.0 as $T).copysign(other),
                     rest if (rest < 0.0) != (other < 0.0) => rest + other,
                     rest => rest,
@@ -288,7 +285,7 @@ macro_rules! float_element {
                     BinaryOp::Div => self / other,
                     BinaryOp::FloorDiv if other == 0.0 => self / other,
                     BinaryOp::FloorDiv => {
-                        let rest = libm::Libm::<$T>::fmod(self, other);
+                        let rest = self % other;
                         let truncated = ((self - rest) / other).round_ties_even();
                         let rounds_down = rest != 0.0 && (rest < 0.0) != (other < 0.0);
                         let floor = if rounds_down {
@@ -301,7 +298,7 @@ macro_rules! float_element {
                     BinaryOp::Mod => modulo(),
                     BinaryOp::Min => extreme(self < other, self.to_bits() | other.to_bits()),
                     BinaryOp::Max => extreme(self > other, self.to_bits() & other.to_bits()),
-                    _ => op.libm().map_or(self, |both| (both.$libm)(self, other)),
+                    _ => op.function(self, other).unwrap_or(self),
                 }
             }
 
@@ -318,8 +315,8 @@ macro_rules! float_element {
     };
 }
 
-float_element!(f32: Float32, libm: 0, exp: math::exp, log: math::log, tanh: math::tanh);
-float_element!(f64: Float64, libm: 1, exp: libm::exp, log: libm::log, tanh: libm::tanh);
+float_element!(f32: Float32);
+float_element!(f64: Float64);
 
 /// Rounds to float32 so that a second rounding, to 16 bits, gives the nearest value.
 #[inline(always)]

@@ -1,9 +1,8 @@
 //! The ops on single elements. [`Element`](crate::Element) computes them.
 
-use libm::Libm;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Kind};
+use crate::{DType, Kind, math::{self, Real}};
 
 const ANY: &[Kind] = &[
     Kind::Bool,
@@ -84,6 +83,7 @@ scalar_ops!(UnaryOp {
     Sin = "sin" on FLOAT,
     Cos = "cos" on FLOAT,
     Erf = "erf" on FLOAT,
+    Erfc = "erfc" on FLOAT,
 });
 
 scalar_ops!(BinaryOp {
@@ -99,6 +99,7 @@ scalar_ops!(BinaryOp {
     And = "bitwise_and" on BITS,
     Or = "bitwise_or" on BITS,
     Xor = "bitwise_xor" on BITS,
+    Atan2 = "atan2" on FLOAT,
 });
 
 scalar_ops!(CompareOp {
@@ -108,33 +109,36 @@ scalar_ops!(CompareOp {
     Le = "less_equal" on ORDERED,
 });
 
-/// Declares the ops that, on floats, are functions of `libm`. A GPU calls the C function that has the
-/// same name.
-macro_rules! libm_ops {
-    ($Op:ident: $Single:ty, $Double:ty { $($variant:ident = $function:ident),+ }) => {
-        impl $Op {
-            #[inline(always)]
-            pub(crate) const fn libm(self) -> Option<($Single, $Double)> {
-                match self {
-                    $(Self::$variant => Some((Libm::<f32>::$function, Libm::<f64>::$function)),)+
-                    _ => None,
-                }
-            }
-
-            pub fn c_function(self) -> Option<&'static str> {
-                match self {
-                    $(Self::$variant => Some(stringify!($function)),)+
-                    _ => None,
-                }
-            }
-        }
-    };
+impl UnaryOp {
+    /// Its value, if on floats it is a function of [`math`]. Every device has those.
+    #[inline(always)]
+    pub fn function<F: Real>(self, x: F) -> Option<F> {
+        Some(match self {
+            Self::Exp => math::exp(x),
+            Self::Expm1 => math::expm1(x),
+            Self::Log => math::log(x),
+            Self::Log1p => math::log1p(x),
+            Self::Tanh => math::tanh(x),
+            Self::Sin => math::sin(x),
+            Self::Cos => math::cos(x),
+            Self::Erf => math::erf(x),
+            Self::Erfc => math::erfc(x),
+            _ => return None,
+        })
+    }
 }
 
-libm_ops!(UnaryOp: fn(f32) -> f32, fn(f64) -> f64 {
-    Expm1 = expm1, Log1p = log1p, Sin = sin, Cos = cos, Erf = erf
-});
-libm_ops!(BinaryOp: fn(f32, f32) -> f32, fn(f64, f64) -> f64 { Pow = pow });
+impl BinaryOp {
+    /// As [`UnaryOp::function`].
+    #[inline(always)]
+    pub fn function<F: Real>(self, a: F, b: F) -> Option<F> {
+        Some(match self {
+            Self::Pow => math::pow(a, b),
+            Self::Atan2 => math::atan2(a, b),
+            _ => return None,
+        })
+    }
+}
 
 /// How a reduction combines two elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::{slice, thread};
 
-use croton_graph::{
+use croton_graph::{math, 
     Array, DType, Expr, Graph,
     autodiff::gradients,
     ops::{Composite, UnaryOp},
@@ -33,7 +33,7 @@ fn composites_nest_and_take_one_value_twice() {
         });
         vec![inner[0].mul(&inner[2]).unwrap(), inner[1].clone()]
     });
-    let expected = [0.7f64, -1.3].map(|x| libm::sin(x) * x * libm::sin(x));
+    let expected = [0.7f64, -1.3].map(|x| math::sin(x) * x * math::sin(x));
     assert_eq!(point.evaluate(&outer[0]).elements::<f64>(), expected);
     let loss = sum(&outer[0].mul(&outer[1]).unwrap());
     point.check_derivatives(&loss, 3, &mut Draw::new(0, Placement::Small));

@@ -122,6 +122,7 @@ fn unary(op: UnaryOp, x: Number) -> Number {
             Sin => x.sin(),
             Cos => x.cos(),
             Erf => erf(x),
+            Erfc => erfc(x),
             Not => panic!("a float has no bits to invert"),
         }),
         _ => panic!("{op:?} is not defined on {x:?}"),
@@ -137,6 +138,15 @@ fn erf(x: f64) -> f64 {
         1.0 + rest * 2.0 * x * x / f64::from(2 * n + 1)
     });
     FRAC_2_SQRT_PI * (-x * x).exp() * x * nested
+}
+
+/// By Laplace's continued fraction, where `1 - erf(x)` would cancel.
+fn erfc(x: f64) -> f64 {
+    if x < 1.0 {
+        return 1.0 - erf(x);
+    }
+    let fraction = (1..500).rev().fold(x, |rest, n| x + 0.5 * f64::from(n) / rest);
+    0.5 * FRAC_2_SQRT_PI * (-x * x).exp() / fraction
 }
 
 pub fn binary(op: BinaryOp, a: Number, b: Number) -> Number {
@@ -177,7 +187,7 @@ fn integer_binary(op: BinaryOp, a: i128, b: i128) -> i128 {
         And => a & b,
         Or => a | b,
         Xor => a ^ b,
-        Div => panic!("integers are cast before they are divided"),
+        Div | Atan2 => panic!("integers are cast to floats for {op:?}"),
     }
 }
 
@@ -194,6 +204,7 @@ fn real_binary(op: BinaryOp, a: f64, b: f64) -> f64 {
         FloorDiv => (a / b).trunc() - f64::from(u8::from(overshoots)),
         Mod => a % b + if overshoots { b } else { 0.0 },
         Pow => a.powf(b),
+        Atan2 => a.atan2(b),
         Min | Max if a.is_nan() || b.is_nan() => f64::NAN,
         Min => a.min(b),
         Max => a.max(b),

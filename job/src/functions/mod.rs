@@ -11,6 +11,7 @@ mod axes;
 mod broadcast;
 mod comparison;
 mod creation;
+mod elementary;
 mod images;
 mod indexing;
 mod layers;
@@ -20,6 +21,7 @@ mod padding;
 mod random;
 mod reduction;
 mod shape;
+mod signs_and_bits;
 mod stable_log;
 mod statistics;
 mod unary;
@@ -60,6 +62,8 @@ impl Registry {
 fn register_all(registry: &mut Registry) {
     arithmetic::register(registry.section("Arithmetic, comparison and logic"));
     unary::register(registry.section("Functions of one element"));
+    elementary::register(registry.section("Trigonometric and other functions"));
+    signs_and_bits::register(registry.section("Signs and bits"));
     reduction::register(registry.section("Reductions"));
     statistics::register(registry.section("Statistics"));
     shape::register(registry.section("Shapes"));

@@ -157,6 +157,12 @@ define_ops! {
     tanh(x: Term) => unary(UnaryOp::Tanh, &x);
     /// The error function.
     erf(x: Term) => unary(UnaryOp::Erf, &x);
+    /// `1 - erf(x)`, accurate where that is small.
+    erfc(x: Term) => unary(UnaryOp::Erfc, &x);
+    /// `1 / x`, always a float.
+    reciprocal(x: Term) => binary(BinaryOp::Pow, &x, &Term::Float(-1.0));
+    /// `1 / sqrt(x)`.
+    rsqrt(x: Term) => binary(BinaryOp::Pow, &x, &Term::Float(-0.5));
     /// Whether it is NaN.
     isnan(x: Term) => isnan(&x);
     /// Whether it is infinite.

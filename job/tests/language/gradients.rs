@@ -12,6 +12,9 @@ const CASES: &str = "
     add(a, a[0]); subtract(a[:, :1], a); multiply(a, a[1]); divide(a[0], a); mod(a * 3.3, a[0, 2])
     power(abs(a), a); power(a, 3); power(a, -2); minimum(a, a[::-1]); maximum(a, 0.6)
     clip(a, a[0, 1] + 0.1, 1); where(a > 0, a * a, a[0]); negative(a); abs(a); sqrt(abs(a))
+    tan(a / 2); asin(a / 4); acos(a / 4); atan(a); atan2(a, a[0]); sinh(a); cosh(a); asinh(a)
+    acosh(abs(a) + 1.5); atanh(a / 4); exp2(a); erfc(a); hypot(a, a[0]); logaddexp(a, a[0])
+    fmod(a * 3.3, a[0, 2]); copysign(a, a[0]); reciprocal(a); rsqrt(abs(a))
     square(a); exp(a); expm1(a); log(abs(a)); log(softmax(a)); log(1 - sigmoid(a)); log1p(abs(a))
     log2(abs(a)); log10(abs(a)); sin(a); cos(a); tanh(a); erf(a); cast(a, 'float32')
     astype(a, 'float32'); sum(a, 0); prod(a, 1); mean(a); var(a, 1, ddof=1); std(a); min(a, 0)
@@ -38,6 +41,7 @@ const CASES: &str = "
 
 /// Their results are not floats, are steps, or depend on no float argument.
 const WITHOUT_GRADIENT: &str = "
+    trunc signbit bitwise_left_shift bitwise_right_shift
     floor_divide equal not_equal less less_equal greater greater_equal bitwise_and bitwise_or
     bitwise_xor logical_and logical_or logical_xor logical_not invert sign floor ceil round isnan
     isinf isfinite any all argmin argmax one_hot zeros ones zeros_like ones_like arange eye load

@@ -74,7 +74,8 @@ def same_name(name, *arguments, **keywords):
     return [lambda *x, op=op: op(*x, *arguments, **keywords) for op in (getattr(ct, name), theirs)]
 
 
-NAMES = """negative abs sign floor ceil round sqrt square exp expm1 log log1p log2 log10 sin cos
+NAMES = """tan asin acos atan sinh cosh asinh acosh atanh exp2 erfc trunc reciprocal rsqrt
+    negative abs sign floor ceil round sqrt square exp expm1 log log1p log2 log10 sin cos
     tanh erf relu leaky_relu elu sigmoid softplus silu gelu"""
 OF_ONE = {name: same_name(name) for name in NAMES.split()} | {
     "gelu-tanh": same_name("gelu", approximate="tanh"),
@@ -100,7 +101,7 @@ def test_rounding_float16s_that_overflow_once_scaled():
     check(*OF_ONE["round-3"], [np.array([0.12345, 70.06, 300, -65504], "float16")])
 
 
-NAMES = "add subtract multiply divide pow minimum maximum"
+NAMES = "add subtract multiply divide pow minimum maximum atan2 hypot logaddexp fmod copysign"
 OF_TWO = {
     **{name: same_name(name) for name in NAMES.split()},
     "mod": [ct.mod, torch.remainder],

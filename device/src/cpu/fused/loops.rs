@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 
 use croton_graph::{
     Bool, DType, Element, bf16, f16,
+    math::{self, Real},
     ops::{BinaryOp, CompareOp, Elementwise, PerOp, Precision, UnaryOp},
 };
 use half::slice::HalfFloatSliceExt;
@@ -115,14 +116,35 @@ impl<T: Element, const OP: usize> PerElement for Unary<T, OP> {
     type B = ();
     type C = ();
     type Result = T;
-    const WIDEST: Simd = match Elementwise::Unary(UnaryOp::ALL[OP]).calls_libm(T::DTYPE) {
-        true => Simd::Scalar,
-        false => widest_for(T::DTYPE),
-    };
+    const WIDEST: Simd = widest_for(T::DTYPE);
 
     #[inline(always)]
     fn apply(a: T, (): (), (): ()) -> T {
         a.unary(const { UnaryOp::ALL[OP] })
+    }
+}
+
+/// The sine or the cosine. Vector code takes both sides of a branch, so a tile with no huge argument
+/// has a loop without the long reduction.
+struct Periodic<T, const IS_SINE: bool>(PhantomData<T>);
+
+impl<T: Element + Real<Mask = bool>, const IS_SINE: bool> Loop for Periodic<T, IS_SINE> {
+    type Args = Tiles;
+    const WIDEST: Simd = widest_for(T::DTYPE);
+
+    #[inline(always)]
+    unsafe fn run(&Tiles { result, operands: [a, ..], len }: &Tiles) {
+        // SAFETY: `Code` gives both pointers `len` elements, apart from each other.
+        let (results, angles) = unsafe { (result.slice_mut::<T>(len), a.slice::<T>(len)) };
+        if angles.iter().fold(false, |any, &x| any | math::is_huge(x)) {
+            for (result, &x) in results.iter_mut().zip(angles) {
+                *result = if IS_SINE { math::sin(x) } else { math::cos(x) };
+            }
+        } else {
+            for (result, &x) in results.iter_mut().zip(angles) {
+                *result = if IS_SINE { math::moderate_sin(x) } else { math::moderate_cos(x) };
+            }
+        }
     }
 }
 
@@ -134,8 +156,8 @@ impl<T: Element, const OP: usize> PerElement for Binary<T, OP> {
     type C = ();
     type Result = T;
     const WIDEST: Simd = match BinaryOp::ALL[OP] {
-        BinaryOp::FloorDiv | BinaryOp::Mod | BinaryOp::Pow => Simd::Scalar,
-        op if Elementwise::Binary(op).calls_libm(T::DTYPE) => Simd::Scalar,
+        BinaryOp::FloorDiv | BinaryOp::Mod => Simd::Scalar,
+        BinaryOp::Pow if !T::DTYPE.is_float() => Simd::Scalar,
         _ => widest_for(T::DTYPE),
     };
 
@@ -253,6 +275,10 @@ const fn loop_dtype(op: Elementwise, dtype: DType) -> DType {
     }
 }
 
+const fn is_periodic(op: Elementwise) -> bool {
+    matches!(op, Elementwise::Unary(UnaryOp::Sin | UnaryOp::Cos))
+}
+
 /// The loop of any op in a family, so that a new op needs no code here.
 macro_rules! family_loop {
     ($Family:ident, $Op:ident, $op:expr, $dtype:expr, $simd:expr) => {{
@@ -267,7 +293,9 @@ macro_rules! family_loop {
                     // The constant condition keeps unwanted loops from being compiled at all.
                     if const {
                         let own = loop_dtype(Elementwise::$Family($Op::ALL[OP]), T::DTYPE);
-                        $Op::ALL[OP].accepts(own) && own as u8 == T::DTYPE as u8
+                        $Op::ALL[OP].accepts(own)
+                            && own as u8 == T::DTYPE as u8
+                            && !is_periodic(Elementwise::$Family($Op::ALL[OP]))
                     } {
                         Some(self.1.compile::<Each<$Family<T, OP>>>())
                     } else {
@@ -283,6 +311,12 @@ macro_rules! family_loop {
 /// The loop for `op`, whose last operand has `dtype`. A 16-bit float has only selects and casts.
 pub fn find(op: Elementwise, dtype: DType, simd: Simd) -> Option<LoopFn<Tiles>> {
     match op {
+        Elementwise::Unary(unary) if is_periodic(op) => for_dtypes!(dtype, [f32, f64], T => {
+            Some(match unary {
+                UnaryOp::Sin => simd.compile::<Periodic<T, true>>(),
+                _ => simd.compile::<Periodic<T, false>>(),
+            })
+        }),
         Elementwise::Unary(op) => family_loop!(Unary, UnaryOp, op, dtype, simd),
         Elementwise::Binary(op) => family_loop!(Binary, BinaryOp, op, dtype, simd),
         Elementwise::Compare(op) => family_loop!(Compare, CompareOp, op, dtype, simd),

@@ -2,6 +2,7 @@
 
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
 #define FUNCTION static __device__ __forceinline__
+#define RARE_FUNCTION static __device__ __noinline__
 #define TENSOR(T, qualifier, name) T* qualifier name
 #define OPEN(T, name)
 #define APART __restrict__

@@ -94,46 +94,6 @@ FUNCTION f32 widen_bf16(u16 x) { return float_from_bits((u32)x << 16); }
 FUNCTION u16 narrow_bf16(f32 x) { return (u16)drop_bits(x, 16); }
 #endif
 
-#define LN2_HIGH (45426.0f / 65536.0f)
-#define LN2_LOW 1.4286068202862268e-6f
-
-FUNCTION f32 power_of_two(i32 n) { return float_from_bits(((u32)n + 127) << 23); }
-
-// Gives p and n such that exp(x) = 2^n * (1 + p).
-FUNCTION f32 reduce_exponent(f32 x, i32* exponent) {
-    f32 shifted = fma(x, 1.4426950408889634f, 12582912.0f), n = shifted - 12582912.0f;
-    f32 r = fma(n, -LN2_LOW, fma(n, -LN2_HIGH, x));
-    f32 tail = fma(fma(1.0f / 5040.0f, r, 1.0f / 720.0f), r, 1.0f / 120.0f);
-    tail = fma(fma(fma(tail, r, 1.0f / 24.0f), r, 1.0f / 6.0f), r, 0.5f);
-    *exponent = (i32)(float_bits(shifted) - 0x4b400000u);
-    return fma(r * r, tail, r);
-}
-
-FUNCTION f32 exp_f32(f32 x) {
-    i32 n;
-    f32 p = reduce_exponent(min_f32(max_f32(x, -104.0f), 89.0f), &n);
-    return (1.0f + p) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
-}
-
-FUNCTION f32 tanh_f32(f32 x) {
-    i32 n;
-    f32 p = reduce_exponent(min_f32(2.0f * fabs(x), 20.0f), &n), scale = power_of_two(n);
-    f32 exp_minus_one = fma(scale, p, scale - 1.0f);
-    return copysign(exp_minus_one / (exp_minus_one + 2.0f), x);
-}
-
-FUNCTION f32 log_f32(f32 x) {
-    bool subnormal = x < 1.17549435e-38f;
-    u32 offset = float_bits(subnormal ? x * 8388608.0f : x) - 0x3f3504f3u;
-    f32 k = (f32)(((i32)offset >> 23) - (subnormal ? 23 : 0));
-    f32 f = float_from_bits((offset & 0x007fffffu) + 0x3f3504f3u) - 1.0f;
-    f32 s = f / (2.0f + f), square = s * s, half_square = 0.5f * f * f;
-    f32 series = square * fma(fma(fma(2.0f / 9.0f, square, 2.0f / 7.0f), square, 2.0f / 5.0f), square, 2.0f / 3.0f);
-    f32 finite = fma(k, LN2_HIGH, (fma(s, half_square + series, k * LN2_LOW) - half_square) + f);
-    if (x > 0) return float_bits(x) == 0x7f800000u ? x : finite;
-    return float_from_bits(x == 0 ? 0xff800000u : 0x7fc00000u);
-}
-
 // Philox4x32-10.
 FUNCTION u32x4 philox(u64 stream, u64 key, u64 index) {
     u32 k0 = (u32)stream, k1 = (u32)(stream >> 32);

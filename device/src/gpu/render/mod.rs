@@ -10,6 +10,7 @@ macro_rules! put {
     };
 }
 
+mod functions;
 mod gemm;
 mod generate;
 mod index;
@@ -271,7 +272,8 @@ impl Renderer<'_> {
             .update(rest.as_bytes())
             .finalize();
         let name = format!("{label}_{}", &hash.to_hex()[..24]);
-        let text = format!("{preamble}KERNEL({threads}) {name}{rest}");
+        let functions = functions::definitions_for(&[&preamble, &body]);
+        let text = format!("{functions}{preamble}KERNEL({threads}) {name}{rest}");
         Ok(Rendered {
             name,
             text,

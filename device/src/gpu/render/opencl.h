@@ -8,6 +8,7 @@
 
 #define KERNEL(threads) kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
 #define FUNCTION static inline
+#define RARE_FUNCTION static
 // An argument cannot point into the middle of a buffer.
 #define TENSOR(T, qualifier, name) global uchar* name##_buffer, ulong name##_offset
 #define OPEN(T, name) global T* name = (global T*)(name##_buffer + name##_offset);

@@ -121,11 +121,10 @@ fn may_branch(term: &Term) -> bool {
     let Formula::Apply(op) = term.formula else {
         return false;
     };
-    op.calls_libm(term.dtype)
-        || matches!(
-            op,
-            Unary(Sqrt | Log | Tanh) | Binary(Div | FloorDiv | Mod | Pow)
-        )
+    matches!(
+        op,
+        Unary(Sqrt | Log | Log1p | Sin | Cos | Erfc) | Binary(Div | FloorDiv | Mod | Pow | Atan2)
+    ) || term.dtype == DType::Float64 && matches!(op, Unary(Tanh | Erf))
 }
 
 /// Combines neighbours, then neighbouring pairs, and so on. There are a power of two of them.

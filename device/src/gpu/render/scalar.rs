@@ -87,8 +87,8 @@ fn unary(op: UnaryOp, dtype: DType, x: &str) -> String {
         (Abs, Kind::Float) => format!("fabs({x})"),
         (Sign, Kind::Float) => format!("sign_{wide}({x})"),
         (Round, Kind::Float) => format!("rint({x})"),
-        (Exp | Log | Tanh, _) if dtype != DType::Float64 => format!("{}_f32({x})", op.name()),
-        (_, Kind::Float) => format!("{}({x})", op.c_function().unwrap_or(op.name())),
+        (Floor | Ceil | Sqrt, Kind::Float) => format!("{}({x})", op.name()),
+        (_, Kind::Float) => format!("{}_{wide}({x})", op.name()),
         (Neg, _) => format!("0 - ({unsigned}){x}"),
         (Abs, Kind::Signed) => format!("{x} < 0 ? 0 - ({unsigned}){x} : ({unsigned}){x}"),
         (Sign, Kind::Signed) => format!("({x} > 0) - ({x} < 0)"),
@@ -131,9 +131,6 @@ pub fn binary(op: BinaryOp, dtype: DType, a: &str, b: &str) -> String {
         Xor => infix('^'),
         Min => call("min", 4),
         Max => call("max", 4),
-        _ if let (Some(function), Kind::Float) = (op.c_function(), kind) => {
-            format!("{function}({a}, {b})")
-        }
         _ => call(op.name(), 8),
     };
     narrowed(dtype, &value)

@@ -111,17 +111,6 @@ impl Rules for Elementwise {
 }
 
 impl Elementwise {
-    /// Whether it is a library's function on this dtype. Those do not vectorise, and a GPU has its own.
-    pub const fn calls_libm(self, dtype: DType) -> bool {
-        dtype.is_float()
-            && match self {
-                Self::Unary(UnaryOp::Exp | UnaryOp::Log | UnaryOp::Tanh) => dtype.size() == 8,
-                Self::Unary(op) => op.libm().is_some(),
-                Self::Binary(op) => op.libm().is_some(),
-                _ => false,
-            }
-    }
-
     fn map<T: Element>(self, inputs: &[&Array]) -> Array {
         let shape = inputs[0].shape();
         let each = |input: usize| inputs[input].elements::<T>().iter().copied();
@@ -169,6 +158,7 @@ fn unary_gradient(op: UnaryOp, x: &Expr, y: &Expr, g: &Expr) -> Result<Option<Ex
         Sin => g.mul(x.unary(Cos)?)?,
         Cos => g.mul(x.unary(Sin)?)?.unary(Neg)?,
         Erf => g.mul(x.mul(x)?.unary(Neg)?.unary(Exp)?.mul(FRAC_2_SQRT_PI)?)?,
+        Erfc => g.mul(x.mul(x)?.unary(Neg)?.unary(Exp)?.mul(-FRAC_2_SQRT_PI)?)?,
         Sign | Not | Floor | Ceil | Round => return Ok(None),
     }))
 }
@@ -194,6 +184,8 @@ fn binary_gradient(op: BinaryOp, node: &Backward<'_>, input: usize) -> Result<Op
             let base = a.compare(CompareOp::Eq, 0.0)?.select(1.0.beside(a)?, a)?;
             g.mul(y.mul(base.unary(UnaryOp::Log)?)?)?
         }
+        (Atan2, 0) => g.mul(slope_of_angle(b, a)?)?,
+        (Atan2, _) => g.mul(slope_of_angle(a, b)?)?.unary(UnaryOp::Neg)?,
         (Min | Max, _) => {
             let share = a.compare(CompareOp::Eq, b)?.select(g.mul(0.5)?, g)?;
             node.inputs[input]
@@ -212,6 +204,13 @@ fn slope_of_power(a: &Expr, b: &Expr) -> Result<Expr> {
     let is_regular = is_finite.binary(BinaryOp::Or, b.compare(CompareOp::Ne, 0.0)?)?;
     let power = a.binary(BinaryOp::Pow, is_regular.select(b.sub(1.0)?, 0.0)?)?;
     is_regular.select(b, 0.0)?.mul(power)
+}
+
+/// `a / (a² + b²)`, and 0 at the origin.
+fn slope_of_angle(a: &Expr, b: &Expr) -> Result<Expr> {
+    let norm = a.mul(a)?.add(b.mul(b)?)?;
+    let is_origin = norm.compare(CompareOp::Eq, 0.0)?;
+    a.div(is_origin.select(1.0.beside(a)?, norm)?)
 }
 
 impl Expr {

@@ -150,9 +150,7 @@ template <bool DIVIDES, class StatisticsOf> FUNCTION void weigh(Scores& x, Stati
         return;
     }
     EACH_SCORE {
-        i32 exponent;
-        const f32 mantissa = 1.0f + reduce_exponent(x.at[n][i], &exponent);
-        f32 power = float_from_bits(float_bits(mantissa) + ((u32)exponent << 23));
+        f32 power = exp_f32(x.at[n][i]);
         // As C, this choice becomes a branch around each polynomial, and no two of those overlap.
         asm("{ .reg .pred p; setp.gt.f32 p, %1, %2; selp.f32 %0, %0, 0f00000000, p; }"
             : "+f"(power) : "f"(x.at[n][i]), "f"(ORDINARY));
