@@ -97,10 +97,9 @@ fn fits_tensor_cores(inputs: &[&TensorType], definition: &Graph) -> bool {
 /// Replaces by plain ops each attention and each [`PerShard`] that the target has no kernel for.
 pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
-        let op = if target.is_grid() {
-            &node.op
-        } else {
-            Sharded::of(graph, node).op
+        let op = match Sharded::of(graph, node).op {
+            op if !target.is_grid() || matches!(op, Op::Index(_)) => op,
+            _ => &node.op,
         };
         if let Op::Placed(Placed::PerShard(cut)) = op {
             Some(cut)

@@ -3,21 +3,18 @@
 
 use croton_graph::{
     Array, DType, Node, Result,
-    ops::{Elementwise, Index, Op, Placed, UnaryOp},
+    ops::{Elementwise, Op, Placed, UnaryOp},
 };
 
 #[derive(Clone, Copy)]
 pub enum Tolerance {
-    /// A function from the driver's library. OpenCL allows the worst of them 16 units in the last place.
-    Function,
     /// A sum in another order. Its error is relative to the sum of its terms' magnitudes.
     Sum,
 }
 
 impl Tolerance {
     pub fn of(node: &Node) -> Option<Self> {
-        let dtype = node
-            .types
+        node.types
             .first()
             .map(|ty| ty.dtype)
             .filter(|dtype| dtype.is_float())?;
@@ -26,10 +23,7 @@ impl Tolerance {
             op => op,
         };
         match op {
-            Op::Elementwise(op) if op.calls_libm(dtype) => Some(Self::Function),
-            Op::Matmul(_) | Op::Convolution(_) | Op::Index(Index::ScatterAdd { .. }) => {
-                Some(Self::Sum)
-            }
+            Op::Matmul(_) | Op::Convolution(_) => Some(Self::Sum),
             _ => None,
         }
     }
@@ -42,15 +36,14 @@ impl Tolerance {
         own: &Array,
         exact: &Array,
     ) -> Result<Option<usize>> {
-        // The gap above 1, the smallest normal number, and the gaps that a function may be off by.
-        let (gap, smallest, gaps) = match exact.dtype() {
-            DType::Float16 => (2f64.powi(-10), 2f64.powi(-14), 1.0),
-            DType::BFloat16 => (2f64.powi(-7), f32::MIN_POSITIVE.into(), 1.0),
-            DType::Float32 => (f32::EPSILON.into(), f32::MIN_POSITIVE.into(), 16.0),
-            _ => (f64::EPSILON, f64::MIN_POSITIVE, 16.0),
+        // The gap above 1, and the smallest normal number.
+        let (gap, smallest) = match exact.dtype() {
+            DType::Float16 => (2f64.powi(-10), 2f64.powi(-14)),
+            DType::BFloat16 => (2f64.powi(-7), f32::MIN_POSITIVE.into()),
+            DType::Float32 => (f32::EPSILON.into(), f32::MIN_POSITIVE.into()),
+            _ => (f64::EPSILON, f64::MIN_POSITIVE),
         };
         let (scales, gaps) = match self {
-            Self::Function => (exact.clone(), gaps),
             Self::Sum => {
                 let magnitude = |&operand: &&Array| match operand.dtype().is_float() {
                     true => Op::from(Elementwise::Unary(UnaryOp::Abs)).evaluate_one(&[operand]),

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Kind, math::{self, Real}};
+use crate::{
+    DType, Kind,
+    math::{self, Real},
+};
 
 const ANY: &[Kind] = &[
     Kind::Bool,

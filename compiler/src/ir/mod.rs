@@ -18,19 +18,20 @@ pub use reduce::{Reduce, ReduceGrid};
 pub enum Kernel {
     Pass(Pass),
     Pooling(Pooling),
-    /// Reads `[outer, len, inner]`, and works along the middle axis.
+    /// Reads `[outer, len, inner]`, and works along the middle axis. On a grid, see [`Scan`].
     Scan(Scan),
     /// Reads a table and indices.
     Gather {
         indexing: Indexing,
         layout: IndexLayout,
     },
-    /// Reads values and indices. Each `chain` picks are added up apart, and those sums in the fixed
-    /// tree; there is more than one chain only if there is no batch. Only for cores.
+    /// Reads values and indices. Each `shard` picks are added up apart, and those sums in the fixed
+    /// tree; there is more than one shard only if there is no batch. A grid takes only one shard, of
+    /// no more than a chain, and passes over bad indices.
     ScatterAdd {
         indexing: Indexing,
         layout: IndexLayout,
-        chain: usize,
+        shard: usize,
     },
     Iota {
         start: usize,
@@ -47,8 +48,30 @@ pub enum Kernel {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Scan {
+    /// On a grid, it may read each element's index too. It may write `[outer, groups, inner]`: the
+    /// index, and then the value, of the best among each `groups`-th element.
     Arg { largest: bool },
+    /// On a grid, a line of several blocks also reads the running sums of their totals.
     Cumsum,
+}
+
+/// A pick's key is `choice * picks + pick`, and a bad index chooses `choices`. Sorted by key, the picks
+/// of a table fall into segments, each of one choice and one shard. All that is written is int64, but
+/// for sums.
+#[derive(Clone, Copy, Debug)]
+pub enum ScatterStep {
+    /// Reads indices, and writes their keys, sorted in runs of this length.
+    SortRuns(Indexing, usize),
+    /// Reads keys in sorted runs of a power of two, and merges each `ways` of those.
+    Merge { run: usize, ways: usize },
+    /// Reads sorted keys. Writes where the segment of each starts and ends, and where the keys of each
+    /// table's `choices + 1` choices start.
+    FindSegments,
+    /// Reads values, keys and segments. Writes the sum of each chain of a long segment, at the place of
+    /// the chain's first key.
+    SumChains,
+    /// Reads values, keys, segments, the choices' starts and the chains' sums. Writes the tables.
+    SumEntries,
 }
 
 /// The kernels that only a grid gets.
@@ -68,23 +91,17 @@ pub enum GridKernel {
     /// Reads `[planes, taps, rows, columns]`, and adds each value to the pixel under its tap, in
     /// `[…, height, width]`, which includes the padding.
     Col2im(Window),
-    /// Reads values and indices, writes a table of sums for each run of `piece` picks, and passes
-    /// over bad indices. It may read the lists of a [`Self::LinkPicks`] too.
-    ScatterAdd {
-        indexing: Indexing,
+    /// Reads `[outer, len, inner]`, and writes the total of each block of a cumulative sum.
+    BlockTotals,
+    /// A step of a scatter-add with many picks. A shard has `shard` of them.
+    SortedScatter {
+        step: ScatterStep,
         layout: IndexLayout,
-        piece: usize,
+        shard: usize,
     },
     /// Reads indices, and cuts them into a run for each int64 that it writes: the run's first index
     /// that is out of range, or else 0.
     CheckIndices { indexing: Indexing, choices: usize },
-    /// Reads indices, and writes lists of the picks that share a choice and a piece, in int64: the
-    /// head of each list, and then the successor of each pick. A list ends in -1.
-    LinkPicks {
-        indexing: Indexing,
-        layout: IndexLayout,
-        piece: usize,
-    },
     /// A user's own.
     Custom(KernelSource),
 }

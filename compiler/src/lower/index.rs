@@ -2,13 +2,13 @@
 
 use croton_graph::{
     DType, Node, Result,
-    ops::{Index, IndexLayout, Indexing},
+    ops::{Index, IndexLayout, Indexing, REDUCE_CHAIN},
 };
 
 use super::Lowering;
 use crate::{
     expand::Sharded,
-    ir::{GridKernel, Kernel},
+    ir::{GridKernel, Kernel, ScatterStep},
     schedule::{Action, Step},
     view::View,
 };
@@ -16,11 +16,9 @@ use crate::{
 /// A block checks at least this many indices, and the host reads at most this many verdicts.
 const CHECKED_TOGETHER: usize = 4096;
 const MAX_VERDICTS: usize = 256;
-/// A scatter-add is cut into pieces of at least this many picks, within this many elements in all.
-const LEAST_PICKS: usize = 256;
-const SCATTERED_ELEMENTS: usize = 1 << 22;
-/// With so many picks and elements in an item, the picks are searched once for all those elements.
-const LEAST_LINKED: usize = 16;
+/// Keys are sorted in runs of this length, and then merged this many runs at a time.
+const FIRST_RUN: usize = 256;
+const MERGED_TOGETHER: usize = 16;
 
 impl Lowering<'_> {
     pub(super) fn index(&mut self, op: &Index, node: &Node, sharded: &Sharded<'_>) -> Result<View> {
@@ -35,7 +33,7 @@ impl Lowering<'_> {
             _ => Kernel::ScatterAdd {
                 indexing,
                 layout,
-                chain: sharded.shard_len(layout.picks),
+                shard: sharded.shard_len(layout.picks),
             },
         };
         if !self.target.is_grid() {
@@ -49,8 +47,10 @@ impl Lowering<'_> {
         );
         self.check_indices(&reads[1], indexing, layout.choices, node);
         match kernel {
-            Kernel::ScatterAdd { .. } if result.count() > 0 => {
-                self.split_scatter_add(indexing, layout, reads, &result);
+            Kernel::ScatterAdd { shard, .. }
+                if result.count() > 0 && layout.picks > shard.min(REDUCE_CHAIN) =>
+            {
+                self.sorted_scatter_add(indexing, layout, shard, &reads, &result);
             }
             _ => self.launch(kernel, reads, vec![result.clone()]),
         }
@@ -81,37 +81,69 @@ impl Lowering<'_> {
         }
     }
 
-    /// In pieces, a row that is picked often does not keep one thread busy for long.
-    fn split_scatter_add(
+    /// Sorts the picks, so that each entry finds its own, and is written once for all shards. The
+    /// chains of an entry that is picked often are summed side by side.
+    fn sorted_scatter_add(
         &mut self,
         indexing: Indexing,
         layout: IndexLayout,
-        mut reads: Vec<View>,
+        shard: usize,
+        reads: &[View],
         table: &View,
     ) {
-        let pieces = (layout.picks / LEAST_PICKS)
-            .min(SCATTERED_ELEMENTS / table.count())
-            .max(1);
-        let piece = layout.picks.div_ceil(pieces).max(1);
-        let pieces = layout.picks.div_ceil(piece).max(1);
-        if layout.item >= LEAST_LINKED && piece >= LEAST_LINKED {
-            let links = (pieces * layout.choices + layout.picks) * layout.batch;
-            let links = self.temporary(DType::Int64, &[links]);
-            let link = Kernel::Grid(GridKernel::LinkPicks {
-                indexing,
-                layout,
-                piece,
-            });
-            self.launch(link, vec![reads[1].clone()], vec![links.clone()]);
-            reads.push(links);
+        let IndexLayout {
+            batch,
+            choices,
+            picks,
+            ..
+        } = layout;
+        let launch = |own: &mut Self, step, reads: &[&View], writes: &[&View]| {
+            let [reads, writes] =
+                [reads, writes].map(|views| Vec::from_iter(views.iter().copied().cloned()));
+            own.launch(
+                Kernel::Grid(GridKernel::SortedScatter {
+                    step,
+                    layout,
+                    shard,
+                }),
+                reads,
+                writes,
+            );
+        };
+        let (values, mut run) = (&reads[0], FIRST_RUN);
+        let mut keys = self.temporary(DType::Int64, &[batch, picks]);
+        launch(
+            self,
+            ScatterStep::SortRuns(indexing, run),
+            &[&reads[1]],
+            &[&keys],
+        );
+        while run < picks {
+            let ways = picks.div_ceil(run).min(MERGED_TOGETHER);
+            let merged = self.temporary(DType::Int64, &[batch, picks]);
+            launch(self, ScatterStep::Merge { run, ways }, &[&keys], &[&merged]);
+            (keys, run) = (merged, run * MERGED_TOGETHER);
         }
-        let kernel = Kernel::Grid(GridKernel::ScatterAdd {
-            indexing,
-            layout,
-            piece,
-        });
-        self.split_sum(pieces, table, |own, sums| {
-            own.launch(kernel, reads, vec![sums.clone()])
-        });
+        let segments = self.temporary(DType::Int64, &[batch, picks, 2]);
+        let starts = self.temporary(DType::Int64, &[batch, choices + 1]);
+        launch(
+            self,
+            ScatterStep::FindSegments,
+            &[&keys],
+            &[&segments, &starts],
+        );
+        let chains = self.temporary(values.dtype, &[values.count()]);
+        launch(
+            self,
+            ScatterStep::SumChains,
+            &[values, &keys, &segments],
+            &[&chains],
+        );
+        launch(
+            self,
+            ScatterStep::SumEntries,
+            &[values, &keys, &segments, &starts, &chains],
+            &[table],
+        );
     }
 }

@@ -1,6 +1,7 @@
 //! Lowers each node of a graph to a view, to kernels of its own, or to a step on the host.
 
 mod attention;
+mod cumulative;
 mod index;
 mod movement;
 mod nodes;

@@ -1,4 +1,4 @@
-//! Lowers reductions and scans.
+//! Lowers reductions.
 
 use croton_graph::{
     Array, Node, Result,
@@ -10,7 +10,7 @@ use super::Lowering;
 use crate::{
     draft::{Draft, Item},
     expand::Sharded,
-    ir::{Domain, Formula, Kernel, Level, Reduce, Scan},
+    ir::{Domain, Formula, Level, Reduce},
     view::View,
 };
 
@@ -84,20 +84,5 @@ impl Lowering<'_> {
                 draft.add(add, &[total, term], result.dtype, Level::Element)
             })
         });
-    }
-
-    pub(super) fn scan(&mut self, scan: Scan, axis: usize, node: &Node) -> Result<View> {
-        let x = self.dense(node.inputs[0])?;
-        let shape = x.shape();
-        let folded = [
-            shape[..axis].iter().product(),
-            shape[axis],
-            shape[axis + 1..].iter().product(),
-        ];
-        let x = View {
-            offset: x.offset,
-            ..View::dense(x.buffer, x.dtype, &folded)
-        };
-        self.kernel_for(node, Kernel::Scan(scan), vec![x])
     }
 }

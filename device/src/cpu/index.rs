@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use croton_graph::{
     DType, Result,
-    ops::{IndexLayout, Indexing, ReduceOp},
+    ops::{IndexLayout, Indexing, REDUCE_CHAIN, ReduceOp},
 };
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
 
 /// Simple operations that it takes to find an entry, roughly.
 const LOOKUP_COST: usize = 32;
-/// Elements of an item whose shards are combined at once.
+/// Elements of an item whose chains are combined at once.
 const STRIP: usize = 1024;
 
 /// Indices that are known to be in range.
@@ -39,7 +39,7 @@ impl Picks<'_> {
     }
 
     /// Each of these picks, with the entry of the table that it names.
-    fn entries(&self, picks: Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+    fn entries(&self, picks: Range<usize>) -> impl DoubleEndedIterator<Item = (usize, usize)> {
         let IndexLayout {
             batch,
             choices,
@@ -104,11 +104,13 @@ impl Routine for Gather {
     }
 }
 
-/// Each task owns a run of the table's entries, so that every entry is summed in index order.
+/// Each task owns a run of the table's entries, so that every entry is summed in its defined order.
 pub struct ScatterAdd {
     indexing: Indexing,
     layout: IndexLayout,
-    chain: usize,
+    shard: usize,
+    /// Whether an entry may be more than one chain. The order of an integer sum is of no account.
+    needs_sorting: bool,
     sum: Fold,
 }
 
@@ -116,51 +118,47 @@ impl ScatterAdd {
     pub(super) fn new(
         indexing: Indexing,
         layout: IndexLayout,
-        chain: usize,
+        shard: usize,
         dtype: DType,
         tuning: Tuning,
     ) -> Result<Self> {
         Ok(Self {
             indexing,
             layout,
-            chain,
+            shard,
+            needs_sorting: dtype.is_float() && layout.picks > shard.min(REDUCE_CHAIN),
             sum: Fold::new(ReduceOp::Sum, dtype, tuning.simd)?,
         })
     }
 
-    fn is_sharded(&self) -> bool {
-        self.chain < self.layout.picks
-    }
-
-    /// Sums `width` elements from each of an entry's picks, which are in order, by shards.
+    /// Sums `width` elements from each of an entry's picks, which are in order.
     ///
-    /// A shard with no pick here would add 0, which changes no sum that began at 0. So only the
-    /// others are visited, and two of them meet at the level of the highest bit in which their
-    /// numbers differ.
+    /// The tree's leaves are numbered by shard, and then by chain. One with no pick here would add 0,
+    /// which changes no sum that began at 0. So only the others are visited, and two of them meet at
+    /// the level of the highest bit in which their numbers differ.
     ///
     /// # Safety
     /// `values` must hold those elements at each pick, and `stack` be this thread's workspace.
-    unsafe fn sum_shards(
-        &self,
-        picks: &[[usize; 2]],
-        values: Ptr,
-        width: usize,
-        stack: Ptr,
-    ) -> Ptr {
+    unsafe fn sum_picks(&self, picks: &[usize], values: Ptr, width: usize, stack: Ptr) -> Ptr {
         let subtree = |height: usize| stack + height * width * self.sum.size;
-        let shard_of = |&[_, pick]: &[usize; 2]| pick / self.chain;
+        let chain_levels = Tree::depth(self.shard.div_ceil(REDUCE_CHAIN));
+        let shards = picks.chunk_by(|a, b| a / self.shard == b / self.shard);
+        let mut chains = shards
+            .flat_map(|shard| {
+                ((shard[0] / self.shard) << chain_levels..).zip(shard.chunks(REDUCE_CHAIN))
+            })
+            .peekable();
         // The level at which each subtree on the stack meets the one after it.
-        let (mut levels, mut height) = ([0; usize::BITS as usize], 0);
-        let mut shards = picks.chunk_by(|a, b| shard_of(a) == shard_of(b)).peekable();
-        while let Some(shard) = shards.next() {
-            let level = shards.peek().map_or(u32::MAX, |next| {
-                (shard_of(&shard[0]) ^ shard_of(&next[0])).ilog2()
-            });
+        let (mut levels, mut height) = ([0u8; usize::BITS as usize], 0);
+        while let Some((leaf, chain)) = chains.next() {
+            let level = chains
+                .peek()
+                .map_or(u8::MAX, |next| (leaf ^ next.0).ilog2() as u8);
             // SAFETY: the caller gives `width` values at each pick, and this thread's stack. Levels
             // fall along the stack, which bounds its height.
             unsafe {
                 self.sum.clear(subtree(height), width);
-                for [_, pick] in shard {
+                for pick in chain {
                     let item = values + pick * self.layout.item * self.sum.size;
                     self.sum.rows(subtree(height), item, width, width);
                 }
@@ -177,15 +175,35 @@ impl ScatterAdd {
     }
 }
 
+/// A counting sort. Puts the picks in order of entry, and where each entry's start, and the last end.
+fn sort_by_entry(picks: &Picks<'_>, sorted: &mut [usize], starts: &mut [usize]) {
+    starts.fill(0);
+    picks
+        .entries(0..sorted.len())
+        .for_each(|(_, entry)| starts[entry] += 1);
+    (1..starts.len()).for_each(|entry| starts[entry] += starts[entry - 1]);
+    for (pick, entry) in picks.entries(0..sorted.len()).rev() {
+        starts[entry] -= 1;
+        sorted[starts[entry]] = pick;
+    }
+}
+
 impl Routine for ScatterAdd {
     fn workspace(&self) -> Workspace {
-        if !self.is_sharded() {
+        if !self.needs_sorting {
             return Workspace::default();
         }
-        let depth = Tree::depth(self.layout.picks.div_ceil(self.chain));
+        let IndexLayout {
+            batch,
+            choices,
+            picks,
+            ..
+        } = self.layout;
+        let depth = Tree::depth(picks.div_ceil(self.shard))
+            + Tree::depth(self.shard.div_ceil(REDUCE_CHAIN));
         Workspace {
-            per_thread: depth * STRIP * self.sum.size,
-            shared: self.layout.picks * size_of::<[usize; 2]>(),
+            per_thread: (depth + 1) * STRIP * self.sum.size,
+            shared: (batch * (picks + choices) + 1) * size_of::<usize>(),
         }
     }
 
@@ -203,7 +221,7 @@ impl Routine for ScatterAdd {
             return Ok(());
         }
         let cost = item * (1 + per_batch / choices);
-        if !self.is_sharded() {
+        if !self.needs_sorting {
             // Every task reads all the indices of its tables, which small items do not repay.
             let cost = if batch == 1 && item < LOOKUP_COST {
                 0
@@ -227,25 +245,24 @@ impl Routine for ScatterAdd {
             return Ok(());
         }
 
-        // SAFETY: the shared workspace has room for each pick's entry and index.
-        let sorted = unsafe { team.shared().slice_mut::<[usize; 2]>(per_batch) };
-        picks
-            .entries(0..per_batch)
-            .for_each(|(pick, entry)| sorted[pick] = [entry, pick]);
-        sorted.sort_unstable();
-        team.split(choices, cost, &|own, stack| {
-            let first_at = |entry: usize| sorted.partition_point(|pair| pair[0] < entry);
+        // SAFETY: the shared workspace has room for each pick, and for the bounds of each entry.
+        let shared = unsafe {
+            team.shared()
+                .slice_mut::<usize>(batch * (per_batch + choices) + 1)
+        };
+        let (sorted, starts) = shared.split_at_mut(batch * per_batch);
+        sort_by_entry(&picks, sorted, starts);
+        team.split(batch * choices, cost, &|own, stack| {
             // SAFETY: these entries are in range, and this task's.
             unsafe {
                 self.sum
                     .clear(table + own.start * item * size, own.len() * item);
-                for picks in
-                    sorted[first_at(own.start)..first_at(own.end)].chunk_by(|a, b| a[0] == b[0])
-                {
+                for entry in own.filter(|&entry| starts[entry] < starts[entry + 1]) {
+                    let picks = &sorted[starts[entry]..starts[entry + 1]];
                     for strip in runs_of(STRIP, 0..item) {
                         let sums =
-                            self.sum_shards(picks, values + strip.start * size, strip.len(), stack);
-                        (table + (picks[0][0] * item + strip.start) * size)
+                            self.sum_picks(picks, values + strip.start * size, strip.len(), stack);
+                        (table + (entry * item + strip.start) * size)
                             .copy_from(sums, strip.len() * size);
                     }
                 }

@@ -191,11 +191,11 @@ impl Cpu {
             Kernel::ScatterAdd {
                 indexing,
                 layout,
-                chain,
+                shard,
             } => Box::new(index::ScatterAdd::new(
                 indexing,
                 layout,
-                chain,
+                shard,
                 result.dtype,
                 tuning,
             )?),

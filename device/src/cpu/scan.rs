@@ -3,7 +3,7 @@
 use croton_compiler::{ir::Scan, view::View};
 use croton_graph::{
     Element, Result,
-    ops::{BinaryOp, CompareOp},
+    ops::{BinaryOp, CUMSUM_BLOCK, CompareOp},
     with_element,
 };
 
@@ -123,7 +123,7 @@ unsafe fn running_sums<T: Element>(
         stride,
     }: Strip,
 ) {
-    let add = |sums: &mut [T], row: usize| {
+    let add = |sums: &mut [T], earlier: &[T], row: usize| {
         let offset = row * stride * size_of::<T>();
         // SAFETY: `Scanner::run` gives this row in both tensors, which are apart, and no other task
         // has its results.
@@ -133,17 +133,75 @@ unsafe fn running_sums<T: Element>(
                 (results + offset).slice_mut(sums.len()),
             )
         };
-        for ((sum, &element), result) in sums.iter_mut().zip(row).zip(results) {
+        for (((sum, earlier), &element), result) in
+            sums.iter_mut().zip(earlier).zip(row).zip(results)
+        {
             *sum = sum.binary(BinaryOp::Add, element);
-            *result = *sum;
+            *result = earlier.binary(BinaryOp::Add, *sum);
         }
     };
-    if width == 1 {
-        // Apart, so that the sum stays in a register.
-        let mut sum = [T::zeroed()];
-        (0..len).for_each(|row| add(&mut sum, row));
+    let mut totals = Totals::default();
+    // A short line on its own should not pay to clear a whole strip.
+    let (mut alone, mut strip);
+    let (sums, earlier) = if width == 1 {
+        alone = [T::zeroed(); 2];
+        alone.split_at_mut(1)
     } else {
-        let mut sums = [T::zeroed(); STRIP];
-        (0..len).for_each(|row| add(&mut sums[..width], row));
+        strip = [T::zeroed(); 2 * STRIP];
+        strip[..2 * width].split_at_mut(width)
+    };
+    for first in (0..len).step_by(CUMSUM_BLOCK) {
+        if first > 0 {
+            totals.push(sums, earlier);
+            sums.fill(T::zeroed());
+        }
+        let rows = first..len.min(first + CUMSUM_BLOCK);
+        if width == 1 {
+            // Apart, so that the sum stays in a register.
+            let mut sum = [T::zeroed()];
+            rows.for_each(|row| add(&mut sum, &[earlier[0]], row));
+            sums[0] = sum[0];
+        } else {
+            rows.for_each(|row| add(sums, earlier, row));
+        }
+    }
+}
+
+/// The running sums of blocks' totals, which have blocks of their own.
+struct Totals<T> {
+    sums: Vec<T>,
+    earlier: Vec<T>,
+    count: usize,
+    above: Option<Box<Self>>,
+}
+
+impl<T> Default for Totals<T> {
+    fn default() -> Self {
+        Self {
+            sums: Vec::new(),
+            earlier: Vec::new(),
+            count: 0,
+            above: None,
+        }
+    }
+}
+
+impl<T: Element> Totals<T> {
+    /// Takes the next row of totals, and gives the running sums up to it.
+    fn push(&mut self, totals: &[T], running: &mut [T]) {
+        if self.count == CUMSUM_BLOCK {
+            self.above
+                .get_or_insert_default()
+                .push(&self.sums, &mut self.earlier);
+            self.sums.clear();
+            self.count = 0;
+        }
+        self.sums.resize(totals.len(), T::zeroed());
+        self.earlier.resize(totals.len(), T::zeroed());
+        self.count += 1;
+        for (at, &total) in totals.iter().enumerate() {
+            self.sums[at] = self.sums[at].binary(BinaryOp::Add, total);
+            running[at] = self.earlier[at].binary(BinaryOp::Add, self.sums[at]);
+        }
     }
 }

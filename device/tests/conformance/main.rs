@@ -8,6 +8,7 @@
 mod api;
 mod attention;
 mod case;
+mod functions;
 mod fusion;
 mod gpu;
 mod graphs;

@@ -4,8 +4,8 @@ use croton_device::{Executor, Linker};
 use croton_graph::{
     Array, DType, ErrorKind, Kind, TensorType,
     ops::{
-        BinaryOp, CompareOp, Elementwise, Index, Indexing, Matmul, Movement, Part, Precision,
-        ReduceOp, Reduction, Source, Stride, UnaryOp,
+        BinaryOp, CompareOp, Elementwise, Index, Indexing, Matmul, Movement, Part, PerShard,
+        Placed, Precision, ReduceOp, Reduction, Source, Stride, UnaryOp,
     },
 };
 
@@ -449,6 +449,56 @@ fn scatter_add_that_threads_share() {
             per_shard(random, scatter.clone(), &[0; 2], 200, ReduceOp::Sum),
             &[values, indices],
         );
+    }
+    case.check(&mut executors(Linker::Fast));
+}
+
+/// Some entries have many chains, some one pick and some none, and the keys are merged twice.
+#[test]
+fn scatter_add_of_many_uneven_picks() {
+    let random = &mut Random::new(8);
+    for (batch, picks, item) in [(vec![], 4500, 4), (vec![3], 700, 1)] {
+        let mut case = Case::default();
+        let indexing = Indexing {
+            batch_axes: batch.len(),
+            wraps: true,
+        };
+        let scatter = Index::ScatterAdd {
+            indexing,
+            choices: 900.into(),
+        };
+        let shape = [&batch[..], &[picks]].concat();
+        let indices = (0..shape.iter().product()).map(|_: usize| {
+            let most = random.pick(&[1, 10, 900]);
+            random.below(most) as i64 - random.pick(&[0, 900])
+        });
+        let indices = case.input(Array::new(shape.clone(), indices.collect()));
+        let values = case.input(random.array(DType::Float32, &[&shape[..], &[item]].concat()));
+        case.output(scatter.clone(), &[values, indices]);
+        if batch.is_empty() {
+            let sharded = PerShard {
+                op: Box::new(scatter.into()),
+                axes: vec![Some(0); 2],
+                rows: picks,
+                shard_rows: 650,
+                combine: ReduceOp::Sum,
+            };
+            case.output(Placed::PerShard(sharded), &[values, indices]);
+        }
+        case.check(&mut executors(Linker::Fast));
+    }
+}
+
+/// The sums have three levels of blocks, and the best element is there many times.
+#[test]
+fn long_lines_are_scanned_in_blocks() {
+    let (mut case, random) = (Case::default(), &mut Random::new(9));
+    for shape in [[2, 70_000, 1], [1, 66_000, 3]] {
+        let x = case.input(random.array(DType::Float32, &shape));
+        let ties = case.apply(Elementwise::Unary(UnaryOp::Ceil), &[x]);
+        case.output(Reduction::Cumsum { axis: 1 }, &[x]);
+        let largest = shape[0] == 1;
+        case.output(Reduction::Arg { largest, axis: 1 }, &[ties]);
     }
     case.check(&mut executors(Linker::Fast));
 }

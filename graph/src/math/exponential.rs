@@ -38,7 +38,8 @@ fn scale<F: Real>(x: F, biased: F::Bits) -> F {
 
 #[inline(always)]
 fn clamp<F: Real>(x: F) -> F {
-    x.at_least(either::<F, _>(LOWEST)).at_most(either::<F, _>(HIGHEST))
+    x.at_least(either::<F, _>(LOWEST))
+        .at_most(either::<F, _>(HIGHEST))
 }
 
 #[inline(always)]
@@ -57,7 +58,10 @@ pub fn exp_of_sum<F: Real>(high: F, low: F, factor: F) -> F {
     let x = clamp(high);
     let low = F::select(x.equals(high), low, F::of(0.0));
     let (n, biased) = exponent(x, 2.0 * F::BIAS);
-    let (r, error) = two_sum(n.fma(-part::<F>(LN_2, 0), x), n.fma(-part::<F>(LN_2, 1), low));
+    let (r, error) = two_sum(
+        n.fma(-part::<F>(LN_2, 0), x),
+        n.fma(-part::<F>(LN_2, 1), low),
+    );
     let (head, rest) = fast_two_sum(F::of(1.0), r);
     let tail = rest + (r * r).fma(polynomial(r, EXP), error * head);
     scale(factor.fma(head, factor * tail), biased)
@@ -65,7 +69,9 @@ pub fn exp_of_sum<F: Real>(high: F, low: F, factor: F) -> F {
 
 #[inline(always)]
 pub fn expm1<F: Real>(x: F) -> F {
-    let bounded = x.at_least(-either::<F, _>(NEGLIGIBLE)).at_most(either::<F, _>(HIGHEST));
+    let bounded = x
+        .at_least(-either::<F, _>(NEGLIGIBLE))
+        .at_most(either::<F, _>(HIGHEST));
     // Half of 2^n is always finite.
     let (n, biased) = exponent(bounded, F::BIAS - 1.0);
     let half = F::with_bits(biased << F::MANTISSA);
@@ -92,7 +98,9 @@ pub fn tanh<F: Real>(x: F) -> F {
     let reciprocal = polynomial(u, RECIPROCAL);
     let error = u.fma(reciprocal, reciprocal.fma(F::of(-2.0), F::of(1.0)));
     let quotient = u * reciprocal;
-    quotient.fma(error.fma(error, error), quotient).with_sign_of(x)
+    quotient
+        .fma(error.fma(error, error), quotient)
+        .with_sign_of(x)
 }
 
 #[inline(always)]

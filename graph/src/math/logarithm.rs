@@ -28,7 +28,11 @@ fn split<F: Real>(x: F) -> (F, F) {
 fn with_limits<F: Real>(x: F, finite: F) -> F {
     let (zero, infinity) = (F::of(0.0), F::of(f64::INFINITY));
     let not_positive = F::select(x.equals(zero), -infinity, F::of(f64::NAN));
-    F::select(zero.is_below(x), F::select(x.equals(infinity), x, finite), not_positive)
+    F::select(
+        zero.is_below(x),
+        F::select(x.equals(infinity), x, finite),
+        not_positive,
+    )
 }
 
 /// `log(x)`, plus any correction that is small beside it.
@@ -54,7 +58,11 @@ pub fn log<F: Real>(x: F) -> F {
 #[inline(always)]
 pub fn log1p<F: Real>(x: F) -> F {
     let (sum, error) = fast_two_sum(F::of(1.0), x);
-    F::select(x.equals(F::of(0.0)), x, corrected_log(sum, Some(error / sum)))
+    F::select(
+        x.equals(F::of(0.0)),
+        x,
+        corrected_log(sum, Some(error / sum)),
+    )
 }
 
 /// `log(x)` as a sum of two floats, since a power multiplies its error by up to the largest exponent.
@@ -68,7 +76,9 @@ fn long_log<F: Real>(x: F) -> (F, F) {
     let (cube, cube_low) = two_product(square, s);
     let (term, term_low) = two_product(cube, part(TWO_THIRDS, 0));
     let term_low = cube.fma(part(TWO_THIRDS, 1), term_low);
-    let term_low = square_low.fma(s, cube_low).fma(part(TWO_THIRDS, 0), term_low);
+    let term_low = square_low
+        .fma(s, cube_low)
+        .fma(part(TWO_THIRDS, 0), term_low);
     let slope = square.fma(square, square).fma(two, two);
     let rest = (cube * square).fma(polynomial(square, LONG_LOG), s_low.fma(slope, term_low));
     let (sum, first_error) = fast_two_sum(two * s, term);
@@ -87,7 +97,11 @@ pub fn pow<F: Real>(x: F, y: F) -> F {
     let power = exp_of_sum(high, y.fma(log_low, low), one);
 
     let (is_whole, half) = (y.rint().equals(y), F::of(0.5) * y);
-    let power = F::select(is_whole & !half.rint().equals(half), power.with_sign_of(x), power);
+    let power = F::select(
+        is_whole & !half.rint().equals(half),
+        power.with_sign_of(x),
+        power,
+    );
     let is_complex = x.is_below(zero) & (-infinity).is_below(x) & !is_whole;
     let is_one = y.equals(zero) | x.equals(one) | (x.equals(-one) & y.magnitude().equals(infinity));
     F::select(is_one, one, F::select(is_complex, F::of(f64::NAN), power))

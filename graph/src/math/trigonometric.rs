@@ -26,7 +26,11 @@ impl<F: Real> Angle<F> {
         let exact = minus_n.fma(part(HALF_PI, 0), x);
         let (product, product_error) = two_product(minus_n, part(HALF_PI, 1));
         let (high, error) = fast_two_sum(exact, product);
-        Self { high, low: minus_n.fma(part(HALF_PI, 2), error + product_error), quarters: shifted.bits() }
+        Self {
+            high,
+            low: minus_n.fma(part(HALF_PI, 2), error + product_error),
+            quarters: shifted.bits(),
+        }
     }
 
     /// Payne and Hanek's: `x` times all the bits of 2/π, less whole turns. Where the terms cancel,
@@ -42,18 +46,27 @@ impl<F: Real> Angle<F> {
         let [fraction, fraction_low, whole] = sum;
         let (high, error) = two_product(fraction, part(HALF_PI, 0));
         let low = fraction_low.fma(part(HALF_PI, 0), fraction.fma(part(HALF_PI, 1), error));
-        Self { high, low, quarters: whole.bits() }
+        Self {
+            high,
+            low,
+            quarters: whole.bits(),
+        }
     }
 
     /// The sine, so many quarter turns further on.
     #[inline(always)]
     fn sine(self, further: u64) -> F {
-        let Self { high, low, quarters } = self;
+        let Self {
+            high,
+            low,
+            quarters,
+        } = self;
         let (one, square) = (F::of(1.0), high * high);
         let head = square.fma(F::of(-0.5), one);
         let sine = high + (high * square).fma(polynomial(square, SIN), low * head);
         let head_error = (F::of(-0.5) * high).fma(high, one - head);
-        let cosine = head + (square * square).fma(polynomial(square, COS), (-high).fma(low, head_error));
+        let cosine =
+            head + (square * square).fma(polynomial(square, COS), (-high).fma(low, head_error));
         let quarters = quarters + F::integer(further);
         let magnitude = F::select(F::is_odd(quarters), cosine, sine);
         F::with_bits(magnitude.bits() ^ ((quarters >> 1) << (F::WIDTH - 1)))
@@ -89,12 +102,22 @@ pub fn moderate_cos<F: Real>(x: F) -> F {
 
 #[inline(always)]
 pub fn sin<F: Real>(x: F) -> F {
-    x.rarely(is_huge(x), #[inline(always)] |x| Angle::huge(x).sine(0), moderate_sin(x))
+    x.rarely(
+        is_huge(x),
+        #[inline(always)]
+        |x| Angle::huge(x).sine(0),
+        moderate_sin(x),
+    )
 }
 
 #[inline(always)]
 pub fn cos<F: Real>(x: F) -> F {
-    x.rarely(is_huge(x), #[inline(always)] |x| Angle::huge(x).sine(1), moderate_cos(x))
+    x.rarely(
+        is_huge(x),
+        #[inline(always)]
+        |x| Angle::huge(x).sine(1),
+        moderate_cos(x),
+    )
 }
 
 /// With the special cases of C's `atan2`.
@@ -112,5 +135,7 @@ pub fn atan2<F: Real>(y: F, x: F) -> F {
     let side = one.with_sign_of(x);
     let quarters = F::select(is_steep, one, one - side);
     let angle = angle * F::select(is_steep, -side, side);
-    quarters.fma(part(HALF_PI, 0), quarters.fma(part(HALF_PI, 1), angle)).with_sign_of(y)
+    quarters
+        .fma(part(HALF_PI, 0), quarters.fma(part(HALF_PI, 1), angle))
+        .with_sign_of(y)
 }

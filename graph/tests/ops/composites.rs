@@ -2,9 +2,10 @@
 
 use std::{slice, thread};
 
-use croton_graph::{math, 
+use croton_graph::{
     Array, DType, Expr, Graph,
     autodiff::gradients,
+    math,
     ops::{Composite, UnaryOp},
 };
 

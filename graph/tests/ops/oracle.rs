@@ -145,7 +145,9 @@ fn erfc(x: f64) -> f64 {
     if x < 1.0 {
         return 1.0 - erf(x);
     }
-    let fraction = (1..500).rev().fold(x, |rest, n| x + 0.5 * f64::from(n) / rest);
+    let fraction = (1..500)
+        .rev()
+        .fold(x, |rest, n| x + 0.5 * f64::from(n) / rest);
     0.5 * FRAC_2_SQRT_PI * (-x * x).exp() / fraction
 }
 

@@ -33,7 +33,11 @@ pub(super) fn on_floats<const N: usize>(
     function: impl FnOnce(&[Expr; N]) -> Result<Expr>,
 ) -> Result<Term> {
     let is_plain = operands.iter().all(|operand| operand.is_weak());
-    let dtype = if is_plain { DType::Float64 } else { float_dtype(promote(&operands)) };
+    let dtype = if is_plain {
+        DType::Float64
+    } else {
+        float_dtype(promote(&operands))
+    };
     let aligned = align(name, operands.map(|operand| (operand, dtype)))?;
     Term::result_of(&operands, function(&aligned)?)
 }
@@ -45,7 +49,9 @@ fn of_one(
     value: fn(&Expr) -> Result<Expr>,
     slope: fn(&Expr, &Expr) -> Result<Expr>,
 ) -> Result<Term> {
-    on_floats(name, [x], |[x]| with_gradient(name, &[], x, value, |x, y, g| g.mul(slope(x, y)?)))
+    on_floats(name, [x], |[x]| {
+        with_gradient(name, &[], x, value, |x, y, g| g.mul(slope(x, y)?))
+    })
 }
 
 /// A symmetric function of two. `slope` takes an operand, the other one and the result.
@@ -58,11 +64,16 @@ fn of_two(
     on_floats(name, operands, |[a, b]| {
         let (dtype, wide) = (a.dtype(), a.dtype().for_sums());
         let op = Composite::trace(name, &[], &[a, b], |x| {
-            Ok(vec![value(&x[0].cast(wide)?, &x[1].cast(wide)?)?.cast(dtype)?])
+            Ok(vec![
+                value(&x[0].cast(wide)?, &x[1].cast(wide)?)?.cast(dtype)?,
+            ])
         })?
         .with_gradient(&[a, b], |node| {
             let (x, y, g) = (node.inputs, &node.outputs[0], &node.gradients[0]);
-            Ok(vec![g.mul(slope(&x[0], &x[1], y)?)?, g.mul(slope(&x[1], &x[0], y)?)?])
+            Ok(vec![
+                g.mul(slope(&x[0], &x[1], y)?)?,
+                g.mul(slope(&x[1], &x[0], y)?)?,
+            ])
         })?;
         Expr::apply(op, &[a, b])
     })
@@ -115,38 +126,54 @@ fn cosh(x: &Expr) -> Result<Expr> {
 
 /// `log(1 + excess)`, or else `log(2x)`.
 fn log_until_far(x: &Expr, excess: Expr) -> Result<Expr> {
-    x.compare(Lt, FAR)?.select(excess.unary(Log1p)?, x.unary(Log)?.add(LN_2)?)
+    x.compare(Lt, FAR)?
+        .select(excess.unary(Log1p)?, x.unary(Log)?.add(LN_2)?)
 }
 
 fn asinh(x: &Expr) -> Result<Expr> {
     odd(x, |x| {
         let square = x.mul(x)?;
         let root = square.add(1.0)?.unary(Sqrt)?;
-        x.compare(Eq, 0.0)?.select(x, log_until_far(x, x.add(square.div(root.add(1.0)?)?)?)?)
+        x.compare(Eq, 0.0)?
+            .select(x, log_until_far(x, x.add(square.div(root.add(1.0)?)?)?)?)
     })
 }
 
 fn acosh(x: &Expr) -> Result<Expr> {
     let excess = x.sub(1.0)?;
     let root = excess.mul(excess.add(2.0)?)?.unary(Sqrt)?;
-    x.compare(Lt, 1.0)?.select(f64::NAN.beside(x)?, log_until_far(x, excess.add(root)?)?)
+    x.compare(Lt, 1.0)?
+        .select(f64::NAN.beside(x)?, log_until_far(x, excess.add(root)?)?)
 }
 
 fn atanh(x: &Expr) -> Result<Expr> {
-    odd(x, |x| x.mul(2.0)?.div(1.0.beside(x)?.sub(x)?)?.unary(Log1p)?.mul(0.5))
+    odd(x, |x| {
+        x.mul(2.0)?
+            .div(1.0.beside(x)?.sub(x)?)?
+            .unary(Log1p)?
+            .mul(0.5)
+    })
 }
 
 /// A power of two keeps the squares in range, and changes no bit of them.
 fn hypot(a: &Expr, b: &Expr) -> Result<Expr> {
     let (a, b) = (a.unary(Abs)?, b.unary(Abs)?);
-    let exponents: [i32; 3] = if a.dtype() == DType::Float64 { [500, -600, 700] } else { [50, -70, 90] };
+    let exponents: [i32; 3] = if a.dtype() == DType::Float64 {
+        [500, -600, 700]
+    } else {
+        [50, -70, 90]
+    };
     let [limit, shrink, grow] = exponents.map(|n| f64::from_bits(((n + 1023) as u64) << 52));
     let larger = a.binary(Max, &b)?;
     let scale = larger.compare(Lt, limit)?.select(1.0.beside(&a)?, shrink)?;
-    let scale = larger.compare(Lt, 1.0 / limit)?.select(grow.beside(&a)?, scale)?;
+    let scale = larger
+        .compare(Lt, 1.0 / limit)?
+        .select(grow.beside(&a)?, scale)?;
     let (x, y) = (a.mul(&scale)?, b.mul(&scale)?);
     let length = x.mul(&x)?.add(y.mul(&y)?)?.unary(Sqrt)?.div(scale)?;
-    let is_infinite = a.compare(Eq, f64::INFINITY)?.binary(Or, b.compare(Eq, f64::INFINITY)?)?;
+    let is_infinite = a
+        .compare(Eq, f64::INFINITY)?
+        .binary(Or, b.compare(Eq, f64::INFINITY)?)?;
     is_infinite.select(f64::INFINITY.beside(&a)?, length)
 }
 
@@ -158,7 +185,11 @@ fn gap(a: &Expr, b: &Expr) -> Result<Expr> {
 }
 
 fn logaddexp(a: &Expr, b: &Expr) -> Result<Expr> {
-    let rest = gap(a, b)?.unary(Abs)?.unary(Neg)?.unary(Exp)?.unary(Log1p)?;
+    let rest = gap(a, b)?
+        .unary(Abs)?
+        .unary(Neg)?
+        .unary(Exp)?
+        .unary(Log1p)?;
     a.binary(Max, b)?.add(rest)
 }
 

@@ -13,9 +13,17 @@ use super::{broadcast::align, elementary::on_floats};
 use crate::{Term, promote, registry::define_ops};
 
 /// Applies a function to its operands in one dtype and shape. As in NumPy, bools give int8.
-fn on_numbers(name: &str, operands: [&Term; 2], function: fn(&Expr, &Expr) -> Result<Expr>) -> Result<Term> {
+fn on_numbers(
+    name: &str,
+    operands: [&Term; 2],
+    function: fn(&Expr, &Expr) -> Result<Expr>,
+) -> Result<Term> {
     let dtype = promote(&operands);
-    let dtype = if dtype == DType::Bool { DType::Int8 } else { dtype };
+    let dtype = if dtype == DType::Bool {
+        DType::Int8
+    } else {
+        dtype
+    };
     let [a, b] = align(name, operands.map(|operand| (operand, dtype)))?;
     Term::result_of(&operands, function(&a, &b)?)
 }
@@ -44,23 +52,32 @@ fn fmod(a: &Expr, b: &Expr) -> Result<Expr> {
         return negated_where(&is_negative, &rest);
     }
     let rest = a.binary(Mod, b)?;
-    let overshoots = rest.compare(Ne, 0.0)?.binary(And, is_negative.compare(Ne, signbit(b)?)?)?;
+    let overshoots = rest
+        .compare(Ne, 0.0)?
+        .binary(And, is_negative.compare(Ne, signbit(b)?)?)?;
     overshoots.select(rest.sub(b)?, &rest)
 }
 
 fn power_of_two(count: &Expr) -> Result<Expr> {
     let dtype = count.dtype();
-    ensure!(dtype.is_integer(), DType, "only integers can be shifted, not {dtype}; cast it first");
+    ensure!(
+        dtype.is_integer(),
+        DType,
+        "only integers can be shifted, not {dtype}; cast it first"
+    );
     2.0.beside(count)?.binary(Pow, count)
 }
 
 /// In two steps, since the dtype cannot hold the largest divisors.
 fn right_shift(x: &Expr, count: &Expr) -> Result<Expr> {
     let bits = (8 * x.dtype().size()) as f64;
-    let is_within = count.compare(Le, bits)?.binary(And, 0.0.beside(count)?.compare(Le, count)?)?;
+    let is_within = count
+        .compare(Le, bits)?
+        .binary(And, 0.0.beside(count)?.compare(Le, count)?)?;
     let count = is_within.select(count, bits)?;
     let half = count.binary(FloorDiv, 2.0)?;
-    x.binary(FloorDiv, power_of_two(&half)?)?.binary(FloorDiv, power_of_two(&count.sub(half)?)?)
+    x.binary(FloorDiv, power_of_two(&half)?)?
+        .binary(FloorDiv, power_of_two(&count.sub(half)?)?)
 }
 
 define_ops! {

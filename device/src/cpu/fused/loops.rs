@@ -133,7 +133,13 @@ impl<T: Element + Real<Mask = bool>, const IS_SINE: bool> Loop for Periodic<T, I
     const WIDEST: Simd = widest_for(T::DTYPE);
 
     #[inline(always)]
-    unsafe fn run(&Tiles { result, operands: [a, ..], len }: &Tiles) {
+    unsafe fn run(
+        &Tiles {
+            result,
+            operands: [a, ..],
+            len,
+        }: &Tiles,
+    ) {
         // SAFETY: `Code` gives both pointers `len` elements, apart from each other.
         let (results, angles) = unsafe { (result.slice_mut::<T>(len), a.slice::<T>(len)) };
         if angles.iter().fold(false, |any, &x| any | math::is_huge(x)) {
@@ -142,7 +148,11 @@ impl<T: Element + Real<Mask = bool>, const IS_SINE: bool> Loop for Periodic<T, I
             }
         } else {
             for (result, &x) in results.iter_mut().zip(angles) {
-                *result = if IS_SINE { math::moderate_sin(x) } else { math::moderate_cos(x) };
+                *result = if IS_SINE {
+                    math::moderate_sin(x)
+                } else {
+                    math::moderate_cos(x)
+                };
             }
         }
     }

@@ -36,8 +36,12 @@ fn define_all<const DOUBLE: bool>() -> impl Iterator<Item = (String, String)> {
         let name = format!("{op}_{}", Var::<DOUBLE>::float());
         define("FUNCTION", &name, arity, body).map(|definition| (name, definition))
     };
-    let unary = UnaryOp::ALL.iter().map(move |op| named(op.name(), 1, &|[x, _]| op.function(x)));
-    let binary = BinaryOp::ALL.iter().map(move |op| named(op.name(), 2, &|[a, b]| op.function(a, b)));
+    let unary = UnaryOp::ALL
+        .iter()
+        .map(move |op| named(op.name(), 1, &|[x, _]| op.function(x)));
+    let binary = BinaryOp::ALL
+        .iter()
+        .map(move |op| named(op.name(), 2, &|[a, b]| op.function(a, b)));
     unary.chain(binary).flatten()
 }
 
@@ -69,10 +73,18 @@ fn define<const DOUBLE: bool>(
         ..Function::default()
     });
     let result = body([Var(0), Var(1)]);
-    let Function { callees, statements, values, .. } = CURRENT.replace(caller);
+    let Function {
+        callees,
+        statements,
+        values,
+        ..
+    } = CURRENT.replace(caller);
     let (ty, result) = (Var::<DOUBLE>::float(), &values[result?.0]);
-    let parameters = Vec::from_iter(values[..arity].iter().map(|name| format!("{ty} {name}"))).join(", ");
-    Some(format!("{callees}{qualifier} {ty} {name}({parameters}) {{\n{statements}    return {result};\n}}\n"))
+    let parameters =
+        Vec::from_iter(values[..arity].iter().map(|name| format!("{ty} {name}"))).join(", ");
+    Some(format!(
+        "{callees}{qualifier} {ty} {name}({parameters}) {{\n{statements}    return {result};\n}}\n"
+    ))
 }
 
 /// A value of the current function: a float, a word or a bool, as `KIND` says.
@@ -106,7 +118,11 @@ impl<const DOUBLE: bool, const KIND: char> Var<DOUBLE, KIND> {
     }
 
     fn computed(expression: String) -> Self {
-        let ty = if KIND == 'b' { "bool".into() } else { type_name(Self::DTYPE) };
+        let ty = if KIND == 'b' {
+            "bool".into()
+        } else {
+            type_name(Self::DTYPE)
+        };
         Self::spelt(CURRENT.with_borrow_mut(|function| {
             let name = format!("v{}", function.values.len());
             function.statements += &format!("    const {ty} {name} = {expression};\n");
@@ -155,7 +171,11 @@ impl<const DOUBLE: bool> Real for Var<DOUBLE> {
     const IS_DOUBLE: bool = DOUBLE;
 
     fn of(value: f64) -> Self {
-        let bits = if DOUBLE { value.to_bits() } else { (value as f32).to_bits().into() };
+        let bits = if DOUBLE {
+            value.to_bits()
+        } else {
+            (value as f32).to_bits().into()
+        };
         Self::spelt(literal(Self::DTYPE, bits))
     }
 

@@ -10,6 +10,7 @@ macro_rules! put {
     };
 }
 
+mod cumulative;
 mod functions;
 mod gemm;
 mod generate;
@@ -18,11 +19,12 @@ mod map;
 mod reduce;
 mod resources;
 mod scalar;
+mod scatter;
 mod tensor_cores;
 mod window;
 
 use croton_compiler::{
-    ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass},
+    ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass, Scan},
     view::{Axis, View, row_major},
 };
 use croton_graph::{
@@ -115,27 +117,26 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
             },
         },
         &Kernel::Gather { indexing, layout } => code.gather(indexing, layout),
-        &Kernel::Scan(scan) => code.scan(scan),
+        &Kernel::Scan(Scan::Arg { largest }) => code.arg_extreme(largest),
+        Kernel::Scan(Scan::Cumsum) => code.cumsum(),
         Kernel::Pooling(op) => code.pooling(op),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
-        Kernel::ScatterAdd { .. } => return Err(unfit()),
+        &Kernel::ScatterAdd {
+            indexing, layout, ..
+        } => code.scatter_add(indexing, layout),
         Kernel::Grid(kernel) => match *kernel {
             GridKernel::Blas { .. } => return Err(unfit()),
             GridKernel::StackedProduct => code.stacked_product(),
             GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
             GridKernel::Col2im(ref window) => code.col2im(window),
-            GridKernel::ScatterAdd {
-                indexing,
+            GridKernel::BlockTotals => code.block_totals(),
+            GridKernel::SortedScatter {
+                step,
                 layout,
-                piece,
-            } => code.scatter_add(indexing, layout, piece),
+                shard,
+            } => code.sorted_scatter(step, layout, shard),
             GridKernel::CheckIndices { indexing, choices } => code.check_indices(indexing, choices),
-            GridKernel::LinkPicks {
-                indexing,
-                layout,
-                piece,
-            } => code.link(indexing, layout, piece),
             GridKernel::Custom(ref source) => code.custom(source),
         },
     };

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Backward, BinaryOp, Cut, ReduceOp, Rules, operands, shapes_agree};
+use super::{Backward, Cut, ReduceOp, Rules, operands, shapes_agree};
 use crate::{
     Array, DType, Element, Error, Expr, Len, Result, TensorType, ensure, error, with_element,
 };
@@ -68,7 +68,8 @@ pub struct IndexLayout {
 pub enum Index {
     /// From a table to the picked values.
     Gather(Indexing),
-    /// From picked values to a table of zeros, adding in index order: a gather, transposed.
+    /// From picked values to a table: a gather, transposed. An entry's picks are summed as the rows
+    /// of a matrix are, in their own order: chains of [`super::REDUCE_CHAIN`], and the fixed tree.
     ScatterAdd { indexing: Indexing, choices: Len },
 }
 
@@ -86,15 +87,27 @@ impl Index {
             ..
         } = indexing.layout(table, indices.shape());
         let mut result = vec![T::zeroed(); shape.iter().product()];
-        for (pick, &index) in indices.elements::<i64>().iter().enumerate() {
-            let entry = pick / picks * choices + indexing.resolve(index, choices)?;
-            for (in_table, picked) in (entry * item..).zip(pick * item..).take(item) {
-                match self {
-                    Self::Gather(_) => result[picked] = source[in_table],
-                    Self::ScatterAdd { .. } => {
-                        result[in_table] = result[in_table].binary(BinaryOp::Add, source[picked]);
-                    }
-                }
+        let resolve = |(pick, &index): (usize, &i64)| {
+            Ok((
+                pick / picks * choices + indexing.resolve(index, choices)?,
+                pick,
+            ))
+        };
+        let entries = indices.elements::<i64>().iter().enumerate().map(resolve);
+        let mut entries = entries.collect::<Result<Vec<_>>>()?;
+        if let Self::Gather(_) = self {
+            for (entry, pick) in entries {
+                result[pick * item..][..item].copy_from_slice(&source[entry * item..][..item]);
+            }
+            return Ok(Array::new(shape, result));
+        }
+        entries.sort_unstable();
+        let mut terms = Vec::new();
+        for same in entries.chunk_by(|a, b| a.0 == b.0) {
+            for (column, sum) in result[same[0].0 * item..][..item].iter_mut().enumerate() {
+                terms.clear();
+                terms.extend(same.iter().map(|(_, pick)| source[pick * item + column]));
+                *sum = ReduceOp::Sum.fold(&terms, 1);
             }
         }
         Ok(Array::new(shape, result))

@@ -32,7 +32,7 @@ pub use movement::{Movement, Stride};
 pub use placed::{Channel, PerShard, Placed};
 pub use pooling::{Pooling, PoolingForm, beats};
 pub use precision::Precision;
-pub use reduce::{REDUCE_CHAIN, REDUCE_LANES, Reduction};
+pub use reduce::{CUMSUM_BLOCK, REDUCE_CHAIN, REDUCE_LANES, Reduction};
 use serde::{Deserialize, Serialize};
 pub use source::{Input, Part, Source};
 pub use window::Window;

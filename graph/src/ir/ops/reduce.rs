@@ -8,7 +8,7 @@
 
 use std::convert::Infallible;
 
-use ndarray::Axis;
+use ndarray::{ArrayView1, Axis};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -21,6 +21,8 @@ use crate::{
 
 pub const REDUCE_LANES: usize = 16;
 pub const REDUCE_CHAIN: usize = 32;
+/// The elements in a block of a cumulative sum.
+pub const CUMSUM_BLOCK: usize = 256;
 
 impl ReduceOp {
     #[inline(always)]
@@ -48,7 +50,7 @@ impl ReduceOp {
         matches!(self, Self::Min | Self::Max)
     }
 
-    fn fold<T: Element>(self, elements: &[T], lanes: usize) -> T {
+    pub(super) fn fold<T: Element>(self, elements: &[T], lanes: usize) -> T {
         let combine = |into: &mut [T], from: &[T]| {
             into.iter_mut()
                 .zip(from)
@@ -83,7 +85,8 @@ pub enum Reduction {
     Reduce { op: ReduceOp, axes: Vec<usize> },
     /// The int64 index of the first largest or smallest element. The first NaN beats them all.
     Arg { largest: bool, axis: usize },
-    /// Running sums: one chain, from zero, in index order.
+    /// Running sums. A chain runs from zero in each [`CUMSUM_BLOCK`], and is added to the running sum
+    /// of the earlier blocks' totals, which is defined in the same way.
     Cumsum { axis: usize },
 }
 
@@ -130,16 +133,32 @@ impl Reduction {
             ),
             Self::Cumsum { axis } => {
                 let mut sums = x.view::<T>().to_owned();
-                for lane in sums.lanes_mut(Axis(*axis)) {
-                    lane.into_iter().fold(T::zeroed(), |sum, element| {
-                        *element = sum.binary(BinaryOp::Add, *element);
-                        *element
-                    });
+                for mut lane in sums.lanes_mut(Axis(*axis)) {
+                    let running = running_sums(lane.to_vec());
+                    lane.assign(&ArrayView1::from(&running));
                 }
                 sums.into()
             }
         })
     }
+}
+
+fn running_sums<T: Element>(mut elements: Vec<T>) -> Vec<T> {
+    let chain = |sum: T, element: &mut T| {
+        *element = sum.binary(BinaryOp::Add, *element);
+        *element
+    };
+    let blocks = elements.chunks_mut(CUMSUM_BLOCK);
+    let totals = Vec::from_iter(blocks.map(|block| block.iter_mut().fold(T::zeroed(), chain)));
+    if totals.len() > 1 {
+        let later = elements.chunks_mut(CUMSUM_BLOCK).skip(1);
+        for (block, earlier) in later.zip(running_sums(totals)) {
+            block
+                .iter_mut()
+                .for_each(|sum| *sum = earlier.binary(BinaryOp::Add, *sum));
+        }
+    }
+    elements
 }
 
 fn first_extreme<T: Element>(elements: &[T], largest: bool) -> usize {
