@@ -96,11 +96,7 @@ fn fits_tensor_cores(inputs: &[&TensorType], definition: &Graph) -> bool {
 /// Replaces by plain ops each attention and each [`PerShard`] that the target has no kernel for.
 pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
-        let op = match Sharded::of(graph, node).op {
-            Op::Reduction(_) if target.is_grid() => &node.op,
-            op => op,
-        };
-        if let Op::Placed(Placed::PerShard(cut)) = op {
+        if let Op::Placed(Placed::PerShard(cut)) = Sharded::of(graph, node).op {
             Some(cut)
         } else {
             None

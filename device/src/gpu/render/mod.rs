@@ -17,12 +17,13 @@ mod gemm;
 mod generate;
 mod index;
 mod map;
+mod pooling;
 mod reduce;
 mod resources;
 mod scalar;
 mod scatter;
 mod tensor_cores;
-mod window;
+mod vector;
 
 use croton_compiler::{
     ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass, Scan},
@@ -152,7 +153,6 @@ fn guards(pass: &Pass) -> Vec<Option<(usize, bool)>> {
 }
 
 struct Mask {
-    term: usize,
     read: usize,
     negation: &'static str,
 }
@@ -204,7 +204,6 @@ impl Renderer<'_> {
         };
         let is_small = self.reads[read].distinct() < pass.count / 2;
         is_small.then_some(Mask {
-            term: condition,
             read,
             negation: if arm { "" } else { "!" },
         })

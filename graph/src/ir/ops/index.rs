@@ -107,7 +107,7 @@ impl Index {
             for (column, sum) in result[same[0].0 * item..][..item].iter_mut().enumerate() {
                 terms.clear();
                 terms.extend(same.iter().map(|(_, pick)| source[pick * item + column]));
-                *sum = ReduceOp::Sum.fold(&terms, 1);
+                *sum = ReduceOp::Sum.total(&terms, false);
             }
         }
         Ok(Array::new(shape, result))
