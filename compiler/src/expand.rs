@@ -5,8 +5,8 @@ use std::{borrow::Cow, collections::HashMap, sync::Arc};
 use croton_graph::{
     DType, Graph, Kind, Node, Origin, Result, TensorType, Value,
     ops::{
-        AttentionForm, ConvolutionForm, Index, Input, Matmul, Movement, Op, PerShard, Placed,
-        Precision, ReduceOp, Reduction,
+        ConvolutionForm, Index, Input, Matmul, Movement, Op, PerShard, Placed, Precision, ReduceOp,
+        Reduction,
     },
 };
 
@@ -79,20 +79,6 @@ pub fn is_narrow_stack(op: Matmul, factors: &[&TensorType]) -> bool {
         && (k <= WIDEST_HEAD || n <= WIDEST_HEAD && k <= m * MOST_TERMS_FOR_A_ROW)
 }
 
-/// Whether the tensor cores' kernels give the bits of an attention's definition. They need room for
-/// its rows, and move those 16 bytes at a time.
-fn fits_tensor_cores(inputs: &[&TensorType], definition: &Graph) -> bool {
-    let fits = |ty: &&TensorType| {
-        let width = ty.shape[ty.rank() - 1].fixed();
-        width.is_ok_and(|width| (1..=WIDEST_HEAD).contains(&width) && width.is_multiple_of(8))
-    };
-    let is_narrow = |node: &Node| match node.op {
-        Op::Matmul(op) => is_narrow_stack(op, &definition.input_types(node)),
-        _ => true,
-    };
-    inputs[..3].iter().all(fits) && definition.nodes().iter().all(is_narrow)
-}
-
 /// Replaces by plain ops each attention and each [`PerShard`] that the target has no kernel for.
 pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
@@ -122,13 +108,9 @@ pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
             (_, Some(cut)) => vec![cut.expand(&mut expansion.graph, &inputs, origin)?],
             (Op::Attention(attention), _) => {
                 let types = graph.input_types(node);
-                let definition = attention.definition(&types)?;
-                let has_kernel = target.has_tensor_cores
-                    && attention.form != AttentionForm::Mask
-                    && fits_tensor_cores(&types, &definition);
-                match has_kernel {
+                match attention.is_blocked(&types) {
                     true => expansion.graph.push(op.clone(), inputs, origin.clone())?,
-                    false => expansion.inline(&definition, &inputs, origin)?,
+                    false => expansion.inline(&attention.definition(&types)?, &inputs, origin)?,
                 }
             }
             // An attention and its gradients each take their own slices of the same rows.

@@ -115,17 +115,6 @@ fn expected_of(
     exchange: &mut dyn Exchange,
 ) -> Result<Vec<Array>> {
     let is_gpu = engine.device.target().is_grid();
-    // Whatever kernel makes it, it must have the bits that this GPU gives its separate ops.
-    if let (Op::Attention(op), true) = (&node.op, is_gpu) {
-        let types = Vec::from_iter(operands.iter().map(|operand| operand.ty()));
-        let definition = op.definition(&Vec::from_iter(&types))?;
-        let arguments = definition.inputs().filter_map(|(input, _)| match input {
-            Input::Parameter(index) => Some(operands[*index].clone()),
-            _ => None,
-        });
-        let outputs = expected(engine, &definition, &Vec::from_iter(arguments), exchange);
-        return outputs.map_err(|error| node.blame(error));
-    }
     let exact = reference::evaluate_node(node, operands, exchange)?;
     match Tolerance::of(node).filter(|_| is_gpu) {
         Some(tolerance) => Ok(vec![own_result(

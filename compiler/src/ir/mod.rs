@@ -3,6 +3,7 @@
 //! Each kernel comes with a list of views that it reads and a list that it writes. Those are dense
 //! and apart, unless its description says otherwise.
 
+mod attention;
 mod gemm;
 mod pass;
 mod product;
@@ -11,6 +12,7 @@ mod sum_order;
 
 use std::ops::Range;
 
+pub use attention::{Attention, AttentionPart, AttentionShape};
 use croton_graph::ops::{IndexLayout, Indexing, KernelSource, Pooling, Window};
 pub use gemm::{Gemm, Tiling};
 pub use pass::{Domain, Formula, Level, Pass, Store, Term};
@@ -22,6 +24,7 @@ pub use sum_order::{Subtree, SumOrder};
 pub enum Kernel {
     Pass(Pass),
     Pooling(Pooling),
+    Attention(Box<Attention>),
     /// Reads `[outer, len, inner]`, and works along the middle axis.
     Scan(Scan),
     /// Reads a table and indices.
@@ -61,12 +64,8 @@ pub enum GridKernel {
     /// For the tensor cores. Reads `[batch…, m, k]` and `[batch…, k, n]` in bfloat16, each dense or the
     /// transpose of that, and writes the result.
     StackedProduct,
-    /// For the tensor cores. Reads a query, a key and a value in bfloat16, a scale, what its part
-    /// names, and then any mask, which has the scores' shape and any strides.
-    Attention {
-        part: AttentionPart,
-        is_causal: bool,
-    },
+    /// Reads bools with any strides, and writes a uint64 for each 64 along the last axis, from bit 0.
+    PackBools,
     /// Reads `[planes, taps, rows, columns]`, and adds each value to the pixel under its tap, in
     /// `[…, height, width]`, which includes the padding.
     Col2im(Window),
@@ -89,15 +88,4 @@ pub enum GridKernel {
     },
     /// A user's own.
     Custom(KernelSource),
-}
-
-/// The parts hand each other four float32s of statistics about each query's softmax.
-#[derive(Clone, Copy, Debug)]
-pub enum AttentionPart {
-    /// Writes the result, and the statistics.
-    Forward,
-    /// Reads the result's gradient and the statistics. Writes the query's gradient, and fuller ones.
-    ToQueries,
-    /// Reads the result's gradient and the fuller ones. Writes the key's and the value's gradients.
-    ToKeys,
 }

@@ -1,88 +1,257 @@
-//! Gives attention to the tensor cores' kernels, which keep its scores out of memory.
+//! Lowers a blocked attention. Its result and its gradients share their kernels.
+
+use std::collections::HashMap;
 
 use croton_graph::{
-    Array, DType, Node, Result,
-    ops::{Attention, AttentionForm},
+    DType, Node, Result, Value,
+    ops::{self, AttentionForm, BlockedSoftmax, Elementwise, Op},
 };
 
 use super::Lowering;
 use crate::{
-    ir::{AttentionPart, GridKernel, Kernel},
-    view::View,
+    ir::{Attention, AttentionPart, Formula, GridKernel, Kernel},
+    view::{Axis, View, coalesce},
 };
 
-/// The float32s that the kernels hand each other about one query's softmax.
-const STATISTICS: usize = 4;
+/// The bfloat16s in 16 bytes.
+const CHUNK: usize = 8;
+
+/// What the nodes of one attention share.
+#[derive(Default)]
+pub(super) struct Shared {
+    stacks: HashMap<(View, Vec<usize>), View>,
+    packed_masks: HashMap<View, View>,
+    /// By the forward kernel's reads, the result and its statistics.
+    results: HashMap<(ops::Attention, Vec<View>), [View; 2]>,
+    /// By the result and its gradient.
+    gradients: HashMap<[View; 2], Vec<View>>,
+}
+
+/// The view as the kernels take it, if strides can describe that.
+fn as_stack(view: &View) -> Option<View> {
+    let (stack, matrix) = view.axes.split_at(view.axes.len() - 2);
+    let mut axes = coalesce(stack.iter().copied());
+    while axes.len() < 2 {
+        axes.insert(0, Axis::SINGLE);
+    }
+    axes.push(matrix[0]);
+    let is_aligned = |axis: &Axis| axis.len == 1 || axis.stride > 0 && axis.stride % 8 == 0;
+    let fits = axes.len() == 3
+        && axes.iter().all(is_aligned)
+        && matrix[1].stride == 1
+        && matrix[1].len.is_multiple_of(CHUNK)
+        && view.offset.is_multiple_of(16);
+    axes.push(matrix[1]);
+    fits.then_some(View { axes, ..*view })
+}
+
+/// If the heads of three stacks fill the rows of one matrix side by side, the length of those rows.
+fn joint_row(stacks: &[View]) -> Option<usize> {
+    let mut parts = Vec::from_iter(stacks);
+    parts.sort_by_key(|part| part.offset);
+    let (first, mut row) = (parts[0], 0);
+    for part in parts {
+        let [outer, heads, rows, width] = part.axes[..] else {
+            return None;
+        };
+        let follows = part.buffer == first.buffer
+            && part.offset == first.offset + row * part.dtype.size()
+            && [outer, rows] == [first.axes[0], first.axes[2]]
+            && heads.stride == width.len as isize;
+        row += follows.then_some(heads.len * width.len)?;
+    }
+    (first.axes[2].stride == row as isize).then_some(row)
+}
 
 impl Lowering<'_> {
-    /// The result and the three gradients of one attention share three kernels.
-    pub(super) fn attention(&mut self, op: Attention, node: &Node) -> Result<View> {
-        let (factors, mask) = node.inputs.split_at(op.form.inputs_before_mask());
-        let factors = factors
-            .iter()
-            .map(|&input| self.tensor_core_factor(input, op.precision));
+    pub(super) fn attention(&mut self, op: ops::Attention, node: &Node) -> Result<View> {
+        let shape = node.types[0].fixed_shape()?;
+        if node.inputs.iter().any(|&x| self.elements(x).count() == 0) {
+            return Ok(self.zeros(DType::Float32, &shape));
+        }
+        let factors = node.inputs[..op.form.inputs_before_mask()].iter();
+        let factors = factors.map(|&factor| self.stack(factor));
         let factors = factors.collect::<Result<Vec<_>>>()?;
-        let mask = mask.first().map(|&mask| self.strided(mask)).transpose()?;
-        let launch = |own: &mut Self, part, further: &[&View], writes: [&View; 2]| {
-            let scale = own.constant(Array::scalar(f64::from_bits(op.scale_bits) as f32));
-            let reads = factors[..3]
-                .iter()
-                .chain([&scale])
-                .chain(further.iter().copied());
-            let kernel = Kernel::Grid(GridKernel::Attention {
-                part,
-                is_causal: op.is_causal,
+        let (mask, seeds) = op.mask_and_seeds(&node.inputs);
+        let mask = mask.map(|&mask| self.strided(mask)).transpose()?;
+        let seeds = seeds.map(|&seeds| self.dense(seeds)).transpose()?;
+
+        let [width, value_width] = [0, 2].map(|at| factors[at].axes[3].len);
+        let fits = Attention::fits_tensor_cores(self.target, width, value_width);
+        let common = ops::Attention {
+            form: AttentionForm::Result,
+            ..op
+        };
+        let launch = |own: &mut Self, part, further: &[&View], writes: Vec<View>| {
+            let mask = mask.as_ref().map(|mask| match mask.dtype {
+                DType::Bool if fits => own.packed_mask(mask, part == AttentionPart::ToKeys),
+                _ => mask.clone(),
             });
-            let reads = reads.chain(&mask).cloned().collect();
-            own.launch(kernel, reads, writes.map(View::clone).into());
+            let reads = factors[..3].iter().chain(further.iter().copied());
+            let reads = reads.chain(&mask).chain(&seeds).cloned().collect();
+            let kernel = Attention {
+                op: common,
+                part,
+                tensor_cores: fits.then_some(*own.target),
+            };
+            own.launch(Kernel::Attention(kernel.into()), reads, writes);
         };
 
-        let reads = factors[..3].iter().chain(&mask).cloned().collect();
-        let key = (
-            Attention {
-                form: AttentionForm::Result,
-                ..op
-            },
-            reads,
-        );
-        let [result, statistics] = self.made.attention.get(&key).cloned().unwrap_or_else(|| {
-            let (mut shape, last) = (factors[0].shape(), factors[0].axes.len() - 1);
-            let made = [factors[2].axes[last].len, STATISTICS].map(|width| {
-                shape[last] = width;
-                self.temporary(DType::Float32, &shape)
-            });
-            launch(self, AttentionPart::Forward, &[], made.each_ref());
-            self.made.attention.insert(key, made.clone());
+        let reads = factors[..3].iter().chain(&mask).chain(&seeds);
+        let key = (common, Vec::from_iter(reads.cloned()));
+        let [outer, inner, queries] = [0, 1, 2].map(|axis| factors[0].axes[axis].len);
+        let known = self.made.attention.results.get(&key).cloned();
+        let [result, statistics] = known.unwrap_or_else(|| {
+            let made = [
+                self.stack_like(&factors[0], value_width),
+                self.temporary(DType::Float32, &[outer * inner, queries, 2]),
+            ];
+            launch(self, AttentionPart::Forward, &[], made.to_vec());
+            self.made.attention.results.insert(key, made.clone());
             made
         });
         let Some(input) = op.form.differentiated_input() else {
-            return Ok(result);
+            return Ok(self.widened(&result, &shape));
         };
 
-        let (arriving, key) = (&factors[3], (result, factors[3].clone()));
-        let gradients = self
-            .made
-            .attention_gradients
-            .get(&key)
-            .cloned()
-            .unwrap_or_else(|| {
-                let fuller = self.temporary(DType::Float32, &statistics.shape());
-                let made = [0, 1, 2].map(|at| self.temporary(DType::Float32, &factors[at].shape()));
-                launch(
-                    self,
-                    AttentionPart::ToQueries,
-                    &[arriving, &statistics],
-                    [&made[0], &fuller],
-                );
-                launch(
-                    self,
-                    AttentionPart::ToKeys,
-                    &[arriving, &fuller],
-                    [&made[1], &made[2]],
-                );
-                self.made.attention_gradients.insert(key, made.clone());
+        let arriving = &factors[3];
+        let key = [result.clone(), arriving.clone()];
+        let known = self.made.attention.gradients.get(&key).cloned();
+        let gradients = match known.filter(|gradients| input < gradients.len()) {
+            Some(gradients) => gradients,
+            None => {
+                let mut made = self.gradients_like(&factors[..3]);
+                if let Some(mask) = mask.as_ref().filter(|_| self.wants_mask_gradient(op, node)) {
+                    made.push(self.temporary(DType::Float32, &mask.shape()));
+                }
+                let saved = [arriving, &result, &statistics];
+                if self.target.is_grid() {
+                    let rows = outer * inner * queries.next_multiple_of(BlockedSoftmax::BLOCK);
+                    let space = self.temporary(DType::Float32, &[rows, Attention::WORKSPACE_WIDTH]);
+                    let writes = [&made[0], &space].into_iter().chain(made.get(3));
+                    launch(
+                        self,
+                        AttentionPart::ToQueries,
+                        &saved,
+                        writes.cloned().collect(),
+                    );
+                    let handed_on = [arriving, &space, &statistics];
+                    launch(self, AttentionPart::ToKeys, &handed_on, made[1..3].to_vec());
+                } else {
+                    launch(self, AttentionPart::Backward, &saved, made.clone());
+                }
+                self.made.attention.gradients.insert(key, made.clone());
                 made
-            });
-        Ok(gradients[input].clone())
+            }
+        };
+        Ok(match op.form {
+            AttentionForm::Mask => gradients[input].clone(),
+            _ => self.widened(&gradients[input], &shape),
+        })
+    }
+
+    fn wants_mask_gradient(&self, op: ops::Attention, node: &Node) -> bool {
+        let form = AttentionForm::Mask;
+        let wanted = Op::Attention(ops::Attention { form, ..op });
+        let mut later = self.graph.nodes()[self.views.len()..].iter();
+        later.any(|other| other.op == wanted && other.inputs == node.inputs)
+    }
+
+    /// A factor where it lies, or else a copy in bfloat16, with zeros to fill its rows' last 16 bytes.
+    fn stack(&mut self, factor: Value) -> Result<View> {
+        let elements = self.elements(self.unwidened(factor));
+        let key = (elements, self.graph.ty(factor).fixed_shape()?);
+        let (elements, shape) = &key;
+        let in_place = elements.reshape(shape).as_ref().and_then(as_stack);
+        let in_place = in_place.filter(|view| view.dtype == DType::BFloat16);
+        if let Some(known) = in_place.or_else(|| self.made.attention.stacks.get(&key).cloned()) {
+            return Ok(known);
+        }
+        let (stack, matrix) = shape.split_at(shape.len() - 2);
+        let (width, padded) = (matrix[1], matrix[1].next_multiple_of(CHUNK));
+        let heads = stack.iter().product();
+        let copy = self.temporary(DType::BFloat16, &[1, heads, matrix[0], padded]);
+        let (own, filling) = (
+            copy.slice(3, 0, 1, width),
+            copy.slice(3, width, 1, padded - width),
+        );
+        match elements.dtype {
+            DType::BFloat16 => self.copy(elements, &own),
+            _ => {
+                let cast = Formula::Apply(Elementwise::Cast(DType::BFloat16));
+                self.apply_into(cast, std::slice::from_ref(elements), &own);
+            }
+        }
+        if width < padded {
+            let zeros = self.zeros(DType::BFloat16, &filling.shape());
+            self.copy(&zeros, &filling);
+        }
+        self.made.attention.stacks.insert(key, copy.clone());
+        Ok(copy)
+    }
+
+    /// A new stack, which lies in memory as `model` does, so that whatever undoes a transpose is free.
+    fn stack_like(&mut self, model: &View, width: usize) -> View {
+        let mut shape = model.shape();
+        shape[3] = width;
+        self.temporary_like(model, DType::BFloat16, &shape)
+    }
+
+    /// The parts of one projection get parts of one gradient.
+    fn gradients_like(&mut self, factors: &[View]) -> Vec<View> {
+        let Some(row) = joint_row(factors) else {
+            let like = |factor: &View| self.stack_like(factor, factor.axes[3].len);
+            return factors.iter().map(like).collect();
+        };
+        let [outer, rows] = [0, 2].map(|axis| factors[0].axes[axis].len);
+        let whole = self.temporary(DType::BFloat16, &[outer, rows, row]);
+        let start = factors.iter().map(|factor| factor.offset).min();
+        let part = |factor: &View| {
+            let (mut axes, offset) = (factor.axes.clone(), factor.offset - start.unwrap_or(0));
+            axes[0] = whole.axes[0];
+            View {
+                offset,
+                axes,
+                ..whole
+            }
+        };
+        factors.iter().map(part).collect()
+    }
+
+    /// The node's value, from a stack that may have filled rows.
+    fn widened(&mut self, stack: &View, shape: &[usize]) -> View {
+        let own = stack.slice(3, 0, 1, shape[shape.len() - 1]);
+        if self.is_only_narrowed() {
+            return own;
+        }
+        let cast = Formula::Apply(Elementwise::Cast(DType::Float32));
+        self.apply(cast, &[own], DType::Float32, shape)
+    }
+
+    /// A uint64 for each block of a mask's rows, or of its columns. All the layers of a model share it.
+    fn packed_mask(&mut self, mask: &View, is_transposed: bool) -> View {
+        let (mut bools, last) = (mask.clone(), mask.axes.len() - 1);
+        if is_transposed {
+            bools.axes.swap(last - 1, last);
+        }
+        let mut shape = bools.shape();
+        shape[last] = shape[last].div_ceil(BlockedSoftmax::BLOCK);
+        let repeating = bools.axes[..last]
+            .iter_mut()
+            .filter(|axis| axis.stride == 0);
+        repeating.for_each(|axis| axis.len = 1);
+        let known = self.made.attention.packed_masks.get(&bools).cloned();
+        let words = known.unwrap_or_else(|| {
+            let distinct = [&bools.shape()[..last], &shape[last..]].concat();
+            let words = self.temporary(DType::UInt64, &distinct);
+            let kernel = Kernel::Grid(GridKernel::PackBools);
+            self.launch(kernel, vec![bools.clone()], vec![words.clone()]);
+            self.made
+                .attention
+                .packed_masks
+                .insert(bools, words.clone());
+            words
+        });
+        words.broadcast(&shape)
     }
 }

@@ -9,6 +9,7 @@ mod outputs;
 mod pooling;
 mod products;
 mod reduce;
+mod splits;
 mod subtrees;
 mod windows;
 
@@ -16,7 +17,7 @@ use std::collections::{HashMap, HashSet};
 
 use croton_graph::{
     Array, DType, Graph, Kind, Node, Result, Scalar, TensorType, Value,
-    ops::{Attention, Indexing, Precision, Window},
+    ops::{Indexing, Precision, Window},
 };
 
 use crate::{
@@ -76,9 +77,7 @@ struct Made {
     dense_copies: HashMap<View, View>,
     /// Values in the form that tensor cores take.
     factors: HashMap<(View, Precision), View>,
-    /// By the kernels' first reads: the result with its statistics, and the three gradients.
-    attention: HashMap<(Attention, Vec<View>), [View; 2]>,
-    attention_gradients: HashMap<(View, View), [View; 3]>,
+    attention: attention::Shared,
     /// Tensors that elementwise ops make of the graph's inputs and constants alone.
     of_inputs: HashSet<usize>,
     /// Tensors whose elements count up, from this one.

@@ -22,6 +22,9 @@ impl Lowering<'_> {
             let kernel = Kernel::Grid(GridKernel::Custom(source));
             return self.step_for(node, Action::Launch(kernel, None));
         }
+        if let Some(view) = self.rejoined(node) {
+            return Ok(vec![view]);
+        }
         let sharded = Sharded::of(self.graph, node);
         // Kernels only move complex numbers.
         let mut types = node

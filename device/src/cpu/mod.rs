@@ -3,6 +3,7 @@
 //! Threads, vector width and block sizes decide only which core computes an element, and when. The
 //! order of every sum comes from the kernel's description.
 
+mod attention;
 mod convolution;
 mod dtypes;
 mod fold;
@@ -183,6 +184,9 @@ impl Cpu {
                 _ => fused::compile(launch, pass, tuning)?,
             },
             Kernel::Pooling(ref op) => Box::new(pooling::Pooler::new(op, reads, result, tuning)?),
+            Kernel::Attention(ref kernel) => {
+                Box::new(attention::Attender::new(kernel, reads, writes, tuning.simd))
+            }
             Kernel::Scan(scan) => Box::new(scan::Scanner::new(scan, &reads[0])),
             Kernel::Gather { indexing, layout } => {
                 Box::new(index::Gather::new(indexing, layout, result.dtype))

@@ -46,6 +46,7 @@ pub fn of(
             on(name, &product.views[..2]) + &fused
         }
         Kernel::Pooling(_) => on("pooling", reads),
+        Kernel::Attention(kernel) => on(&format!("attention, {:?}", kernel.part), &reads[..3]),
         Kernel::Scan(_) => on("scan", reads),
         Kernel::Gather { .. } => on("gather", reads),
         Kernel::ScatterAdd { .. } => on("scatter-add", reads),

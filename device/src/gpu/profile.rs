@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use croton_compiler::{
-    ir::{Algorithm, Domain, Kernel},
+    ir::{Algorithm, AttentionPart, AttentionShape, Domain, Kernel},
     view::View,
 };
 use croton_graph::show_shape;
@@ -69,6 +69,16 @@ fn work_of(launch: &Launch) -> (Vec<usize>, u64) {
         let terms: u64 = lengths.iter().map(|&len| len as u64).product();
         (lengths.to_vec(), 2 * terms)
     };
+    if let Kernel::Attention(kernel) = &launch.kernel {
+        let shape = AttentionShape::of(&launch.reads);
+        let terms = match kernel.part {
+            AttentionPart::Forward => shape.width + shape.value_width,
+            AttentionPart::ToQueries => 2 * shape.width + shape.value_width,
+            _ => 2 * (shape.width + shape.value_width),
+        };
+        let (lengths, flops) = product(&[shape.heads, shape.queries, shape.keys, terms]);
+        return (lengths, flops >> u8::from(kernel.op.is_causal));
+    }
     let Kernel::Pass(pass) = &launch.kernel else {
         let first = launch.reads.iter().chain(&launch.writes).next();
         return (first.map(View::shape).unwrap_or_default(), 0);

@@ -1,14 +1,15 @@
-//! Attention, which CUDA gives kernels of its own. Those must have the bits of its separate ops.
+//! Attention, which has kernels of its own in bfloat16.
 
+use croton_compiler::{Action, Step, compile, ir::Kernel, view::View};
 use croton_device::{DeviceKind, Linker, estimate_on};
 use croton_graph::{
     Array, Bool, DType, Expr, Graph, Result,
-    ops::{Matmul, Precision},
+    ops::{Dropout, Matmul, Movement, Precision},
 };
 use croton_job::functions::{Attention, scaled_dot_product_attention};
 
 use crate::{
-    case::{Case, executors},
+    case::{Case, executors, lengths},
     fusion::{CORES, products},
     gpu::with_gradients,
     random::Random,
@@ -51,6 +52,7 @@ fn case(lengths: [usize; 4], is_causal: bool, mask: Mask, scale: Option<f64>) ->
         mask: mask.map(Expr::constant).transpose()?,
         is_causal,
         scale,
+        ..Attention::default()
     };
     let shapes: [&[usize]; 3] = [
         &[2, 2, queries, width],
@@ -91,10 +93,14 @@ fn lengths_and_widths_around_the_tiles() -> Result<()> {
         [70, 33, 24, 40],
         [31, 200, 128, 128],
         [97, 130, 72, 16],
-        // Sums of two, three and five chains.
-        [65, 1024, 8, 8],
-        [1100, 1100, 16, 8],
-        [140, 2100, 8, 8],
+        [65, 70, 5, 1],
+        [20, 66, 256, 200],
+        // Too wide to be blocked.
+        [5, 6, 257, 8],
+        // More blocks than a ring has stages, and an odd number of tiles.
+        [3, 700, 8, 8],
+        [330, 330, 16, 8],
+        [600, 65, 8, 8],
     ];
     for lengths in all {
         for (is_causal, mask) in [
@@ -112,7 +118,7 @@ fn lengths_and_widths_around_the_tiles() -> Result<()> {
 #[test]
 fn a_query_that_sees_no_key_gives_zeros() -> Result<()> {
     let executors = &mut executors(Linker::Fast);
-    for lengths @ [_, _, _, width] in [[70, 33, 24, 40], [130, 600, 8, 8]] {
+    for lengths @ [_, _, _, width] in [[70, 33, 24, 40], [130, 300, 8, 8]] {
         for (is_causal, mask) in [(true, Mask::Blinding), (false, Mask::BlindingBias)] {
             let case = case(lengths, is_causal, mask, None)?;
             let results =
@@ -125,20 +131,19 @@ fn a_query_that_sees_no_key_gives_zeros() -> Result<()> {
     Ok(())
 }
 
-/// The gradient by a float mask is made op by op, and the others still share their kernels.
 #[test]
 fn a_learned_bias_and_keys_that_heads_share() -> Result<()> {
     let shapes: [&[usize]; 4] = [
-        &[2, 3, 40, 8],
-        &[2, 1, 50, 8],
-        &[2, 1, 50, 16],
-        &[3, 40, 50],
+        &[2, 3, 70, 8],
+        &[2, 1, 150, 8],
+        &[2, 1, 150, 16],
+        &[3, 70, 150],
     ];
     let case = with_gradients(&shapes, Precision::BFloat16, |x| {
         let options = Attention {
             mask: Some(x[3].clone()),
             is_causal: true,
-            scale: None,
+            ..Attention::default()
         };
         scaled_dot_product_attention(&x[0], &x[1], &x[2], &options)
     })?;
@@ -146,10 +151,114 @@ fn a_learned_bias_and_keys_that_heads_share() -> Result<()> {
     Ok(())
 }
 
-/// Cores keep the forward pass's weights for the gradients: six products in all, as if written out.
+#[test]
+fn dropout_and_grouped_keys_in_every_precision() -> Result<()> {
+    let executors = &mut executors(Linker::Fast);
+    let shapes: [&[usize]; 4] = [&[1, 6, 70, 16], &[1, 2, 135, 16], &[1, 2, 135, 8], &[135]];
+    for (precision, p, is_causal, inputs) in [
+        (Precision::BFloat16, 0.3, false, 3),
+        (Precision::BFloat16, 0.3, true, 4),
+        (Precision::BFloat16, 1.0, true, 3),
+        (Precision::Float32, 0.3, true, 4),
+        (Precision::Tf32, 0.3, false, 3),
+    ] {
+        let case = with_gradients(&shapes[..inputs], precision, |x| {
+            let options = Attention {
+                mask: x.get(3).cloned(),
+                is_causal,
+                scale: None,
+                dropout: Some((Dropout::new(p)?, 7)),
+                enable_gqa: true,
+            };
+            scaled_dot_product_attention(&x[0], &x[1], &x[2], &options)
+        })?;
+        case.check(executors);
+    }
+    Ok(())
+}
+
+/// More heads than a GPU has room for, so that each thread block takes several turns.
+#[test]
+fn many_heads() -> Result<()> {
+    let executors = &mut executors(Linker::Fast);
+    for (shape, is_causal) in [([1100, 3, 8], false), ([550, 66, 8], true)] {
+        let options = Attention {
+            is_causal,
+            ..Attention::default()
+        };
+        let case = with_gradients(&[&shape[..]; 3], Precision::BFloat16, |x| {
+            scaled_dot_product_attention(&x[0], &x[1], &x[2], &options)
+        })?;
+        case.check_if_sampled(executors);
+    }
+    Ok(())
+}
+
+#[test]
+fn numbers_that_are_huge_or_not_finite() -> Result<()> {
+    let executors = &mut executors(Linker::Fast);
+    for (is_causal, mask) in [(true, Mask::Nothing), (false, Mask::Bias)] {
+        let mut case = case([70, 70, 8, 8], is_causal, mask, None)?;
+        // Each input has them in another head.
+        for odd in [f32::NAN, f32::INFINITY, -3e38, 1e15] {
+            for (head, (_, input)) in case.inputs.iter_mut().enumerate() {
+                let mut elements = input.to_vec::<f32>();
+                elements[(head * 70 + [66, 5][head % 2]) * 8 + 3] = odd;
+                *input = Array::new(input.shape(), elements);
+            }
+            case.check(executors);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_parts_of_a_projection_and_their_gradients_are_never_copied() -> Result<()> {
+    let (batch, rows, heads, width) = (2, 70, 3, 16);
+    let columns = heads * width;
+    let case = with_gradients(&[&[batch * rows, 3 * columns]], Precision::BFloat16, |x| {
+        let all = x[0].cast(DType::BFloat16)?;
+        let all = all.reshape(&lengths(&[batch, rows, 3 * columns]))?;
+        let part = |at: usize| {
+            let own = Movement::part(2, at * columns..(at + 1) * columns);
+            let own = Expr::apply(own, &[&all])?;
+            let own = own.reshape(&lengths(&[batch, rows, heads, width]))?;
+            own.permute(&[0, 2, 1, 3])?.cast(DType::Float32)
+        };
+        scaled_dot_product_attention(&part(0)?, &part(1)?, &part(2)?, &Attention::default())
+    })?;
+    case.check(&mut executors(Linker::Fast));
+    let schedule = compile(&case.graph(), &[], &CORES)?;
+    let to_kernel = |step: &&Step| matches!(step.action, Action::Launch(Kernel::Attention(_), _));
+    let backward = schedule.steps.iter().rfind(to_kernel).unwrap();
+    for views in [&backward.reads[..3], &backward.writes] {
+        assert_eq!(views[1].offset, views[0].offset + 2 * columns);
+        assert_eq!(views[2].offset, views[1].offset + 2 * columns);
+    }
+    let spans = Vec::from_iter(backward.writes.iter().map(View::span));
+    let whole = spans[0].start..spans[2].end;
+    let reads_whole = |step: &Step| {
+        step.reads
+            .iter()
+            .any(|view| view.is_dense() && view.span() == whole)
+    };
+    let mut later = schedule
+        .steps
+        .iter()
+        .rev()
+        .take_while(|step| !to_kernel(step));
+    assert!(later.any(reads_whole));
+    Ok(())
+}
+
+/// In float32, cores keep the forward pass's weights for the gradients: six products in all.
 #[test]
 fn the_gradients_do_not_make_the_weights_again() -> Result<()> {
-    let case = case([20, 30, 8, 8], true, Mask::Padding, None)?;
+    let graph = case([20, 30, 8, 8], true, Mask::Padding, None)?.graph();
+    let case = Case::of(
+        graph.with_precision(Precision::Float32),
+        &mut Random::new(1),
+    );
     assert_eq!(products(&case, &CORES)?.len(), 6);
     Ok(())
 }
@@ -157,7 +266,7 @@ fn the_gradients_do_not_make_the_weights_again() -> Result<()> {
 #[test]
 fn weights_so_small_that_they_are_subnormal_or_vanish() -> Result<()> {
     let executors = &mut executors(Linker::Fast);
-    for scale in [4.0, -11.0] {
+    for scale in [4.0, 1e6, 1e-6, -11.0] {
         case([80, 80, 16, 16], true, Mask::Padding, Some(scale))?.check_if_sampled(executors);
     }
     Ok(())

@@ -26,6 +26,7 @@ pub fn cases(draw: &mut Draw, dtype: DType) -> Vec<Case> {
         form,
         is_causal,
         scale_bits: 0.125f64.to_bits(),
+        dropout: None,
         precision: Precision::Float32,
     };
     let shapes = [

@@ -10,8 +10,8 @@ use croton_graph::{
     ensure,
     ops::{
         Attention, AttentionForm, Attribute, BinaryOp, CompareOp, Composite, Convolution,
-        ConvolutionForm, Custom, Elementwise, Index, Indexing, Input, Matmul, Movement, Op,
-        Pooling, PoolingForm, Precision, ReduceOp, Reduction, Source, Stride, UnaryOp, Window,
+        ConvolutionForm, Custom, Dropout, Elementwise, Index, Indexing, Input, Matmul, Movement,
+        Op, Pooling, PoolingForm, Precision, ReduceOp, Reduction, Source, Stride, UnaryOp, Window,
     },
 };
 
@@ -65,8 +65,9 @@ stored_variants! { Op {
     "composite" {"name": name, "attributes": attributes, "body": body, "gradient": gradient}
         => [Op::Composite(Composite { name, attributes, body, gradient })],
     "attention" {
-        "form": form, "is_causal": is_causal, "scale_bits": scale_bits, "precision": precision
-    } => [Op::Attention(Attention { form, is_causal, scale_bits, precision })],
+        "form": form, "is_causal": is_causal, "scale_bits": scale_bits, "dropout": dropout,
+        "precision": precision
+    } => [Op::Attention(Attention { form, is_causal, scale_bits, dropout, precision })],
     "custom" {
         "name": name, "version": version, "attributes": attributes, "outputs": outputs,
         "row_inputs": row_inputs; code
@@ -159,6 +160,7 @@ stored_variants! { ErrorKind {
 stored_records! {
     TensorType { "dtype": dtype, "shape": shape }
     Window { "size": size, "stride": stride, "dilation": dilation, "padding": padding }
+    Dropout { "probability_bits": probability_bits }
     Origin { "op": op, "place": place, "is_gradient": is_gradient }
     Error { "kind": kind, "message": message }
 }

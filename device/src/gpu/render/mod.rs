@@ -10,6 +10,7 @@ macro_rules! put {
     };
 }
 
+mod attention;
 mod col2im;
 mod gemm;
 mod generate;
@@ -105,12 +106,13 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         &Kernel::Gather { indexing, layout } => code.gather(indexing, layout),
         &Kernel::Scan(scan) => code.scan(scan),
         Kernel::Pooling(op) => code.pooling(op),
+        Kernel::Attention(kernel) => code.attention(kernel),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         Kernel::ScatterAdd { .. } => return Err(unfit()),
         Kernel::Grid(kernel) => match *kernel {
             GridKernel::StackedProduct => code.stacked_product(),
-            GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
+            GridKernel::PackBools => code.pack_bools(),
             GridKernel::Col2im(ref window) => code.col2im(window),
             GridKernel::ScatterAdd {
                 indexing,

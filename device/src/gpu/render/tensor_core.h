@@ -1,5 +1,9 @@
 // The tensor cores' sum, in integers, for a device that lacks them. See graph/src/tensor_core.rs.
 
+// OpenCL builds several kernels in one program.
+#ifndef TENSOR_CORE_H
+#define TENSOR_CORE_H
+
 FUNCTION i32 exponent_of(f32 x) { return max_i32(float_bits(x) >> 23 & 0xff, 1) - 127; }
 
 FUNCTION u32 significand_of(f32 x) {
@@ -41,3 +45,5 @@ FUNCTION f32 add_group(f32 sum, const f32* a, const f32* b, int count) {
     const u32 significand = (u32)(dropped > 0 ? magnitude >> dropped : magnitude << -dropped);
     return significand == 0 ? 0.0f : float_from_bits(sign | (((u32)(kept + 126) << 23) + significand));
 }
+
+#endif

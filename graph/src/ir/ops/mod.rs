@@ -18,7 +18,7 @@ mod window;
 
 use std::sync::Arc;
 
-pub use attention::{Attention, AttentionForm};
+pub use attention::{Attention, AttentionForm, BlockedSoftmax, Dropout};
 pub use composite::Composite;
 pub use convolution::{Convolution, ConvolutionForm};
 pub use custom::{

@@ -1,0 +1,91 @@
+//! The kernels of a blocked attention, which keep its scores out of memory.
+
+use croton_graph::ops::{self, BlockedSoftmax};
+
+use crate::{target::Target, view::View};
+
+/// Its factors and results are bfloat16 stacks `[outer, inner, rows, width]`. Their rows are dense and
+/// start on 16 bytes, and their other strides are positive. A query's statistics are two float32s: its
+/// log-sum-exp, and what rounding took from that.
+///
+/// Every part reads the query, the key and the value first. Last it reads any mask, which has the
+/// scores' shape and any strides, and then any seeds. On tensor cores a mask of bools comes packed.
+#[derive(Clone, Debug)]
+pub struct Attention {
+    pub op: ops::Attention,
+    pub part: AttentionPart,
+    /// The device, if the kernel is for its tensor cores.
+    pub tensor_cores: Option<Target>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionPart {
+    /// Writes the result and the statistics.
+    Forward,
+    /// For cores. Reads the result's gradient, the result and the statistics. Writes the gradients by
+    /// the query, the key and the value, and perhaps the mask's.
+    Backward,
+    /// For a grid. Reads the same. Writes the query's gradient, a workspace, and perhaps the mask's.
+    ToQueries,
+    /// For a grid. Reads the result's gradient, that workspace and the statistics. Writes the gradients
+    /// by the key and the value.
+    ToKeys,
+}
+
+impl Attention {
+    /// The float32s of the workspace for each query, in whole blocks.
+    pub const WORKSPACE_WIDTH: usize = 4;
+    /// Of shared memory, beside the tiles.
+    pub const SPARE_BYTES: usize = 3072;
+
+    /// The positions of the mask and the seeds among so many reads.
+    pub fn mask_and_seeds(&self, reads: usize) -> (Option<usize>, Option<usize>) {
+        let forward = self.part == AttentionPart::Forward;
+        let mut rest = if forward { 3 } else { 6 }..reads;
+        let seeds = self.op.dropout.and_then(|_| rest.next_back());
+        (rest.next(), seeds)
+    }
+
+    pub fn softmax(&self, reads: &[View]) -> BlockedSoftmax {
+        let (mask, _) = self.mask_and_seeds(reads.len());
+        BlockedSoftmax::new(self.op, mask.map(|at| reads[at].dtype))
+    }
+
+    /// The shared memory that a block of rows takes.
+    pub fn tile_bytes(width: usize) -> usize {
+        BlockedSoftmax::BLOCK * width.next_multiple_of(64) * size_of::<u16>()
+    }
+
+    /// Whether there is room for the three tiles that a warpgroup keeps, and two stages of two.
+    pub fn fits_tensor_cores(target: &Target, width: usize, value_width: usize) -> bool {
+        let tiles = 3 * Self::tile_bytes(width) + 4 * Self::tile_bytes(value_width);
+        target.has_tensor_cores && tiles + Self::SPARE_BYTES <= target.shared_bytes
+    }
+}
+
+/// The lengths of an attention, from the views that its kernel reads.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionShape {
+    /// The query's matrices, and how many of them share one of the key's.
+    pub heads: usize,
+    pub group: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub width: usize,
+    pub value_width: usize,
+}
+
+impl AttentionShape {
+    pub fn of(reads: &[View]) -> Self {
+        let [query, key, value] = [0, 1, 2].map(|at| reads[at].shape());
+        let heads = query[0] * query[1];
+        Self {
+            heads,
+            group: heads / (key[0] * key[1]),
+            queries: query[2],
+            keys: key[2],
+            width: query[3],
+            value_width: value[3],
+        }
+    }
+}

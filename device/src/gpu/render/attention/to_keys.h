@@ -1,0 +1,86 @@
+// The gradients by the keys and the values. Each warpgroup keeps a block of them, and the queries pass it.
+
+FUNCTION float4 load_four(u32 address) {
+    float4 four;
+    asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w) : "r"(address) : "memory");
+    return four;
+}
+
+// It works on the transposed scores. Registers hold two panels of each gradient, so wider ones take SLICES turns.
+FUNCTION void attention_to_keys(Stack query, Stack key, Stack value, Stack arriving, const f32* planes, const Mask* mask,
+                                Stack to_key, Stack to_value) {
+    constexpr u32 KEY_SHARE = div_ceil(PANELS, SLICES), VALUE_SHARE = div_ceil(VALUE_PANELS, SLICES);
+    Sweep sweep(
+        [&](u32 to, u32 barrier, u32 matrix, u32 block) {
+            copy_tile<KEYS, WIDTH>(to, barrier, key, matrix, block);
+            copy_tile<KEYS, VALUE_WIDTH>(to + VALUE_TILE, barrier, value, matrix, block);
+        },
+        [&](u32 to, u32 barrier, u32 matrix, u32 block) {
+            copy_tile<QUERIES, WIDTH>(to, barrier, query, matrix, block);
+            copy_tile<QUERIES, VALUE_WIDTH>(to + VALUE_TILE, barrier, arriving, matrix, block);
+            copy_bytes(to + AFTER_TILES, barrier, planes + ((u64)matrix * QUERY_BLOCKS + block) * PLANES * 128, PLANES * 512);
+        });
+    UNROLL(1) for (Turn turn(0); turn.exists(); turn = turn.next()) {
+        const u32 top = sweep.top_row(turn);
+        const u32 first = top / 64 >= KEY_BLOCKS ? QUERY_BLOCKS : IS_CAUSAL ? min(top / 64, QUERY_BLOCKS) : 0;
+        const u32 own = sweep.await_own();
+        u32 powers[2];
+        if (HAS_DROPOUT) EACH(half, 2) powers[half] = multiplier_power(top + row_of(2 * half) + 1);
+        Sums key_sums[KEY_SHARE] = {}, value_sums[VALUE_SHARE] = {};
+        UNROLL(1) for (u32 round = 0; round < ROUNDS; round++) {
+            Masking masking(mask, turn.matrix * GROUP + round, top);
+            sweep.skip(first - turn.first);
+            UNROLL(1) for (u32 block = first; block < QUERY_BLOCKS; block++) {
+                masking.fetch(block);
+                const u32 stage = sweep.await_stage(), plane = stage + AFTER_TILES + LANE % 4 * 16;
+                Sums scores, gradients;
+                begin_products();
+                multiply_transposed<WIDTH>(scores, own, stage);
+                commit_products();
+                multiply_transposed<VALUE_WIDTH>(gradients, own + VALUE_TILE, stage + VALUE_TILE);
+                commit_products();
+                await_products<1>();
+                sweep.advance();
+                pin(scores);
+                masking.apply(scores, block);
+                Sums dropped;
+                f32 means[8][2];
+                u32 kept = 0;
+                EACH(n, 8) {
+                    const float4 main = load_four(plane + n * 64), more = PLANES == 2 ? load_four(plane + 512 + n * 64) : main;
+                    means[n][0] = main.z, means[n][1] = main.w;
+                    EACH(i, 4) {
+                        const f32 shrunk = fma(scores.at[n][i], SHRINK, i % 2 ? main.y : main.x);
+                        scores.at[n][i] = weight(HAS_BIAS ? fma(i % 2 ? more.y : more.x, -SHRINK, shrunk) : shrunk);
+                        const bool is_kept = !HAS_DROPOUT || float_bits(i % 2 ? more.w : more.z) * powers[i / 2] >= THRESHOLD;
+                        dropped.at[n][i] = is_kept ? scores.at[n][i] : 0.0f;
+                        kept |= (u32)is_kept << (4 * n + i);
+                    }
+                }
+                Fragment weights[4], left[4];
+                narrow(weights, dropped);
+                pin(weights), pin(value_sums);
+                begin_products();
+                EACH(panel, VALUE_SHARE) {
+                    multiply_add(value_sums[panel], weights, stage + VALUE_TILE + min(turn.slice * VALUE_SHARE + panel, VALUE_PANELS - 1) * PANEL_BYTES);
+                }
+                commit_products();
+                await_products<1>();
+                pin(gradients);
+                EACH(n, 8) EACH(i, 4) scores.at[n][i] *= weight_gradient(gradients.at[n][i], means[n][i % 2], kept >> (4 * n + i) & 1);
+                narrow(left, scores);
+                pin(left), pin(key_sums);
+                begin_products();
+                EACH(panel, KEY_SHARE) multiply_add(key_sums[panel], left, stage + min(turn.slice * KEY_SHARE + panel, PANELS - 1) * PANEL_BYTES);
+                commit_products();
+            }
+            await_products<0>();
+            pin(key_sums), pin(value_sums);
+        }
+        sweep.release_own(turn);
+        EACH(panel, KEY_SHARE) store_panel<KEYS, WIDTH>(to_key, turn.matrix, top, turn.slice * KEY_SHARE + panel, key_sums[panel], SCALE, SCALE);
+        EACH(panel, VALUE_SHARE) {
+            store_panel<KEYS, VALUE_WIDTH>(to_value, turn.matrix, top, turn.slice * VALUE_SHARE + panel, value_sums[panel], KEPT_SCALE, KEPT_SCALE);
+        }
+    }
+}
