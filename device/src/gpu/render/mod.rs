@@ -10,6 +10,7 @@ macro_rules! put {
     };
 }
 
+mod attention;
 mod col2im;
 mod cumulative;
 mod functions;
@@ -109,6 +110,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         &Kernel::Scan(Scan::Arg { largest }) => code.arg_extreme(largest),
         Kernel::Scan(Scan::Cumsum) => code.cumsum(),
         Kernel::Pooling(op) => code.pooling(op),
+        Kernel::Attention(kernel) => code.attention(kernel),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         &Kernel::ScatterAdd {
@@ -116,7 +118,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         } => code.scatter_add(indexing, layout),
         Kernel::Grid(kernel) => match *kernel {
             GridKernel::StackedProduct => code.stacked_product(),
-            GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
+            GridKernel::PackBools => code.pack_bools(),
             GridKernel::Col2im(ref window) => code.col2im(window),
             GridKernel::BlockTotals => code.block_totals(),
             GridKernel::SortedScatter {
