@@ -1,93 +1,110 @@
-//! Tying a job to the GPUs of a standing cluster, which need not be like this machine's.
-
-use std::{cmp::Reverse, collections::BTreeMap};
+//! A job and the devices of a standing cluster, which need not be like this machine's.
 
 use croton_device::{DeviceId, DeviceKind};
-use croton_graph::{ErrorKind, Result, ensure, error};
+use croton_graph::{ErrorKind, Gpu, Result, ensure, error};
 use croton_job::Job;
-use croton_proto::jobs::{AdminRequest, AdminResponse, JobStatus};
+use croton_proto::{
+    Devices,
+    jobs::{AdminRequest, AdminResponse, JobStatus, Status},
+};
 
 use crate::Contact;
 
-/// On a GPU a job's bits are not the CPU's, so it is another job. The model is no part of its id,
-/// since a launcher needs that before any GPU is at hand.
-pub fn id_on(identity: &str, device: DeviceKind) -> String {
+/// The id that Croton 0.1.0 gave a job on this kind of device.
+pub fn former_id(id: &str, device: DeviceKind) -> String {
     match device {
-        DeviceKind::Cpu => identity.into(),
-        _ => blake3::hash(format!("{identity} on {}", device.name()).as_bytes()).to_string(),
+        DeviceKind::Cpu => id.into(),
+        _ => blake3::hash(format!("{id} on {}", device.name()).as_bytes()).to_string(),
     }
 }
 
-/// The kind of device that a cluster's job asks for by this name.
-pub fn kind_of(name: &str) -> Result<DeviceKind> {
-    let remedy = "leave out the number, and give it to `croton worker`";
-    let device: DeviceId = name.parse()?;
-    ensure!(
-        !name.contains(':'),
-        Value,
-        "a cluster's job cannot ask for `{name}`; {remedy}"
-    );
-    Ok(device.kind)
+/// The id under which a job `is_stored`, or else its own. 0.1.0 may have stored a run for each kind of
+/// device: that of the `preferred` kind goes first.
+pub fn stored_id(id: &str, preferred: &str, is_stored: impl Fn(&str) -> bool) -> String {
+    let mut kinds = DeviceKind::ALL;
+    kinds.sort_by_key(|kind| kind.name() != preferred);
+    let mut ids = kinds.into_iter().map(|kind| former_id(id, kind));
+    ids.find(|id| is_stored(id)).unwrap_or_else(|| id.into())
+}
+
+/// The workers that a cluster's job asks for by this name.
+pub fn devices_named(name: &str) -> Result<Devices> {
+    let devices = Devices::named(name);
+    if let Devices::Kind(name) = &devices {
+        name.parse::<DeviceId>().map_err(|cause| {
+            error!(
+                Value,
+                "{}. A cluster also takes auto and all", cause.message
+            )
+        })?;
+        ensure!(
+            !name.contains(':'),
+            Value,
+            "a cluster's job cannot ask for `{name}`; leave out the number, and give it to `croton worker`"
+        );
+    }
+    Ok(devices)
 }
 
 impl Contact {
-    /// Moves a job to the workers with this kind of device, and gives it its id there.
-    pub async fn choose_device(
+    async fn status(&self) -> Result<Status> {
+        Ok(match self.admin(AdminRequest::Status).await? {
+            AdminResponse::Status(status) => status,
+            _ => Status::default(),
+        })
+    }
+
+    /// Gives a job the id that the cluster knows it by. If it asks for a kind of GPU, that must be
+    /// among the workers', or be `coming`; and the job is tied to one if none follows the arithmetic.
+    pub async fn choose_devices(
         &self,
-        kind: DeviceKind,
+        devices: &Devices,
+        coming: Option<Gpu>,
         id: &mut String,
         job: &mut Job,
     ) -> Result<()> {
-        if kind == DeviceKind::Cpu {
+        let (Status { jobs, workers, .. }, kind) = (self.status().await?, devices.to_string());
+        let listing = |id: &str| jobs.iter().find(|listed| listed.id == id);
+        *id = stored_id(id, &kind, |id| listing(id).is_some());
+        let is_done = listing(id).is_some_and(|listed| listed.status == JobStatus::Done);
+        if is_done || !matches!(devices, Devices::Kind(kind) if kind != DeviceKind::Cpu.name()) {
             return Ok(());
         }
-        let (name, mut workers) = (kind.name(), BTreeMap::<String, usize>::new());
-        *id = id_on(id, kind);
-        let mut is_done = false;
-        if let AdminResponse::Status(status) = self.admin(AdminRequest::Status).await? {
-            is_done = status
-                .jobs
-                .iter()
-                .any(|listed| listed.id == *id && listed.status == JobStatus::Done);
-            let of_the_kind = status
-                .workers
-                .into_iter()
-                .filter(|worker| worker.device.starts_with(name));
-            of_the_kind
-                .flat_map(|worker| worker.gpu)
-                .for_each(|gpu| *workers.entry(gpu).or_default() += 1);
-        }
-        // A finished job needs no worker, and so none with its GPU.
-        ensure!(
-            is_done || !workers.is_empty(),
-            Unsupported,
-            "no worker has a {name} device; first start one with `croton worker --device {name}`"
-        );
-        let mut models = Vec::from_iter(workers.keys().cloned());
-        models.sort_by_key(|model| Reverse(workers[model]));
-        self.tie_to_gpu(&models, id, job).await
-    }
-
-    /// A new job takes the first of `models`. One that the cluster has keeps the model it began on.
-    pub async fn tie_to_gpu(&self, models: &[String], id: &str, job: &mut Job) -> Result<()> {
-        let (began_on, is_done) = match self.admin(AdminRequest::Follow(id.into())).await {
-            Ok(AdminResponse::Following(listing, known)) => {
-                (known.gpu.clone(), listing.status == JobStatus::Done)
-            }
-            Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
-            _ => (None, false),
+        let asked = workers
+            .into_iter()
+            .filter(|worker| devices.include(&worker.device));
+        let gpus = Vec::from_iter(asked.filter_map(|worker| worker.gpu).chain(coming));
+        let units = |gpu: &&Gpu| -> usize {
+            gpus.iter()
+                .filter(|other| other.model == gpu.model)
+                .map(|other| other.units)
+                .sum()
         };
-        let model = began_on.or_else(|| models.first().cloned());
-        let model = model.ok_or_else(|| error!(NotFound, "job {id} has just been removed"))?;
-        if !is_done && !models.contains(&model) {
-            return Err(error!(
+        let strongest = gpus.iter().max_by_key(units).ok_or_else(|| {
+            error!(Unsupported, "no worker has a {kind} device; first start one with `croton worker --device {kind}`")
+        })?;
+        let is_served = |job: &Job| gpus.iter().map(Some).any(job.device_test());
+        match self.admin(AdminRequest::Follow(id.clone())).await {
+            Ok(AdminResponse::Following(_, known)) => ensure!(
+                is_served(&known),
                 Conflict,
-                "the job began on {model}, but the workers have {}, which may give other bits; start \
-                 a worker with its GPU, or `croton cancel` and `croton remove` it to start over",
-                models.join(" and ")
-            ));
+                "the job began {}, and {} would give other bits; start a worker with such a device, \
+                 or `croton cancel` and `croton remove` the job to start over",
+                began(known.gpu.as_deref()),
+                strongest.model
+            ),
+            Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
+            _ if !is_served(job) => job.start_on(strongest),
+            _ => {}
         }
-        job.move_to_gpu(model);
         Ok(())
+    }
+}
+
+/// How a job with this tie began.
+pub(crate) fn began(tie: Option<&str>) -> String {
+    match tie {
+        Some(model) => format!("on {model}, which has arithmetic of its own"),
+        None => "with the defined arithmetic".into(),
     }
 }

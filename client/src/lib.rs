@@ -20,7 +20,7 @@ use std::{
 
 pub use contact::{Contact, QueuedQuestion, ask_in_order, route_by};
 pub use follow::Followed;
-pub use gpus::{id_on, kind_of};
+pub use gpus::{devices_named, former_id, stored_id};
 pub use out_folder::{Claim, OutFolder};
 
 /// How many characters of a job's id people see.

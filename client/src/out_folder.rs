@@ -12,6 +12,7 @@ use croton_graph::{Error, Result, ensure, error};
 use croton_proto::{Outcome, Submission, files_of};
 
 use crate::{
+    gpus::began,
     results::{
         Arrivals, OUTPUTS, RESULT, Results, STATE, file_names, guard::Guard, guard_for, is_finished,
     },
@@ -20,8 +21,10 @@ use crate::{
 
 const LOCK: &str = "run.lock";
 const JOB_ID: &str = "job";
-/// The GPU model and library versions that the job began on.
-const GPU: &str = "gpu";
+/// The GPU model that the job is tied to, if any.
+const TIE: &str = "tie";
+/// Where Croton 0.1.0 named the GPU of any job on one.
+const FORMER_TIE: &str = "gpu";
 
 /// Held by one run at a time, for one job.
 pub struct OutFolder {
@@ -170,20 +173,39 @@ impl OutFolder {
         .take()
     }
 
-    /// Records the job's GPU. Refuses another than it began on, unless `any` will do.
-    pub fn hold_to_gpu(&self, gpu: &str, any: bool) -> Result<()> {
-        let (file, shown) = (self.state().join(GPU), self.path.display());
+    /// Whether the folder at `path` is that of the job with this id.
+    pub fn holds(path: &Path, id: &str) -> bool {
+        let state = path.join(STATE);
+        fs::read_to_string(state.join(JOB_ID)).is_ok_and(|held| held.trim() == id)
+            || DiskStore::jobs_in(&state) == [id]
+    }
+
+    /// Records the GPU model that the job is tied to, if any. Refuses another once there are commits.
+    pub fn keep_tie(&self, tie: Option<&str>) -> Result<()> {
+        let (state, shown) = (self.state(), self.path.display());
+        let (file, former) = (state.join(TIE), state.join(FORMER_TIE));
         let unusable = |cause: io::Error| error!(Data, "cannot use {}: {cause}", file.display());
-        match if_there(fs::read_to_string(&file)).map_err(unusable)? {
-            Some(held) if held.trim() == gpu => Ok(()),
-            Some(held) if !any => Err(error!(
-                Value,
-                "the job in {shown} began on {}, but this is {gpu}, which may give other bits; add \
-                 --any-gpu to go on, or --fresh to start over",
-                held.trim()
-            )),
-            _ => croton_data::publish_file(&file, |out| writeln!(out, "{gpu}").map_err(unusable)),
+        let held = if_there(fs::read_to_string(&file)).map_err(unusable)?;
+        let held = held.as_deref().map(str::trim);
+        // No device gives the bits that 0.1.0's GPU jobs began with, so those go on on any.
+        ensure!(
+            held == tie || former.exists() || DiskStore::jobs_in(&state).is_empty(),
+            Value,
+            "the job in {shown} began {}, and {} would give other bits; go on with such a device, \
+             or add --fresh to start over",
+            began(held),
+            tie.unwrap_or("this device")
+        );
+        match tie {
+            _ if held == tie => {}
+            Some(model) => {
+                croton_data::publish_file(&file, |out| writeln!(out, "{model}").map_err(unusable))?
+            }
+            None => fs::remove_file(&file).map_err(unusable)?,
         }
+        if_there(fs::remove_file(former))
+            .map(drop)
+            .map_err(unusable)
     }
 
     pub fn path(&self) -> &Path {
@@ -227,7 +249,7 @@ fn is_id(text: &str) -> bool {
 
 fn erase(state: &Path) -> io::Result<()> {
     DiskStore::erase(state)?;
-    [GPU, OUTPUTS, JOB_ID]
+    [TIE, FORMER_TIE, OUTPUTS, JOB_ID]
         .iter()
         .try_for_each(|name| if_there(fs::remove_file(state.join(name))).map(drop))
 }

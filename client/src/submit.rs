@@ -12,7 +12,7 @@ use croton_data::Files;
 use croton_graph::{Error, Result, ensure, error};
 use croton_job::{ColumnSource, Job};
 use croton_proto::{
-    Notice, Request,
+    Devices, Notice, Request,
     jobs::{AdminRequest, AdminResponse, Listing},
     v1,
 };
@@ -71,6 +71,7 @@ impl Contact {
         name: &str,
         job: &Arc<Job>,
         stages: Option<usize>,
+        devices: &Devices,
         announce: impl Fn(&Path),
     ) -> Result<Listing> {
         let mut uploads = BTreeMap::<PathBuf, String>::new();
@@ -83,6 +84,7 @@ impl Contact {
                 job: sent_job.clone(),
                 uploads: uploads.clone(),
                 stages,
+                devices: devices.clone(),
             };
             // All rounds share a link, since the job's blobs are kept only while that lasts.
             let response = loop {

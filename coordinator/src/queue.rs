@@ -20,6 +20,7 @@ struct Turn {
     /// When it was chosen, and then when it was asked to end.
     changing_since: Time,
     is_ending: bool,
+    is_cut_short: bool,
 }
 
 pub struct Queue {
@@ -86,6 +87,7 @@ impl Queue {
             started: None,
             changing_since: now,
             is_ending: false,
+            is_cut_short: false,
         });
         Some(job)
     }
@@ -97,6 +99,13 @@ impl Queue {
         }
     }
 
+    /// Has the current turn end, though no other job may be waiting.
+    pub fn cut_short(&mut self) {
+        if let Some(turn) = &mut self.turn {
+            turn.is_cut_short = true;
+        }
+    }
+
     /// Counts the time that has passed, and says, once, that the current job must now stop.
     pub fn must_stop(&mut self, now: Time) -> bool {
         let Some(Turn {
@@ -104,6 +113,7 @@ impl Queue {
             started: Some(started),
             changing_since,
             is_ending: is_ending @ false,
+            is_cut_short,
         }) = &mut self.turn
         else {
             return false;
@@ -115,7 +125,7 @@ impl Queue {
                 self.shortest_turn.max(self.last_change * TURN_PER_CHANGE),
             );
             let is_owed = |other: &Waiting| other.job != *job && other.served < served;
-            if now - *started < least || !self.waiting.iter().any(is_owed) {
+            if !*is_cut_short && (now - *started < least || !self.waiting.iter().any(is_owed)) {
                 return false;
             }
         }

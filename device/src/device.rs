@@ -4,7 +4,8 @@ use std::{any::Any, fmt, ops::Range};
 
 use bytes::Bytes;
 use croton_compiler::{Target, ir::Kernel, view::View};
-use croton_graph::{Node, Result, error};
+pub use croton_graph::Conformance;
+use croton_graph::{Gpu, Node, Result, error};
 
 use crate::simd::Simd;
 
@@ -31,20 +32,24 @@ pub struct Settings {
 pub struct Description {
     /// As in `cpu`.
     pub name: String,
-    /// As in `avx2, 2 threads`. For a GPU, its model and the versions that its bits depend on.
+    /// As in `avx2, 2 threads`. For a GPU, its model and its libraries' versions.
     pub detail: String,
+    /// See [`Gpu`].
+    pub model: String,
+    pub units: usize,
     pub memory_bytes: u64,
     pub conformance: Conformance,
 }
 
-/// How much of the [defined arithmetic](croton_graph::reference) a device follows, bit for bit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Conformance {
-    Full,
-    /// Its tensor cores sum otherwise, in bfloat16 and TF32 products, convolutions and attention.
-    ExceptTensorCores,
-    /// It flushes subnormals, or does not round division and square roots correctly.
-    None,
+impl Description {
+    /// `None` for the CPU.
+    pub fn gpu(&self) -> Option<Gpu> {
+        (self.name != "cpu").then(|| Gpu {
+            model: self.model.clone(),
+            units: self.units,
+            conformance: self.conformance,
+        })
+    }
 }
 
 /// A kernel, with the views that it works on.

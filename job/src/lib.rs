@@ -24,7 +24,7 @@ mod validate;
 
 pub use croton_graph::plan::Role;
 use croton_graph::{
-    Expr, Graph, Result, Scalar, TensorType,
+    Expr, Gpu, Graph, Result, Scalar, TensorType,
     accumulator::Statistic,
     philox,
     plan::{Plan, PlanSpec},
@@ -56,9 +56,8 @@ pub struct Job {
     /// may read variables, accumulators, `step` and `epoch`.
     pub stop: Option<Graph>,
     pub keep: Option<Keep>,
-    /// Whether the user chose the number of shards.
-    pub names_shards: bool,
-    /// The GPU model and library versions that every worker must have, if it runs on GPUs.
+    /// The GPU model that every worker must have, if the job began on one that does not follow the
+    /// defined arithmetic.
     pub gpu: Option<String>,
     /// What the columns that its variables learn from, or have learned from, mean.
     pub schema: Schema,
@@ -165,11 +164,25 @@ impl Job {
         })
     }
 
-    /// Ties the job to one kind of GPU. There, a batch is one shard unless the user chose otherwise.
-    pub fn move_to_gpu(&mut self, gpu: String) {
-        self.gpu = Some(gpu);
-        if !self.names_shards {
-            self.phases.iter_mut().for_each(|phase| phase.shards = 1);
+    /// Whether its workers compute in bfloat16 or TF32.
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.phases
+            .iter()
+            .any(|phase| phase.graph.uses_tensor_cores())
+    }
+
+    /// Ties the job to the model of this GPU, if no other device would give its bits.
+    pub fn start_on(&mut self, gpu: &Gpu) {
+        let deviation = gpu.conformance.deviation(self.uses_tensor_cores());
+        self.gpu = deviation.map(|_| gpu.model.clone());
+    }
+
+    /// A test of whether a GPU, or else the CPU, gives the job's bits.
+    pub fn device_test(&self) -> impl Fn(Option<&Gpu>) -> bool + use<> {
+        let (tie, uses_tensor_cores) = (self.gpu.clone(), self.uses_tensor_cores());
+        move |gpu| match &tie {
+            Some(model) => gpu.is_some_and(|gpu| gpu.model == *model),
+            None => gpu.is_none_or(|gpu| gpu.conformance.deviation(uses_tensor_cores).is_none()),
         }
     }
 

@@ -182,7 +182,7 @@ fn job(seed: u64, batch: usize, shards: usize) -> Job {
         phases: vec![phase],
         stop: None,
         keep: None,
-        names_shards: true,
+
         gpu: None,
         schema: Default::default(),
     }

@@ -8,6 +8,7 @@ use std::{
     process::Command,
 };
 
+use croton_graph::Gpu;
 use croton_proto::ClusterFile;
 use tokio::{io::copy_bidirectional_with_sizes, net::TcpStream, sync::watch, task::JoinSet};
 
@@ -19,8 +20,8 @@ pub trait Fleet: Debug + Send + Sync {
     fn listen_options(&self) -> Vec<String>;
     fn host(&self, worker: usize) -> &str;
     fn threads(&self, worker: usize) -> usize;
-    /// The model and library versions of the workers' GPUs, if they have any.
-    fn gpu(&self) -> Option<&str>;
+    /// The first worker's GPU, if it has one that this machine may lack.
+    fn gpu(&self) -> Option<&Gpu>;
     /// What runs `croton` with these arguments on the worker's machine.
     fn remote_command(&self, worker: usize, arguments: Vec<String>) -> io::Result<RemoteCommand>;
     /// What to try if no worker ever joins.

@@ -27,7 +27,7 @@ impl FromStr for DeviceChoice {
 }
 
 impl DeviceChoice {
-    /// At least one. Only those of the first one's model give its bits.
+    /// At least one. All are of the first one's model, since a slower one would hold it back.
     pub fn for_workers(self, workers: usize) -> Vec<DeviceId> {
         let Self { first, is_numbered } = self;
         let count = if is_numbered || workers == 1 {
@@ -35,7 +35,7 @@ impl DeviceChoice {
         } else {
             count_devices(first.kind).unwrap_or(1)
         };
-        let model = |device| describe_device(device).ok().map(|found| found.detail);
+        let model = |device| describe_device(device).ok().map(|found| found.model);
         let others = (1..count).map(|index| DeviceId { index, ..first });
         let alike = others.filter(|&other| model(other) == model(first));
         [first].into_iter().chain(alike).take(workers).collect()

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use croton_client::id_on;
 use croton_data::{Files, Reader};
 use croton_device::describe_device;
 use croton_graph::Result;
 use croton_job::Compiled;
-use croton_proto::Submission;
+use croton_proto::{Devices, Submission};
 
 use crate::{Footprint, ProcessLayout};
 
@@ -15,15 +14,15 @@ use crate::{Footprint, ProcessLayout};
 pub fn prepare(compiled: Compiled, layout: &ProcessLayout) -> Result<Submission> {
     croton_device::validate_environment()?;
     let device = layout.devices[0];
-    let (id, mut job) = (id_on(&compiled.identity, device.kind), compiled.job);
+    let (id, mut job) = (compiled.identity, compiled.job);
     Files::pin(&mut job)?;
     let mut gpu_bytes = None;
     if let Some(gpu) = layout.fleet.as_ref().and_then(|fleet| fleet.gpu()) {
-        job.move_to_gpu(gpu.into());
+        job.start_on(gpu);
     } else if !device.is_cpu() {
         let gpu = describe_device(device)?;
         gpu_bytes = Some(gpu.memory_bytes / layout.workers.div_ceil(layout.devices.len()) as u64);
-        job.move_to_gpu(gpu.detail);
+        gpu.gpu().iter().for_each(|gpu| job.start_on(gpu));
     }
     let job = Arc::new(job);
     let footprint = Footprint::of(&job, layout, layout.memory.or(gpu_bytes))?;
@@ -43,5 +42,6 @@ pub fn prepare(compiled: Compiled, layout: &ProcessLayout) -> Result<Submission>
         job,
         workers: layout.workers,
         stages: layout.stages.or(to_fit),
+        devices: Devices::Auto,
     })
 }

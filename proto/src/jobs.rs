@@ -6,11 +6,11 @@ use std::{
     sync::Arc,
 };
 
-use croton_graph::{Array, Error, TensorType};
+use croton_graph::{Array, Error, Gpu, TensorType};
 use croton_job::{Job, call::StateKind, stored::BlobId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Pass, SentJob, calls::Entry, snapshot::ClusterSnapshot, wire};
+use crate::{Devices, Pass, SentJob, calls::Entry, snapshot::ClusterSnapshot, wire};
 
 /// Each gets one answer, and may be given again if that is lost. A job is named by any start of its
 /// id that no other's has.
@@ -24,6 +24,7 @@ pub enum AdminRequest {
         job: SentJob,
         uploads: BTreeMap<PathBuf, String>,
         stages: Option<usize>,
+        devices: Devices,
     },
     /// Keeps a job's blobs until this link ends or, if the job is submitted, until the job does. Gives
     /// `MissingBlobs`, which the client then uploads.
@@ -139,6 +140,7 @@ pub struct Listing {
     pub batches: (u64, u64),
     /// Without it, the fewest that fit.
     pub stages: Option<usize>,
+    pub devices: Devices,
 }
 
 impl Listing {
@@ -158,8 +160,7 @@ pub struct Status {
 pub struct WorkerStatus {
     pub name: String,
     pub device: String,
-    /// The model and the library versions, if that is a GPU.
-    pub gpu: Option<String>,
+    pub gpu: Option<Gpu>,
     pub is_busy: bool,
     pub is_draining: bool,
 }

@@ -7,7 +7,7 @@ use croton_job::{
 };
 
 use crate::{
-    Named, Pass,
+    Devices, Named, Pass,
     calls::{Answer, Reply},
     jobs::{JobStatus, Listing},
 };
@@ -16,7 +16,7 @@ stored_records! {
     Reply { "sequence": sequence, "answer": answer }
     Listing {
         "id": id, "name": name, "number": number, "status": status, "step": step,
-        "batches": batches, "stages": stages
+        "batches": batches, "stages": stages, "devices": devices
     }
     Pass {
         "phase": phase, "epoch": epoch, "step": step, "rows": rows, "seconds": seconds,
@@ -48,5 +48,15 @@ impl Storable for Named {
 
     fn read(value: Value, reader: &mut Reader<'_>) -> Result<Self> {
         Storable::read(value, reader).map(|(name, value)| Self { name, value })
+    }
+}
+
+impl Storable for Devices {
+    fn write(&self, writer: &mut Writer) -> Result<Value> {
+        self.to_string().write(writer)
+    }
+
+    fn read(value: Value, reader: &mut Reader<'_>) -> Result<Self> {
+        String::read(value, reader).map(|name| Self::named(&name))
     }
 }

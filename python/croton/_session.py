@@ -130,11 +130,12 @@ def local(
     return Session._of(handle, is_standing=False)
 
 
-def connect(cluster: PathLike, *, stages: int | None = None, device: str = "cpu") -> Session:
+def connect(cluster: PathLike, *, stages: int | None = None, device: str = "auto") -> Session:
     """Joins a standing cluster, by the `cluster.json` that its coordinator wrote.
 
     There, variables with one name are one variable, whichever client made it first. Its jobs run
-    only on workers whose `device` is "cpu", "cuda" or "opencl", in `stages` as for `local`.
+    in `stages` as for `local`, on the workers that `device` names: "auto", the fastest; "all"; or
+    those on "cpu", "cuda" or "opencl".
     """
     handle = _croton.Session.connect(cluster, optional_count(stages, "`stages`"), str(device))
     return Session._of(handle, is_standing=True)

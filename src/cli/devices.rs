@@ -11,10 +11,14 @@ pub fn run(as_json: bool) -> Ended {
         let name = device.to_string();
         match description {
             Ok(found) => {
-                let (detail, bytes) = (found.detail, found.memory_bytes);
-                objects.push(
-                    json!({"name": name, "usable": true, "detail": detail, "memory_bytes": bytes}),
-                );
+                let (gpu, bytes) = (found.gpu(), found.memory_bytes);
+                objects.push(json!({
+                    "name": name, "usable": true, "detail": found.detail, "memory_bytes": bytes, "gpu": gpu
+                }));
+                let detail = match found.conformance.deviation(true) {
+                    Some(deviation) => format!("{}. It {deviation}", found.detail),
+                    None => found.detail,
+                };
                 lines.push(vec![name, show_bytes(bytes), detail]);
             }
             Err(error) => {

@@ -10,9 +10,10 @@ use croton_client::{
         guard::{Guard, Kind},
         json,
     },
-    say,
+    say, stored_id,
 };
 use croton_data::Files;
+use croton_device::DeviceKind;
 use croton_graph::{Result, ensure, error};
 use croton_job::registry::Registry;
 use croton_launch::{Finish, Observer, ProcessLayout, prepare, profile::Trace, supervise};
@@ -49,9 +50,6 @@ pub struct FolderOptions {
     /// Start over, and discard the commits and results that an earlier run left in the folder
     #[arg(long)]
     pub fresh: bool,
-    /// Go on with another GPU model or other library versions than the job began on
-    #[arg(long)]
-    any_gpu: bool,
     /// Go on where Croton cannot tell whether a large file still has the contents that the job began on
     #[arg(long)]
     same_data: bool,
@@ -64,7 +62,25 @@ impl FolderOptions {
             .unwrap_or_else(|| default_out(&job.name(), id))
     }
 
+    /// The job's id, unless its folder holds it under one that it had on a GPU.
+    pub fn id_of(&self, job: &JobOptions, id: &str, device: DeviceKind) -> String {
+        stored_id(id, device.name(), |id| {
+            OutFolder::holds(&self.path(job, id), id)
+        })
+    }
+
     pub fn claim(
+        &self,
+        job: &JobOptions,
+        inputs: &Inputs,
+        submission: &Submission,
+    ) -> Result<OutFolder> {
+        let out = self.claim_for_any_device(job, inputs, submission)?;
+        out.keep_tie(submission.job.gpu.as_deref()).map(|()| out)
+    }
+
+    /// For a launcher that has yet to see the job's devices.
+    pub fn claim_for_any_device(
         &self,
         job: &JobOptions,
         inputs: &Inputs,
@@ -77,13 +93,7 @@ impl FolderOptions {
             fresh: self.fresh,
             inputs: inputs.clone(),
         };
-        let out = self.over_the_same_data(claim, inputs)?;
-        submission
-            .job
-            .gpu
-            .iter()
-            .try_for_each(|gpu| out.hold_to_gpu(gpu, self.any_gpu))?;
-        Ok(out)
+        self.over_the_same_data(claim, inputs)
     }
 
     /// A job's id covers only samples of a large file, so the folder also records its version.
@@ -121,7 +131,10 @@ pub fn default_out(name: &str, id: &str) -> PathBuf {
 
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let mut layout = args.layout.with(args.timing.settings(), args.job.stages);
-    let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
+    let (mut compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
+    compiled.identity = args
+        .folder
+        .id_of(&args.job, &compiled.identity, layout.devices[0].kind);
     let submission = prepare(compiled, &layout).map_err(Failure::Refused)?;
     let parts = args
         .profile

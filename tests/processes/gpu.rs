@@ -3,7 +3,6 @@
 use std::fs;
 
 use rustix::process::Signal;
-use serde_json::Value;
 
 use crate::harness::{Case, Running, assert_same_result, in_some_run, signal};
 
@@ -15,7 +14,7 @@ fn device() -> String {
 const JOB: &str = r#"
 epochs = 30
 graph = """
-h = dropout(tanh(linear(x, 160, name="fc1")), 0.1)
+h = dropout(gelu(linear(sin(x), 160, name="fc1")), 0.1)
 loss = mean(cross_entropy(linear(h, 5, name="fc2"), y))
 """
 data.train = { x = "x.npy", y = "y.npy" }
@@ -25,7 +24,7 @@ data = "train"
 batch = 143
 shuffle = true
 minimize = "loss"
-optimizer = { kind = "sgd", lr = 0.2, momentum = 0.5 }
+optimizer = { kind = "adam", lr = 0.01 }
 accumulate = { loss = "mean(loss)", rows = "sum(row)" }
 "#;
 
@@ -33,10 +32,6 @@ fn case() -> Case {
     let case = Case::mlp();
     fs::write(case.path("job.toml"), JOB).unwrap();
     case
-}
-
-fn loss(result: &Value) -> f64 {
-    result["accumulators"]["train.loss"].as_f64().unwrap()
 }
 
 #[test]
@@ -56,38 +51,56 @@ fn one_digest_on_any_workers_and_through_a_kill() {
         disturbed["recoveries"] != 0
     });
 
-    let on_the_cpu = case.run("--set shards=3");
-    assert!(
-        (loss(&alone) / loss(&on_the_cpu) - 1.0).abs() < 1e-4,
-        "{alone} and {on_the_cpu}"
-    );
+    assert_same_result(&case.run("--set shards=3"), &alone);
     assert_eq!(alone["accumulators"]["train.rows"], 715 * 714 / 2);
 }
 
 #[test]
 #[ignore = "needs OpenCL or CUDA"]
-fn a_job_keeps_to_the_gpu_that_it_began_on() {
-    let (case, options) = (case(), format!("--device {} --set epochs=1", device()));
-    // One epoch reads each row once, so here the data does not stay on the device.
-    let first = case.run(&options);
-    assert!((loss(&first) / loss(&case.run("--set epochs=1")) - 1.0).abs() < 1e-4);
-    case.start(&options)
-        .finish()
-        .ended(2, &["holds another job"]);
+fn a_job_that_is_killed_on_one_device_goes_on_on_another() {
+    let (case, on_the_gpu) = (case(), format!("--device {}", device()));
+    let options = "--set epochs=150 --commit-interval 0.01";
+    let undisturbed = case.run(options);
+    in_some_run("it moves twice", || {
+        let [_, second] = [format!("{on_the_gpu} --fresh"), "--workers 2".into()].map(|leg| {
+            let mut running = case.start(&format!("{options} {leg}"));
+            (0..8).for_each(|_| _ = running.sees("epoch "));
+            signal(running.pid(), Signal::KILL);
+            running.finish()
+        });
+        let last = case.start(&format!("{options} {on_the_gpu}")).finish();
+        assert_same_result(&last.succeeded(), &undisturbed);
+        let went_on = |said: &str| said.contains("resuming from step") && said.contains("epoch ");
+        went_on(&second.stderr) && went_on(&last.stderr)
+    });
+}
 
-    assert_same_result(&case.run(&format!("{options} --set shards=1")), &first);
-    case.run(&options);
-    fs::write(case.path("out/.state/gpu"), "an older card\n").unwrap();
-    case.start(&options)
+#[test]
+fn a_job_that_began_with_other_arithmetic_keeps_to_its_gpu() {
+    let (case, options) = (case(), "--set epochs=1");
+    let first = case.run(options);
+    fs::write(case.path("out/.state/tie"), "an older card\n").unwrap();
+    case.start(options)
         .finish()
-        .ended(2, &["began on an older card", "--any-gpu"]);
-    assert_same_result(
-        &case
-            .start(&format!("{options} --any-gpu"))
-            .finish()
-            .succeeded(),
-        &first,
-    );
+        .ended(2, &["began on an older card", "--fresh"]);
+    assert_same_result(&case.run(options), &first);
+    assert_same_result(&case.start(options).finish().succeeded(), &first);
+}
+
+#[test]
+fn a_cpu_says_that_narrow_products_are_slow() {
+    let case = case();
+    for (precision, is_slow) in [("float32", false), ("tf32", true), ("bfloat16", true)] {
+        let options = format!("--fresh --set epochs=1 --set precision=\"{precision}\"");
+        let run = case.start(&options).finish();
+        run.succeeded();
+        assert_eq!(
+            run.stderr.contains("slower than float32"),
+            is_slow,
+            "{}",
+            run.stderr
+        );
+    }
 }
 
 #[test]

@@ -135,6 +135,7 @@ fn a_job_from_a_cluster_writes_nothing_outside_its_folder() {
         job: sent(&job),
         uploads: [].into(),
         stages: None,
+        devices: Default::default(),
     };
     assert_eq!(
         refusal(&cluster.case.path("state"), Request::Admin(order)),

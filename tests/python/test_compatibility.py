@@ -152,12 +152,26 @@ def test_a_clusters_jobs_still_go_on(standing, croton):
     assert "index 1 is out of range" in standing.job("failed")["error"]
 
 
-def test_a_clusters_job_still_waits_for_its_gpu(standing, croton):
+def test_a_clusters_gpu_job_goes_on_on_any_device(standing, croton):
     for name in "waiting", "staged", "program":
         croton.report("cancel", standing.job(name)["id"])
+    standing.add_workers()
     croton.report("resume", standing.job("gpu")["id"])
-    eventually(lambda: "no worker on" in standing.messages("gpu"))
-    assert "no worker on the CPU" not in standing.messages("gpu")
+    steps, w = standing.finish("gpu")
+    assert steps > 0 and w == steps // 100 * 4950
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_run_on_a_gpu_still_resumes(croton, is_named):
+    shutil.copytree(FIXTURES / "gpu-run-1", croton.folder, dirs_exist_ok=True)
+    [folder] = (croton.folder / "runs").iterdir()
+    resumed = croton.report("run", "job.toml", *[f"--out={folder}"] * is_named)
+    assert list((croton.folder / "runs").iterdir()) == [folder]
+    assert {own["device"] for own in resumed["workers"]} == {"opencl:0", "cpu"}
+    assert croton.report("run", "job.toml", f"--out={folder}")["digest"] == resumed["digest"]
+    fresh = croton.report("run", "job.toml", "--out=fresh")
+    assert resumed["steps"] == fresh["steps"]
+    assert resumed["accumulators"] == pytest.approx(fresh["accumulators"], rel=1e-5)
 
 
 def test_a_dead_programs_job_still_owns_its_variable(standing, croton, package):

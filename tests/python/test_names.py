@@ -3,9 +3,15 @@
 import names
 import pytest
 
+# Each has its upgrade step in the changelog.
+WITHDRAWN = ("--any-gpu",)
+
 
 def test_no_released_name_is_lost(croton, package):
     released = (names.ROOT / "tests/fixtures/names-1.txt").read_text().splitlines()
+    changelog = (names.ROOT / "CHANGELOG.md").read_text()
+    assert all(f"**Upgrade:** leave out `{name}`" in changelog for name in WITHDRAWN)
+    released = [line for line in released if not line.endswith(WITHDRAWN)]
     if lost := names.lost(released, names.today(croton, package)):
         pytest.fail("\n".join(["these lines of names-1.txt no longer hold:", *lost]), pytrace=False)
 

@@ -334,12 +334,12 @@ impl Engine {
 
 /// Another device would give other bits.
 fn check_device(executor: &Executor, job: &Job) -> Result<()> {
-    let gpu = (!executor.device().is_cpu()).then(|| executor.describe().detail);
-    let [wanted, found] = [&job.gpu, &gpu].map(|gpu| gpu.as_deref().unwrap_or("the CPU"));
+    let device = executor.describe();
     ensure!(
-        gpu == job.gpu,
+        job.device_test()(device.gpu().as_ref()),
         Value,
-        "the job runs on {wanted}, but a worker on {found}; give the job and all workers one device"
+        "a worker on {} was sent a job whose bits it would not give",
+        device.model
     );
     Ok(())
 }

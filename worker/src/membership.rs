@@ -96,7 +96,6 @@ async fn work_for_one_cluster(
     let (arrivals, arrived) = mpsc::channel(64);
 
     let (describe, described) = oneshot::channel();
-    let is_on_a_gpu = !options.device.device.is_cpu();
     // Dropped when the thread ends, by a panic too.
     let (engine_alive, engine_ended) = oneshot::channel::<()>();
     let (peers, engine_driver, config) = (
@@ -130,7 +129,7 @@ async fn work_for_one_cluster(
     spawned.map_err(|cause| error!(Limit, "cannot start the device's thread: {cause}"))?;
     let description = described.await.map_err(|_| engine_failed())??;
     let memory = options.memory.unwrap_or(description.memory_bytes);
-    let (device, gpu) = (description.name, is_on_a_gpu.then_some(description.detail));
+    let (gpu, device) = (description.gpu(), description.name);
 
     let member = Member {
         coordinator: options.coordinator,

@@ -181,10 +181,7 @@ impl Placement {
         }
         let waiting = available.is_empty() && self.flights.is_empty();
         if waiting && !self.said_waiting {
-            let device = work.job().gpu.as_deref().unwrap_or("the CPU");
-            cx.tell(format!(
-                "there is no worker on {device}; the job waits until one joins"
-            ));
+            cx.tell(work.selection.absence(cx, work.submission));
         }
         self.said_waiting = waiting;
         if available.is_empty() || self.unassigned.is_empty() || self.at != Some(work.at) {

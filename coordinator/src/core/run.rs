@@ -40,11 +40,11 @@ impl Run {
             commits: Commits::new(submission.id.clone(), cx.fence.term, commits, cx.now),
             pace: Pace::new(&submission.job, cx.settings),
             custom_ops: submission.job.custom_ops(),
+            selection: WorkerSelection::new(cx, &submission.job),
             submission,
             landing: Landing::new(state),
             placement: Placement::default(),
             recovery: Recovery::new(cx.now, cx.settings.heartbeat_timeout),
-            selection: WorkerSelection::default(),
             early_needs: Vec::new(),
             stopping: false,
             failure: None,
@@ -252,8 +252,7 @@ impl Run {
             .members
             .iter_available(cx.now, cx.settings.heartbeat_timeout)
         {
-            // Another device would give other bits.
-            if member.hello.gpu == self.submission.job.gpu {
+            if self.selection.admits(&self.submission, &member.hello) {
                 match member.lack(&self.custom_ops) {
                     Some(error) => _ = lack.get_or_insert(error),
                     None => available.push(worker),

@@ -1,17 +1,26 @@
 //! Which of the workers a job can use, and in how many stages. It is decided again as they change.
 
-use std::sync::Arc;
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, btree_map::Entry},
+    sync::Arc,
+};
 
 use croton_device::{DeviceKind, Linker};
-use croton_graph::{Result, error};
-use croton_proto::{Submission, WorkerId};
+use croton_graph::{Gpu, Result, error};
+use croton_job::Job;
+use croton_proto::{Devices, Hello, Submission, WorkerId};
 
 use super::Context;
 use crate::sizing::{Arrangement, Sizer, show_bytes};
 
-#[derive(Default)]
+type DeviceTest = Box<dyn Fn(Option<&Gpu>) -> bool + Send + Sync>;
+
 pub(super) struct WorkerSelection {
-    sizer: Option<Sizer>,
+    gives_its_bits: DeviceTest,
+    /// Whether it is yet to be said that the job's precision is slow on a CPU.
+    owes_warning: bool,
+    sizers: BTreeMap<DeviceKind, Sizer>,
     offered: Vec<WorkerId>,
     /// Those of them that have room for a stage. Empty while the job fits nowhere.
     pub(super) able: Vec<WorkerId>,
@@ -19,7 +28,98 @@ pub(super) struct WorkerSelection {
     arrangement: Option<Arc<Arrangement>>,
 }
 
+/// A worker that the job may use.
+#[derive(Clone, Copy)]
+struct Offer {
+    worker: WorkerId,
+    memory: u64,
+    /// Those of its GPU, if it has one.
+    units: Option<usize>,
+}
+
+/// The groups of workers to try, best first. Each is in order of id.
+fn teams(offers: &[Offer], devices: &Devices) -> Vec<Vec<Offer>> {
+    let such_that = |test: &dyn Fn(Option<usize>) -> bool| {
+        Vec::from_iter(offers.iter().copied().filter(|offer| test(offer.units)))
+    };
+    // Workers in lockstep all go at the pace of the slowest.
+    let pace = |&least: &usize| {
+        (
+            such_that(&|units| units >= Some(least)).len() * least,
+            Reverse(least),
+        )
+    };
+    let least = offers
+        .iter()
+        .filter_map(|offer| offer.units)
+        .max_by_key(pace);
+    let mut teams = match devices {
+        Devices::All => vec![offers.to_vec()],
+        _ => vec![
+            such_that(&|units| units.is_some() && units >= least),
+            such_that(&|units| units.is_some()),
+            such_that(&|units| units.is_none()),
+        ],
+    };
+    teams.retain(|team| !team.is_empty());
+    teams
+}
+
 impl WorkerSelection {
+    pub(super) fn new(cx: &mut Context<'_>, job: &Job) -> Self {
+        if let Some(model) = &job.gpu {
+            cx.tell(format!(
+                "the job is tied to {model}, since it began there with other arithmetic than the \
+                 defined one: no other device gives its digest"
+            ));
+        }
+        Self {
+            gives_its_bits: Box::new(job.device_test()),
+            owes_warning: job.uses_tensor_cores(),
+            sizers: BTreeMap::new(),
+            offered: Vec::new(),
+            able: Vec::new(),
+            arrangement: None,
+        }
+    }
+
+    pub(super) fn admits(&self, submission: &Submission, worker: &Hello) -> bool {
+        submission.devices.include(&worker.device) && (self.gives_its_bits)(worker.gpu.as_ref())
+    }
+
+    /// What to say while no worker is admitted.
+    pub(super) fn absence(
+        &self,
+        cx: &Context<'_>,
+        Submission { job, devices, .. }: &Submission,
+    ) -> String {
+        let mut workers = cx.members.iter().map(|member| &member.hello);
+        let unfit = workers
+            .find(|own| devices.include(&own.device) && !(self.gives_its_bits)(own.gpu.as_ref()));
+        let wanted = match (&job.gpu, devices, unfit) {
+            (Some(model), ..) => format!(" on {model}"),
+            (None, _, Some(Hello { name, .. })) => {
+                format!(" that follows the defined arithmetic, as {name} does not")
+            }
+            (None, Devices::Kind(kind), None) => format!(" on {kind}"),
+            (None, ..) => String::new(),
+        };
+        format!("there is no worker{wanted}; the job waits until one joins")
+    }
+
+    fn sizer(&mut self, job: &Arc<Job>, team: &[Offer]) -> Result<&mut Sizer> {
+        let has_gpus = team.iter().any(|offer| offer.units.is_some());
+        let device = if has_gpus {
+            DeviceKind::Cuda
+        } else {
+            DeviceKind::Cpu
+        };
+        Ok(match self.sizers.entry(device) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Sizer::new(job.clone(), device, Linker::Auto)?),
+        })
+    }
+
     /// Where a phase's plan is cut.
     pub(super) fn boundaries(&self, phase: usize) -> &[usize] {
         self.arrangement
@@ -46,6 +146,7 @@ impl WorkerSelection {
         Submission {
             job,
             stages: wanted,
+            devices,
             ..
         }: &Submission,
         has_run: bool,
@@ -55,22 +156,28 @@ impl WorkerSelection {
             return Ok(());
         }
         (self.offered, self.able) = (offered.to_vec(), Vec::new());
-        let members = offered.iter().filter_map(|&worker| cx.members.get(worker));
-        let budgets = Vec::from_iter(members.map(|member| member.hello.memory));
-        if budgets.is_empty() {
+        let offers = Vec::from_iter(offered.iter().filter_map(|&worker| {
+            let Hello { memory, gpu, .. } = &cx.members.get(worker)?.hello;
+            Some(Offer {
+                worker,
+                memory: *memory,
+                units: gpu.as_ref().map(|gpu| gpu.units),
+            })
+        }));
+        let (teams, mut fitting) = (teams(&offers, devices), None);
+        let Some(best) = teams.first() else {
             return Ok(());
+        };
+        let budgets = |team: &[Offer]| Vec::from_iter(team.iter().map(|offer| offer.memory));
+        for team in &teams {
+            if let Some(chosen) = self.sizer(job, team)?.choose(&budgets(team), *wanted)? {
+                fitting = Some((team, chosen));
+                break;
+            }
         }
-        let device = if job.gpu.is_some() {
-            DeviceKind::Cuda
-        } else {
-            DeviceKind::Cpu
-        };
-        let sizer = match &mut self.sizer {
-            Some(sizer) => sizer,
-            none => none.insert(Sizer::new(job.clone(), device, Linker::Auto)?),
-        };
-        let Some(chosen) = sizer.choose(&budgets, *wanted)? else {
-            let (shortfall, more_would_help) = sizer.shortfall(&budgets, *wanted)?;
+        let Some((team, chosen)) = fitting else {
+            let (shortfall, more_would_help) =
+                self.sizer(job, best)?.shortfall(&budgets(best), *wanted)?;
             if !more_would_help && !has_run && self.arrangement.is_none() {
                 return Err(error!(Limit, "{shortfall}"));
             }
@@ -89,11 +196,49 @@ impl WorkerSelection {
                 show_bytes(needed)
             ));
         }
-        let able = offered
-            .iter()
-            .zip(budgets)
-            .filter(|offer| offer.1 >= needed);
-        (self.able, self.arrangement) = (able.map(|offer| *offer.0).collect(), Some(chosen));
+        if team.len() < offers.len() {
+            let (left_out, all) = (offers.len() - team.len(), offers.len());
+            cx.tell(format!(
+                "{left_out} of {all} workers are left out, since they would slow the others or have \
+                 too little memory; `croton submit --device all` asks for all"
+            ));
+        }
+        let able = team.iter().filter(|offer| offer.memory >= needed);
+        if able.clone().any(|offer| offer.units.is_none()) && std::mem::take(&mut self.owes_warning)
+        {
+            cx.tell(
+                "on a CPU, bfloat16 and TF32 are several times slower than float32, since it \
+                 reproduces a GPU's tensor cores bit for bit; for speed here, leave out `precision`"
+                    .into(),
+            );
+        }
+        (self.able, self.arrangement) = (able.map(|offer| offer.worker).collect(), Some(chosen));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_worker_joins_only_where_it_adds_speed() {
+        let best = |units: &[Option<usize>], devices| {
+            let offers = (0..).zip(units).map(|(worker, &units)| Offer {
+                worker,
+                memory: 0,
+                units,
+            });
+            Vec::from_iter(
+                teams(&Vec::from_iter(offers), &devices)[0]
+                    .iter()
+                    .map(|offer| offer.worker),
+            )
+        };
+        assert_eq!(best(&[None, Some(132), Some(40), None], Devices::Auto), [1]);
+        assert_eq!(best(&[Some(108), None, Some(132)], Devices::Auto), [0, 2]);
+        assert_eq!(best(&[Some(40), Some(80)], Devices::Auto), [0, 1]);
+        assert_eq!(best(&[None, None], Devices::Auto), [0, 1]);
+        assert_eq!(best(&[None, Some(132), Some(40)], Devices::All), [0, 1, 2]);
     }
 }

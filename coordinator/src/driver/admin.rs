@@ -47,6 +47,7 @@ impl Driver {
                 job,
                 uploads,
                 stages,
+                devices,
             } => {
                 let is_sound = stages.is_none_or(|stages| (1..=MAX_STAGES).contains(&stages));
                 ensure!(is_sound, Value, "`stages` must be from 1 to {MAX_STAGES}");
@@ -57,6 +58,7 @@ impl Driver {
                         name,
                         uploads,
                         stages,
+                        devices,
                     },
                     job,
                 )?;

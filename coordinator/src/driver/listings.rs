@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 use croton_graph::{Result, ensure, error};
 use croton_job::Job;
 use croton_proto::{
-    Progress, SentJob,
+    Devices, Progress, SentJob,
     jobs::{AdminResponse, JobStatus, Listing},
 };
 
@@ -21,6 +21,7 @@ pub(super) struct NewJob {
     pub(super) name: String,
     pub(super) uploads: BTreeMap<PathBuf, String>,
     pub(super) stages: Option<usize>,
+    pub(super) devices: Devices,
 }
 
 impl Driver {
@@ -77,6 +78,7 @@ impl Driver {
             name,
             uploads,
             stages,
+            devices,
         }: NewJob,
         mut job: Job,
     ) {
@@ -85,8 +87,13 @@ impl Driver {
             .get_mut(&id)
             .and_then(|known| known.listing.as_mut())
         {
+            // A job that is having its turn takes another, on the workers that it now asks for.
+            let is_moved = std::mem::replace(&mut listing.devices, devices) != listing.devices;
             listing.stages = stages;
             let listing = listing.clone();
+            if is_moved && self.queue.current() == Some(&id) {
+                self.queue.cut_short();
+            }
             return self.change_status(client, listing, JobStatus::Queued);
         }
         let (number, batches) = (self.listed + 1, (0, Progress::default().batches_of(&job).1));
@@ -98,6 +105,7 @@ impl Driver {
             step: 0,
             batches,
             stages,
+            devices,
         };
         let (roots, Some(folder)) = (self.setup.roots.clone(), self.setup.uploads.clone()) else {
             return;

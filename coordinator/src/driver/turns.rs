@@ -85,10 +85,11 @@ impl Driver {
         };
         self.set_status(&id, JobStatus::Running);
         let attached = self.jobs.get(&id).and_then(|known| known.attached.clone());
-        let stages = self
-            .jobs
-            .get(&id)
-            .and_then(|known| known.listing.as_ref()?.stages);
+        let listing = self.jobs.get(&id).and_then(|known| known.listing.as_ref());
+        let stages = listing.and_then(|listing| listing.stages);
+        let devices = listing
+            .map(|listing| listing.devices.clone())
+            .unwrap_or_default();
         let (registry, roots) = (self.setup.registry.clone(), self.setup.roots.clone());
         let allowlist = self.allowlist.clone();
         let load = move |store: &mut dyn Store| {
@@ -107,6 +108,7 @@ impl Driver {
                 job: job.into(),
                 workers,
                 stages,
+                devices,
             };
             allowlist
                 .iter()

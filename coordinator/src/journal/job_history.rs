@@ -87,6 +87,7 @@ impl JobHistory {
                 step: 0,
                 batches: (0, 0),
                 stages: None,
+                devices: Default::default(),
             },
             backfill: Backfill::Unread,
             began: 0.0,

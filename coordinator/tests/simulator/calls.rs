@@ -15,7 +15,7 @@ use croton_coordinator::{
     store::CommitError,
 };
 use croton_graph::{
-    Array, DType, Expr, Graph, TensorType,
+    Array, Conformance, DType, Expr, Gpu, Graph, TensorType,
     ops::Input,
     reference::{Alone, evaluate},
 };
@@ -166,9 +166,13 @@ impl World {
         }
     }
 
-    fn join(&mut self, worker: WorkerId, device: &str) {
+    fn join(&mut self, worker: WorkerId, gpu: Option<Conformance>) {
         let hello = Hello {
-            device: device.into(),
+            gpu: gpu.map(|conformance| Gpu {
+                model: "a card".into(),
+                units: 1,
+                conformance,
+            }),
             ..Hello::default()
         };
         self.workers.insert(worker, Worker::default());
@@ -228,8 +232,8 @@ impl World {
         match self.random.within(0..=99) {
             _ if workers.len() < 2 => {
                 self.joined += 1;
-                let is_gpu = self.random.one_in(4);
-                self.join(self.joined, if is_gpu { "cuda:0" } else { "cpu" });
+                let gpu = self.random.one_in(4).then_some(Conformance::None);
+                self.join(self.joined, gpu);
             }
             0 => {
                 let was_written = self.writing.take().filter(|_| self.random.one_in(2));
@@ -315,11 +319,11 @@ fn calls_are_serializable_durable_and_applied_once() {
 }
 
 #[test]
-fn a_small_call_needs_no_worker_where_all_are_cpus() {
-    let calls = |devices: [&str; 2], pair| {
+fn a_small_call_needs_no_worker_where_all_follow_the_arithmetic() {
+    let calls = |second: Option<Conformance>, pair| {
         let mut world = World::new(0);
-        for (worker, device) in (0..).zip(devices) {
-            world.join(worker, device);
+        for (worker, gpu) in (0..).zip([None, second]) {
+            world.join(worker, gpu);
         }
         world.clients[0] = Client {
             sequence: 0,
@@ -335,7 +339,8 @@ fn a_small_call_needs_no_worker_where_all_are_cpus() {
         assert_eq!(world.writing.is_some(), calls == 0);
         calls
     };
-    assert_eq!(calls(["cpu", "cpu"], [1, 0]), 0);
-    assert_eq!(calls(["cpu", "cuda:0"], [1, 0]), 1);
-    assert_eq!(calls(["cpu", "cpu"], [0, 1]), 1);
+    assert_eq!(calls(None, [1, 0]), 0);
+    assert_eq!(calls(Some(Conformance::Full), [1, 0]), 0);
+    assert_eq!(calls(Some(Conformance::None), [1, 0]), 1);
+    assert_eq!(calls(None, [0, 1]), 1);
 }

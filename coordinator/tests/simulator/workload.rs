@@ -237,7 +237,7 @@ impl Workload {
             phases,
             stop: None,
             keep: None,
-            names_shards: true,
+
             gpu: None,
             schema: Default::default(),
         };

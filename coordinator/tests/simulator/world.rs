@@ -260,6 +260,7 @@ impl World {
             job,
             workers: self.first_workers,
             stages,
+            devices: Default::default(),
         };
         self.deliver(Event::Start {
             submission,

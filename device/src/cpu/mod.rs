@@ -100,6 +100,8 @@ impl Tuning {
         Description {
             name: BACK_END.name.into(),
             detail,
+            model: BACK_END.name.into(),
+            units: threads,
             memory_bytes,
             conformance: Conformance::Full,
         }

@@ -110,8 +110,9 @@ fn describe(index: usize) -> Result<Description> {
     let conforms = device.single_fp_config().map_err(failure)? & needed == needed;
     Ok(Description {
         name: format!("{}:{index}", BACK_END.name),
-        // Jobs store it, so its wording is part of their format.
         detail: format!("{}, driver {driver}", name.trim()),
+        model: name.trim().into(),
+        units: device.max_compute_units().map_err(failure)? as usize,
         memory_bytes: device.global_mem_size().map_err(failure)?,
         conformance: if conforms {
             Conformance::Full

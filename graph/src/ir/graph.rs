@@ -200,6 +200,11 @@ impl Graph {
         graph
     }
 
+    /// Whether it has a product, a convolution or an attention in bfloat16 or TF32.
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.nodes.iter().any(|node| node.op.uses_tensor_cores())
+    }
+
     pub fn forget_origins(&mut self) {
         self.nodes.iter_mut().for_each(|node| node.origin = None);
     }

@@ -80,7 +80,7 @@ impl JobSpec<'_> {
             .as_ref()
             .map(|(goal, score)| self.keep(*goal, score, &mut variables));
         let keep = keep.transpose().under("keep")?;
-        let (variables, names_shards) = (variables.list, self.shards.is_some());
+        let variables = variables.list;
         let Self {
             seed,
             epochs,
@@ -96,7 +96,6 @@ impl JobSpec<'_> {
             phases,
             stop,
             keep,
-            names_shards,
             gpu: None,
             schema: Default::default(),
         };

@@ -30,7 +30,8 @@ const FUNCTIONS: [(&str, &str); 16] = [
 ];
 
 pub fn job(job: &mut Value) {
-    add_default(job, "names_shards", false.into());
+    take(job, "names_shards");
+    untie(job);
     add_default(job, "schema", Value::Map(Vec::new()));
     visit(job, "phases.*.accumulators.*", &|accumulator| {
         add_default(accumulator, "keeps_summary", false.into());
@@ -47,6 +48,33 @@ pub fn job(job: &mut Value) {
     }
 }
 
+/// Every GPU job was tied to a model and its libraries' versions. Only one that uses the tensor cores
+/// may still depend on its GPU, and then on the model alone.
+fn untie(job: &mut Value) {
+    fn is_narrow(value: &Value) -> bool {
+        match value {
+            Value::Array(items) => items.iter().any(is_narrow),
+            Value::Map(fields) => fields.iter().any(|(key, value)| {
+                key.as_text() == Some("precision")
+                    && matches!(value.as_text(), Some("bfloat16" | "tf32"))
+                    || is_narrow(value)
+            }),
+            _ => false,
+        }
+    }
+    let detail = take(job, "gpu");
+    let model = detail
+        .as_text()
+        .filter(|_| is_narrow(job))
+        .and_then(|detail| {
+            let (model, _) = detail
+                .rsplit_once(", driver ")
+                .or_else(|| detail.split_once(", "))?;
+            Some(Value::from(model))
+        });
+    add_default(job, "gpu", model.unwrap_or(Value::Null));
+}
+
 /// A variable or an accumulator of the ledger.
 pub fn entry(entry: &mut Value) {
     rename(entry, "holder", "kind");
@@ -61,6 +89,7 @@ pub fn receipt(receipt: &mut Value) {
 
 pub fn listing(listing: &mut Value) {
     rename(listing, "standing", "status");
+    add_default(listing, "devices", "auto".into());
 }
 
 /// For the records that format 2 spells as format 1 did: passes, and the owners of variables.

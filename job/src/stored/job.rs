@@ -15,7 +15,7 @@ use crate::{
 stored_records! {
     Job {
         "seed": seed, "epochs": epochs, "variables": variables, "datasets": datasets,
-        "phases": phases, "stop": stop, "keep": keep, "names_shards": names_shards, "gpu": gpu,
+        "phases": phases, "stop": stop, "keep": keep, "gpu": gpu,
         "schema": schema
     }
     Variable { "name": name, "initializer": initializer, "is_optimizer_state": is_optimizer_state }

@@ -6,7 +6,7 @@ mod rollout;
 pub mod yaml;
 
 pub use manifests::{Claimed, DATA, Manifests, MemoryEstimate};
-pub use rollout::Rollout;
+pub use rollout::{Rollout, is_deployed};
 
 /// Where a job's cluster runs, and what its pods ask for.
 pub struct Settings {

@@ -9,6 +9,7 @@ use croton_proto::ClusterFile;
 use serde_json::Value;
 
 use super::{
+    Settings,
     kubectl::Kubectl,
     manifests::{KINDS, Manifests, VERSION},
 };
@@ -32,6 +33,11 @@ fn has_ended(job: &Value) -> bool {
     conditions.any(|condition| {
         condition["status"] == "True" && ENDED.iter().any(|name| condition["type"] == *name)
     })
+}
+
+/// Whether an earlier launch left the objects of this name.
+pub fn is_deployed(settings: &Settings, name: &str) -> Result<bool> {
+    Ok(Kubectl::new(settings).cluster_file(name)?.is_some())
 }
 
 impl<'a> Rollout<'a> {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, env, io, net::IpAddr, process::Command, sync::A
 
 use croton_client::say;
 use croton_device::DeviceId;
-use croton_graph::{Result, error};
+use croton_graph::{Gpu, Result, error};
 
 use super::nodes::{gpus_by_node, hostnames};
 use crate::{Fleet, ProcessLayout, RemoteCommand, Role, process::croton_command, shell::ask};
@@ -115,7 +115,7 @@ impl Fleet for Allocation {
     }
 
     /// The supervisor's node has workers too, so its local GPU gives the model.
-    fn gpu(&self) -> Option<&str> {
+    fn gpu(&self) -> Option<&Gpu> {
         None
     }
 

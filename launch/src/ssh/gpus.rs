@@ -1,20 +1,19 @@
 //! The GPUs of another machine, as `croton devices --json` lists them there.
 
 use croton_device::DeviceId;
-use croton_graph::{Result, error};
+use croton_graph::{Gpu, Result, error};
 use serde_json::Value;
 
 use crate::DeviceChoice;
 
 #[derive(Debug)]
-pub struct Gpu {
+pub struct HostGpu {
     pub id: DeviceId,
-    /// With its library versions.
-    pub model: String,
+    pub gpu: Gpu,
 }
 
 /// Those that the choice allows. There is at least one.
-pub fn usable(printed: &str, choice: DeviceChoice) -> Result<Vec<Gpu>> {
+pub fn usable(printed: &str, choice: DeviceChoice) -> Result<Vec<HostGpu>> {
     let list = printed
         .find("{\"devices\"")
         .and_then(|at| printed[at..].lines().next());
@@ -33,11 +32,11 @@ pub fn usable(printed: &str, choice: DeviceChoice) -> Result<Vec<Gpu>> {
                 id.kind == choice.first.kind
             }
         };
-        match (id.filter(is_chosen), entry["detail"].as_str()) {
-            (Some(id), Some(detail)) => found.push(Gpu {
-                id,
-                model: detail.into(),
-            }),
+        match (
+            id.filter(is_chosen),
+            serde_json::from_value(entry["gpu"].clone()).ok(),
+        ) {
+            (Some(id), Some(gpu)) => found.push(HostGpu { id, gpu }),
             (Some(_), None) => reason = entry["reason"].as_str().unwrap_or(reason),
             (None, _) => {}
         }

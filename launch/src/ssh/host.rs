@@ -11,7 +11,7 @@ use croton_graph::{Result, ensure, error};
 
 use super::{
     Ssh,
-    gpus::{self, Gpu},
+    gpus::{self, HostGpu},
 };
 use crate::{
     DeviceChoice, INTERPRETER,
@@ -100,7 +100,7 @@ pub(super) struct Host {
     pub address: IpAddr,
     pub cores: usize,
     /// Unless the job runs on the CPU.
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<HostGpu>,
 }
 
 fn check_release(ssh: &Ssh, host: &str, croton: &str) -> Result<()> {

@@ -15,7 +15,7 @@ use std::{
 };
 
 use croton_device::DeviceId;
-use croton_graph::{Result, ensure, error};
+use croton_graph::{Gpu, Result, ensure, error};
 
 pub use self::host::HostSpec;
 use self::host::{Binary, Host};
@@ -78,7 +78,6 @@ struct Hosts {
     workers_per_host: usize,
     threads: Option<usize>,
     advertise: Option<String>,
-    gpu: Option<String>,
 }
 
 impl Hosts {
@@ -86,25 +85,13 @@ impl Hosts {
         &self.hosts[worker / self.workers_per_host]
     }
 
-    /// Each worker's GPU. They must all be of one model, and the first host's first decides which.
-    fn gpus(&self, model: &str) -> Result<Vec<DeviceId>> {
-        let mut all = Vec::new();
-        for Host { name, gpus, .. } in &self.hosts {
-            let alike: Vec<_> = gpus
-                .iter()
-                .filter(|gpu| gpu.model == model)
-                .map(|gpu| gpu.id)
-                .collect();
-            ensure!(
-                !alike.is_empty(),
-                Unsupported,
-                "{} has {model}, but {name} has {}, which may give other bits; leave one of them out",
-                self.hosts[0].name,
-                gpus[0].model
-            );
-            all.extend(alike.iter().cycle().take(self.workers_per_host));
-        }
-        Ok(all)
+    /// Each worker's GPU. A host's workers take in turn those of its first one's model.
+    fn gpus(&self) -> Vec<DeviceId> {
+        let of_each = self.hosts.iter().flat_map(|Host { gpus, .. }| {
+            let alike = gpus.iter().filter(|own| own.gpu.model == gpus[0].gpu.model);
+            alike.map(|own| own.id).cycle().take(self.workers_per_host)
+        });
+        of_each.collect()
     }
 }
 
@@ -126,8 +113,8 @@ impl Fleet for Hosts {
             .unwrap_or((self.of(worker).cores / self.workers_per_host).max(1))
     }
 
-    fn gpu(&self) -> Option<&str> {
-        self.gpu.as_deref()
+    fn gpu(&self) -> Option<&Gpu> {
+        self.hosts[0].gpus.first().map(|own| &own.gpu)
     }
 
     fn remote_command(&self, worker: usize, arguments: Vec<String>) -> io::Result<RemoteCommand> {
@@ -217,17 +204,15 @@ pub fn deploy(settings: Settings, mut layout: ProcessLayout) -> Result<ProcessLa
         advertise,
         ..
     } = settings;
-    let gpu = hosts[0].gpus.first().map(|gpu| gpu.model.clone());
     let fleet = Hosts {
         ssh,
         hosts,
         workers_per_host,
         threads,
         advertise,
-        gpu,
     };
-    if let Some(model) = &fleet.gpu {
-        layout.devices = fleet.gpus(model)?;
+    if fleet.gpu().is_some() {
+        layout.devices = fleet.gpus();
     }
     let workers = fleet.hosts.len() * workers_per_host;
     Ok(ProcessLayout {

@@ -10,7 +10,7 @@ use croton_job::Job;
 use serde::{Deserialize, Serialize};
 pub use workers::*;
 
-use crate::{SentJob, wire};
+use crate::{Devices, SentJob, wire};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Submission {
@@ -25,6 +25,7 @@ pub struct Submission {
     pub workers: usize,
     /// Without it, the fewest that fit.
     pub stages: Option<usize>,
+    pub devices: Devices,
 }
 
 impl Submission {
@@ -34,6 +35,7 @@ impl Submission {
             job,
             workers: 1,
             stages: None,
+            devices: Devices::Auto,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use croton_graph::{Array, Error, accumulator::Subtree, ops::Channel, plan::MeshPosition};
+use croton_graph::{Array, Error, Gpu, accumulator::Subtree, ops::Channel, plan::MeshPosition};
 use serde::{Deserialize, Serialize};
 
 use super::Submission;
@@ -48,8 +48,7 @@ pub struct Hello {
     /// Where other workers reach this one.
     pub address: String,
     pub device: String,
-    /// The model and the library versions, if that is a GPU.
-    pub gpu: Option<String>,
+    pub gpu: Option<Gpu>,
     /// The bytes that a job may take of it.
     pub memory: u64,
     /// Its custom ops.

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use croton_client::{kind_of, results::check_storable, saved_job};
+use croton_client::{devices_named, results::check_storable, saved_job};
 use croton_data::Files;
 use croton_graph::{ErrorKind, Result, ensure, error};
 use croton_job as job;
@@ -93,7 +93,7 @@ impl Service {
             data_dir,
             set,
             stages,
-            device: _,
+            device,
         } = request;
         let stages = (stages > 0).then_some(stages as usize);
         let name = if name.is_empty() { "job".into() } else { name };
@@ -163,23 +163,22 @@ impl Service {
             job: SentJob::InProcess(job.into()),
             uploads,
             stages,
+            devices: devices_named(if device.is_empty() { "auto" } else { &device })?,
         })
     }
 
     pub(super) async fn submit_job(&self, request: v1::SubmitRequest) -> Result<v1::Job> {
-        let (service, device) = (self.clone(), request.device.clone());
+        let service = self.clone();
         let mut admin_request = blocking(move || service.read_job(request)).await?;
-        if let (
-            AdminRequest::Enqueue {
-                id,
-                job: SentJob::InProcess(job),
-                ..
-            },
-            false,
-        ) = (&mut admin_request, device.is_empty())
+        if let AdminRequest::Enqueue {
+            id,
+            job: SentJob::InProcess(job),
+            devices,
+            ..
+        } = &mut admin_request
         {
             self.contact
-                .choose_device(kind_of(&device)?, id, Arc::make_mut(job))
+                .choose_devices(devices, None, id, Arc::make_mut(job))
                 .await?;
         }
         self.change_job(admin_request).await

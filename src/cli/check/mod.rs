@@ -33,16 +33,7 @@ pub struct Args {
 
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     let layout = args.layout.with(Settings::default(), args.job.stages);
-    let (
-        Compiled {
-            mut job, values, ..
-        },
-        _,
-    ) = args.job.compile(registry).map_err(Failure::Refused)?;
-    if !layout.devices[0].is_cpu() {
-        // A job can be checked on a machine that lacks its GPU.
-        job.move_to_gpu(String::new());
-    }
+    let (Compiled { job, values, .. }, _) = args.job.compile(registry).map_err(Failure::Refused)?;
     let job = Arc::new(job);
     let mut footprint = Footprint::of(&job, &layout, layout.memory).map_err(Failure::Refused)?;
     if args.dot {

@@ -7,13 +7,13 @@ use std::{
     sync::Arc,
 };
 
-use croton_client::{Claim, Contact, Followed, OutFolder, SHORT_ID, id_on, kind_of, say};
+use croton_client::{Claim, Contact, Followed, OutFolder, SHORT_ID, devices_named, say};
 use croton_device::{DeviceId, describe_device};
-use croton_graph::{ErrorKind, error};
+use croton_graph::{ErrorKind, Gpu, error};
 use croton_job::{Job, registry::Registry};
 use croton_launch::Observer;
 use croton_proto::{
-    Notice, Submission,
+    Devices, Notice, Submission,
     jobs::{AdminRequest, AdminResponse, JobStatus, Listing},
 };
 
@@ -33,10 +33,10 @@ pub struct Submit {
     job: JobOptions,
     #[command(flatten)]
     target: Target,
-    /// cpu, cuda or opencl. It runs only on workers that have such a device
-    #[arg(long, default_value = "cpu")]
+    /// The workers that serve it: auto, the fastest; all; or those on cpu, cuda or opencl
+    #[arg(long, default_value = "auto")]
     device: String,
-    /// Tie the job to this machine's GPU, whose worker is yet to start
+    /// Count on this machine's GPU, whose worker is yet to start
     #[arg(long, hide = true)]
     own_gpu: bool,
     /// Follow it and write its results, as `run` does. An interrupt cancels it
@@ -48,6 +48,20 @@ pub struct Submit {
     /// Start over, and discard what the cluster and the folder hold of an earlier run
     #[arg(long)]
     fresh: bool,
+}
+
+impl Submit {
+    /// The workers that it asks for, and any GPU that is yet to join.
+    fn devices(&self) -> croton_graph::Result<(Devices, Option<Gpu>)> {
+        if !self.own_gpu {
+            return Ok((devices_named(&self.device)?, None));
+        }
+        let device: DeviceId = self.device.parse()?;
+        Ok((
+            Devices::named(device.kind.name()),
+            describe_device(device)?.gpu(),
+        ))
+    }
 }
 
 #[derive(clap::Args)]
@@ -74,20 +88,10 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
     let (compiled, inputs) = args.job.compile(registry).map_err(Failure::Refused)?;
     let name = args.job.name();
     let (mut id, mut job, contact) = (compiled.identity, compiled.job, args.target.contact());
+    let (devices, coming) = args.devices().map_err(Failure::Refused)?;
     block_on(async {
-        let placed = async {
-            if !args.own_gpu {
-                return contact
-                    .choose_device(kind_of(&args.device)?, &mut id, &mut job)
-                    .await;
-            }
-            let device: DeviceId = args.device.parse()?;
-            id = id_on(&id, device.kind);
-            contact
-                .tie_to_gpu(&[describe_device(device)?.detail], &id, &mut job)
-                .await
-        };
-        placed.await.map_err(failure)
+        let chosen = contact.choose_devices(&devices, coming, &mut id, &mut job);
+        chosen.await.map_err(failure)
     })?;
     let job = Arc::new(job);
     let out = args
@@ -112,7 +116,14 @@ pub fn submit(args: &Submit, registry: &Registry, as_json: bool) -> Ended {
         .map(Claim::take)
         .transpose()
         .map_err(Failure::Refused)?;
-    let response = AdminResponse::Job(enqueue(&contact, &id, &name, &job, args.job.stages)?);
+    let response = AdminResponse::Job(enqueue(
+        &contact,
+        &id,
+        &name,
+        &job,
+        args.job.stages,
+        &devices,
+    )?);
     match out {
         Some(out) => {
             say(format_args!("job {}", &id[..SHORT_ID]));
@@ -139,11 +150,12 @@ pub fn enqueue(
     name: &str,
     job: &Arc<Job>,
     stages: Option<usize>,
+    devices: &Devices,
 ) -> Result<Listing, Failure> {
     let announce = |file: &Path| say(format_args!("uploading {}", file.display()));
     block_on(async {
         contact
-            .enqueue(id, name, job, stages, announce)
+            .enqueue(id, name, job, stages, devices, announce)
             .await
             .map_err(failure)
     })

@@ -62,11 +62,11 @@ impl Common {
     /// Refuses now what would otherwise fail after a wait in a queue.
     fn footprint(&self, job: &Job, workers: usize) -> Result<Footprint> {
         self.check_stages(workers)?;
-        let mut job = job.clone();
-        if !self.device.device.first.is_cpu() {
-            job.move_to_gpu("a model that is not known yet".into());
-        }
-        Footprint::of(&Arc::new(job), &self.layout(workers), self.device.memory)
+        Footprint::of(
+            &Arc::new(job.clone()),
+            &self.layout(workers),
+            self.device.memory,
+        )
     }
 
     /// The job's name, cut down to what every system takes in one of its own.

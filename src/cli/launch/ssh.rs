@@ -73,7 +73,7 @@ fn show(layout: &ProcessLayout, as_json: bool) -> Ended {
 }
 
 pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
-    let (compiled, inputs) = args
+    let (mut compiled, inputs) = args
         .common
         .job
         .compile(registry)
@@ -82,6 +82,9 @@ pub fn run(args: &Args, registry: &Registry, as_json: bool) -> Ended {
     if args.common.dry_run {
         return show(&layout, as_json);
     }
+    compiled.identity =
+        args.folder
+            .id_of(&args.common.job, &compiled.identity, layout.devices[0].kind);
     let submission = prepare(compiled, &layout).map_err(Failure::Refused)?;
     let out = args.folder.claim(&args.common.job, &inputs, &submission);
     let out = out.map_err(Failure::Refused)?;

@@ -7,14 +7,13 @@ use std::{
     time::Duration,
 };
 
-use croton_client::{Contact, Followed, OutFolder, id_on};
+use croton_client::{Contact, Followed, OutFolder};
 use croton_coordinator::{Setup, core::Settings, store::MemoryStore};
 use croton_data::Files;
-use croton_device::DeviceKind;
 use croton_graph::{ensure, ops::guarded};
 use croton_job::Compiled;
 use croton_launch::{ProcessLayout, prepare};
-use croton_proto::{Notice, Submission, route::Route};
+use croton_proto::{Devices, Notice, Submission, route::Route};
 use tokio::sync::{Notify, mpsc};
 
 use super::{Job, Outcome, Pass, claim::Claim, outcome::Folder};
@@ -119,9 +118,7 @@ fn claim_folder(path: &Path, submission: &Submission, fresh: bool) -> Result<Out
         ));
     }
     versions.record(job, &[])?;
-    job.gpu
-        .iter()
-        .try_for_each(|gpu| out.hold_to_gpu(gpu, false))?;
+    out.keep_tie(job.gpu.as_deref())?;
     Ok(out)
 }
 
@@ -153,12 +150,12 @@ impl RunningJob {
                 ..
             }) => attach(layout)?,
             Some(Cluster {
-                workers: Workers::Standing { device, stages },
+                workers: Workers::Standing { devices, stages },
                 contact,
                 ..
             }) => {
-                let claim = Claim::on(&job.bindings, &id_on(&job.compiled.identity, *device))?;
-                let submission = enqueue(contact.clone(), &job.compiled, *device, *stages)?;
+                let claim = Claim::on(&job.bindings, &job.compiled.identity)?;
+                let submission = enqueue(contact.clone(), &job.compiled, devices.clone(), *stages)?;
                 (
                     claim,
                     Followed::Listed(submission.id.clone(), submission.job.clone()),
@@ -231,15 +228,17 @@ impl RunningJob {
 fn enqueue(
     contact: Contact,
     compiled: &Compiled,
-    device: DeviceKind,
+    devices: Devices,
     stages: Option<usize>,
 ) -> Result<Submission> {
     let (mut id, mut job) = (compiled.identity.clone(), compiled.job.clone());
     let enqueued = async move {
-        contact.choose_device(device, &mut id, &mut job).await?;
+        contact
+            .choose_devices(&devices, None, &mut id, &mut job)
+            .await?;
         let job = Arc::new(job);
         contact
-            .enqueue(&id, "program", &job, stages, |_| ())
+            .enqueue(&id, "program", &job, stages, &devices, |_| ())
             .await?;
         Ok(Submission::new(id, job))
     };

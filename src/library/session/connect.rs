@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use croton_client::{Contact, kind_of};
+use croton_client::{Contact, devices_named};
 use croton_graph::{ensure, limits::MAX_STAGES};
 use croton_proto::{calls::Question, route::Route};
 
@@ -38,12 +38,13 @@ impl ConnectBuilder {
     pub fn new(cluster_file: impl AsRef<Path>) -> Self {
         Self {
             cluster_file: cluster_file.as_ref().into(),
-            device: "cpu".into(),
+            device: "auto".into(),
             stages: None,
         }
     }
 
-    /// `cpu`, which is the default, `cuda` or `opencl`. Jobs run only on workers with such a device.
+    /// The workers that serve its jobs: `auto`, the fastest, which is the default; `all`; or those on
+    /// `cpu`, `cuda` or `opencl`.
     pub fn device(self, name: &str) -> Self {
         Self {
             device: name.into(),
@@ -70,7 +71,7 @@ impl ConnectBuilder {
         let is_sound = stages.is_none_or(|stages| (1..=MAX_STAGES).contains(&stages));
         ensure!(is_sound, Value, "`stages` must be from 1 to {MAX_STAGES}");
         let workers = Workers::Standing {
-            device: kind_of(&device)?,
+            devices: devices_named(&device)?,
             stages,
         };
         let path = std::path::absolute(&cluster_file)

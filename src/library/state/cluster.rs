@@ -6,12 +6,11 @@ use std::{
 };
 
 use croton_client::{Contact, QueuedQuestion};
-use croton_device::DeviceKind;
 use croton_graph::ensure;
 use croton_job::call::Ledger;
 use croton_launch::ProcessLayout;
 use croton_proto::{
-    Token,
+    Devices, Token,
     calls::{Answer, Entry, Question},
 };
 use tokio::sync::mpsc;
@@ -32,7 +31,7 @@ pub(crate) enum Workers {
     Local(ProcessLayout),
     /// Other clients share them. Of those, the session's jobs ask for these.
     Standing {
-        device: DeviceKind,
+        devices: Devices,
         stages: Option<usize>,
     },
 }
@@ -40,7 +39,7 @@ pub(crate) enum Workers {
 impl Workers {
     /// For a client that submits no job.
     pub const ANY: Self = Self::Standing {
-        device: DeviceKind::Cpu,
+        devices: Devices::Auto,
         stages: None,
     };
 }

@@ -166,38 +166,51 @@ fn a_session_asks_for_stages() -> Result<()> {
 
 #[test]
 #[ignore = "needs OpenCL or CUDA"]
-fn jobs_for_a_gpu_and_for_the_cpu_each_keep_to_their_workers() -> Result<()> {
+fn gpus_and_cpus_serve_one_job() -> Result<()> {
     let (mut cluster, gpu) = (Cluster::start(1), crate::gpu::name());
     cluster
         .workers
         .push(cluster.spawn(&format!("worker --device {gpu} --name w1")));
     cluster.wait_for_workers(2);
-    for (device, shown) in [(gpu.as_str(), format!("{gpu}:0")), ("cpu", "cpu".into())] {
-        let options = format!("job.toml --set shards=2 --device {device}");
-        let submitted = cluster.json(&format!("submit {options} --wait"));
+    let (options, first_gpu) = ("job.toml --set shards=2", format!("{gpu}:0"));
+    let digest = cluster.json(&format!("run {options}"))["digest"].clone();
+    for (asked, working) in [
+        ("", vec![first_gpu.as_str()]),
+        ("--device cpu", vec!["cpu"]),
+        (&format!("--device {gpu}"), vec![&first_gpu]),
+        ("--device all", vec!["cpu", &first_gpu]),
+    ] {
+        let submitted = cluster.json(&format!("submit {options} {asked} --fresh --wait"));
+        assert_eq!(submitted["digest"], digest);
+        let workers = submitted["workers"].as_array().unwrap().iter();
+        let devices = workers
+            .filter(|own| own["rows"] != 0)
+            .flat_map(|own| own["device"].as_str());
         assert_eq!(
-            submitted["digest"],
-            cluster.json(&format!("run {options}"))["digest"]
+            BTreeSet::from_iter(devices),
+            BTreeSet::from_iter(working),
+            "{asked}"
         );
-        let job = Job::loader(cluster.folder.path().join("job.toml"))
-            .set("shards=2")
-            .load()?;
-        let joined = cluster.joining().device(device).connect()?;
-        assert_eq!(submitted["digest"], joined.run(&job)?.digest());
-        for worker in submitted["workers"].as_array().unwrap() {
-            assert_eq!(
-                worker["rows"],
-                if worker["device"] == *shown { 15 } else { 0 }
-            );
-        }
     }
-    // On each device, all three are one job, with one folder.
-    assert_eq!(cluster.json("status")["jobs"].as_array().unwrap().len(), 2);
+    let job = Job::loader(cluster.folder.path().join("job.toml"))
+        .set("shards=2")
+        .load()?;
+    assert_eq!(
+        digest,
+        cluster
+            .joining()
+            .device(&gpu)
+            .connect()?
+            .run(&job)?
+            .digest()
+    );
+    // All of these are one job, with one folder.
+    assert_eq!(cluster.json("status")["jobs"].as_array().unwrap().len(), 1);
     assert_eq!(
         fs::read_dir(cluster.folder.path().join("runs"))
             .unwrap()
             .count(),
-        2
+        1
     );
     Ok(())
 }

@@ -1,9 +1,9 @@
 //! Calls so small that computing one here takes less time than sending it to a worker.
 //!
-//! They run on the reference evaluator, whose bits every CPU worker gives too.
+//! They run on the reference evaluator, whose bits the workers give too.
 
 use croton_graph::{
-    Array, Result, TensorType, error,
+    Array, Conformance, Result, TensorType, error,
     ops::{Input, Op},
     reference::{Alone, evaluate},
 };
@@ -44,10 +44,16 @@ pub(super) fn is_small(Definition { function, linker }: &Definition) -> bool {
         && sizes.fold(0, usize::saturating_add) <= MOST_ELEMENTS
 }
 
-/// Whether all workers are CPUs. A GPU rounds a few ops differently, and one may be the first to join.
+/// Whether all workers follow the defined arithmetic. One that does not may be the first to join.
 pub(super) fn matches_workers(members: &Members) -> bool {
-    let mut members = members.iter().peekable();
-    members.peek().is_some() && members.all(|member| member.hello.device == "cpu")
+    let mut gpus = members
+        .iter()
+        .map(|member| member.hello.gpu.as_ref())
+        .peekable();
+    gpus.peek().is_some()
+        && gpus
+            .flatten()
+            .all(|gpu| gpu.conformance == Conformance::Full)
 }
 
 /// Applies a call whose arguments and variables are checked, and gives its results.

@@ -42,7 +42,7 @@ impl Folder {
             phases: Vec::new(),
             stop: None,
             keep: None,
-            names_shards: false,
+
             gpu: None,
             schema: Default::default(),
         };

@@ -44,8 +44,6 @@ const TARGET: Target = Target {
 };
 const FIRST_WITH_BFLOAT16: i32 = 80;
 
-/// The detail names all that a result's bits depend on. Jobs store it,
-/// so its wording is part of their format.
 fn describe(index: usize) -> Result<Description> {
     let Card {
         name,
@@ -58,6 +56,8 @@ fn describe(index: usize) -> Result<Description> {
     Ok(Description {
         name: format!("{}:{index}", BACK_END.name),
         detail: format!("{name}, {processors} multiprocessors, NVRTC {nvrtc}"),
+        model: name,
+        units: processors as usize,
         memory_bytes,
         conformance: Conformance::Full,
     })

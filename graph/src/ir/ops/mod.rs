@@ -214,6 +214,17 @@ impl Op {
         }
     }
 
+    pub(super) fn uses_tensor_cores(&self) -> bool {
+        match self {
+            Self::Matmul(op) => !op.precision.is_full(),
+            Self::Convolution(op) => !op.precision.is_full(),
+            Self::Attention(op) => !op.precision.is_full(),
+            Self::Composite(op) => op.body.uses_tensor_cores(),
+            Self::Placed(Placed::PerShard(cut)) => cut.op.uses_tensor_cores(),
+            _ => false,
+        }
+    }
+
     /// Runs the reference rule.
     pub fn evaluate(&self, inputs: &[&Array]) -> Result<Vec<Array>> {
         let types: Vec<_> = inputs.iter().map(|input| input.ty()).collect();

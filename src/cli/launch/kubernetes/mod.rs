@@ -8,11 +8,12 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use croton_client::{Claim, SHORT_ID, id_on, say};
+use croton_client::{Claim, SHORT_ID, former_id, say};
+use croton_device::DeviceKind;
 use croton_graph::{Result, ensure, error};
 use croton_job::{Job, limits::MAX_JOB_BYTES, registry::Registry};
 use croton_launch::{
-    kubernetes::{Claimed, DATA, Manifests, MemoryEstimate, Settings, yaml},
+    kubernetes::{Claimed, DATA, Manifests, MemoryEstimate, Settings, is_deployed, yaml},
     shell::text,
 };
 use croton_proto::{Submission, v1};
@@ -157,13 +158,32 @@ fn claimed(common: &Common, claim: &str) -> Result<Claimed> {
 fn plan(args: &Args, registry: &Registry) -> Result<(Manifests, Option<Local>)> {
     let (common, settings) = (&args.common, args.settings()?);
     let name = |hash: &str| format!("croton-{}-{}", common.plain_name(), &hash[..SHORT_ID]);
+    // 0.1.0 named them after the device too.
+    let device = common.device.device.first.kind;
+    let named = |hash: &dyn Fn(DeviceKind) -> String| -> Result<String> {
+        let former = name(&hash(device));
+        let is_kept =
+            device != DeviceKind::Cpu && !common.dry_run && is_deployed(&settings, &former)?;
+        Ok(if is_kept {
+            former
+        } else {
+            name(&hash(DeviceKind::Cpu))
+        })
+    };
     if let Some(claim) = &args.data_claim {
         let claimed = claimed(common, claim)?;
         common.check_stages(args.workers())?;
-        let (job, device) = (&common.job, common.device.device.first.kind.name());
-        let identity = json!([claim, claimed.text, job.data_dir, job.overrides, device]);
-        let hash = blake3::hash(identity.to_string().as_bytes());
-        let (name, memory) = (name(&hash.to_hex()), MemoryEstimate::default());
+        let (job, memory) = (&common.job, MemoryEstimate::default());
+        let name = named(&|device| {
+            let identity = json!([
+                claim,
+                claimed.text,
+                job.data_dir,
+                job.overrides,
+                device.name()
+            ]);
+            blake3::hash(identity.to_string().as_bytes()).to_string()
+        })?;
         return Ok((
             Manifests {
                 settings,
@@ -174,8 +194,14 @@ fn plan(args: &Args, registry: &Registry) -> Result<(Manifests, Option<Local>)> 
             None,
         ));
     }
-    let ((compiled, inputs), device) = (common.job.compile(registry)?, common.device.device.first);
-    let (id, job) = (id_on(&compiled.identity, device.kind), compiled.job);
+    let (compiled, inputs) = common.job.compile(registry)?;
+    let name = named(&|device| former_id(&compiled.identity, device))?;
+    let is_former = name.ends_with(&former_id(&compiled.identity, device)[..SHORT_ID]);
+    let id = former_id(
+        &compiled.identity,
+        if is_former { device } else { DeviceKind::Cpu },
+    );
+    let job = compiled.job;
     if args.wait && !common.dry_run {
         // The folder is taken only at the fetch, when the job no longer names this machine's files.
         let path = &args
@@ -199,7 +225,7 @@ fn plan(args: &Args, registry: &Registry) -> Result<(Manifests, Option<Local>)> 
     Ok((
         Manifests {
             settings,
-            name: name(&id),
+            name,
             claimed: None,
             memory,
         },

@@ -7,7 +7,7 @@ use croton_graph::ErrorKind;
 use croton_job::Job;
 use croton_launch::kubernetes::{Claimed, Manifests, Rollout};
 use croton_proto::{
-    Submission,
+    Devices, Submission,
     jobs::{AdminRequest, AdminResponse, JobStatus, Listing, Status},
     v1,
 };
@@ -63,7 +63,14 @@ fn clear(contact: &Contact, id: &str, out: &Path) -> Ended {
 /// Resumes a job that the coordinator has, with the stages that are asked for now.
 fn enqueue_local(args: &Args, contact: &Contact, id: &str, job: Job) -> Result<Listing, Failure> {
     let options = &args.common.job;
-    enqueue(contact, id, &options.name(), &Arc::new(job), options.stages)
+    enqueue(
+        contact,
+        id,
+        &options.name(),
+        &Arc::new(job),
+        options.stages,
+        &Devices::Auto,
+    )
 }
 
 fn submit_local(
@@ -72,19 +79,18 @@ fn submit_local(
     contact: &Contact,
     local: Local,
 ) -> Result<Listing, Failure> {
-    let Local { id, mut job } = local;
+    let Local { mut id, mut job } = local;
     if !args.common.device.device.first.is_cpu() {
         rollout.apply_workers(false).map_err(Failure::Failed)?;
         let gpu_of = |status: Status| status.workers.into_iter().find_map(|worker| worker.gpu);
         let gpu = || status(contact).map(gpu_of).transpose();
-        let models = [rollout
+        let gpu = rollout
             .wait_for("a worker, to learn its GPU", gpu)
-            .map_err(Failure::Failed)??];
+            .map_err(Failure::Failed)??;
+        let devices = Devices::named(args.common.device.device.first.kind.name());
         block_on(async {
-            contact
-                .tie_to_gpu(&models, &id, &mut job)
-                .await
-                .map_err(failure)
+            let chosen = contact.choose_devices(&devices, Some(gpu), &mut id, &mut job);
+            chosen.await.map_err(failure)
         })?;
     }
     enqueue_local(args, contact, &id, job)

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use croton_client::{OutFolder, saved_job, say};
+use croton_client::{OutFolder, saved_job, say, stored_id};
 use croton_graph::{Result, ensure};
 use croton_job::registry::Registry;
 use croton_launch::{
@@ -40,7 +40,8 @@ fn prepare(
     let per_node = args.common.layout(args.workers_per_node());
     let layout = slurm::deploy(per_node, args.common.device.threads)?;
     let job = job_as_launched(args, id);
-    let (compiled, inputs) = job.compile(registry)?;
+    let (mut compiled, inputs) = job.compile(registry)?;
+    compiled.identity = stored_id(&compiled.identity, "", |known| known == id);
     let submission = croton_launch::prepare(compiled, &layout)?;
     ensure!(
         submission.id == id,

@@ -4,7 +4,7 @@ mod allocated;
 
 use std::{path::Path, sync::Arc};
 
-use croton_client::{SHORT_ID, id_on};
+use croton_client::SHORT_ID;
 use croton_graph::Result;
 use croton_job::registry::Registry;
 use croton_launch::{
@@ -129,7 +129,9 @@ pub fn run(args: &Given<Args>, registry: &Registry, as_json: bool) -> Ended {
     args.common
         .footprint(&compiled.job, workers)
         .map_err(Failure::Refused)?;
-    let id = id_on(&compiled.identity, device.device.first.kind);
+    let id = args
+        .folder
+        .id_of(job, &compiled.identity, device.device.first.kind);
     let out = args.folder.path(job, &id);
     let name = format!("{}-{}", args.common.plain_name(), &id[..SHORT_ID]);
     let script = script(args, &name, &id, &out).map_err(Failure::Refused)?;
@@ -145,7 +147,7 @@ pub fn run(args: &Given<Args>, registry: &Registry, as_json: bool) -> Ended {
     let submission = Submission::new(id.clone(), Arc::new(compiled.job));
     let folder = args
         .folder
-        .claim(job, &inputs, &submission)
+        .claim_for_any_device(job, &inputs, &submission)
         .map_err(Failure::Refused)?;
     let number = slurm::submit(&script, &job.job, folder, &id).map_err(Failure::Refused)?;
     let (log, out) = (slurm::log_of(&number), out.display().to_string());
