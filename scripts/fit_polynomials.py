@@ -83,7 +83,9 @@ def odd_tail(f: Function, high: Real, degree: int) -> list[Real]:
 
 
 def cos_tail(degree: int) -> list[Real]:
-    return minimax(lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2, lambda z: z**2, 0, 0.64, degree)
+    return minimax(
+        lambda z: (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2, lambda z: z**2, 0, 0.64, degree
+    )
 
 
 def scaled_erfc(centre: int, high: Real, degree: int) -> list[Real]:

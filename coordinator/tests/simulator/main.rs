@@ -12,6 +12,7 @@ mod deadlines;
 mod device;
 mod disk;
 mod faults;
+mod gpus;
 mod history;
 mod monitor;
 mod network;

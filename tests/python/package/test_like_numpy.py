@@ -83,6 +83,7 @@ EXACT_BINARY = {
     **dict.fromkeys(["minimum", "maximum", "logical_and", "logical_or", "logical_xor"], REAL),
     **dict.fromkeys(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"], REAL),
     **dict.fromkeys(["bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "mod"], REAL),
+    **dict.fromkeys(["fmod", "bitwise_left_shift", "bitwise_right_shift"], REAL),
 }
 
 
@@ -142,7 +143,7 @@ def test_arithmetic_on_bools_alone(op):
         check(getattr(ct, op)(a, other), getattr(np, op)(a, other))
 
 
-EXACT_UNARY = "negative invert abs sign floor ceil square isnan isinf isfinite logical_not"
+EXACT_UNARY = "negative invert abs sign floor ceil trunc square isnan isinf isfinite logical_not"
 
 
 @pytest.mark.parametrize("op", EXACT_UNARY.split())
@@ -151,9 +152,30 @@ def test_exact_unary_ops(op, a):
     check_or_refuse(lambda: getattr(ct, op)(of(a)), lambda: getattr(np, op)(a))
 
 
-@pytest.mark.parametrize(
-    "op", ["sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tanh"]
-)
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_shifts_by_every_count(dtype):
+    info = np.iinfo(dtype)
+    x = np.array([[info.min], [info.max], [0], [1], [info.min + 77]], dtype)
+    counts = np.arange(-2, 70).astype(dtype)
+    for op in "bitwise_left_shift", "bitwise_right_shift":
+        check(getattr(ct, op)(of(x), of(counts)), getattr(np, op)(x, counts))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_signs_of_zeros(dtype):
+    x = np.array([-np.inf, -4, -0.5, -0.0, 0.0, 0.5, 4, np.inf], dtype)
+    a, b = x[1:-1, None], x[None, :]
+    check(ct.signbit(of(x)), np.signbit(x))
+    check(ct.signbit(ct.trunc(of(x))), np.signbit(x))
+    check(ct.signbit(ct.fmod(of(a), 2)), np.signbit(a))
+    assert ct.copysign(of(a), of(b)).numpy().tobytes() == np.copysign(a, b).tobytes()
+
+
+FUNCTIONS = """sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh
+    asinh acosh atanh reciprocal"""
+
+
+@pytest.mark.parametrize("op", FUNCTIONS.split())
 @given(values(REAL))
 def test_functions_of_floats(op, a):
     dtype = as_float(a.dtype)
