@@ -3,19 +3,11 @@
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
 use croton_graph::{
-    DType, Graph, Kind, Node, Origin, Result, TensorType, Value,
-    ops::{
-        ConvolutionForm, Index, Input, Matmul, Movement, Op, PerShard, Placed, Precision, ReduceOp,
-        Reduction,
-    },
+    Graph, Kind, Node, Origin, Result, Value,
+    ops::{ConvolutionForm, Index, Input, Movement, Op, PerShard, Placed, ReduceOp, Reduction},
 };
 
 use crate::target::Target;
-
-/// The most columns of a factor that a warp can keep in its registers.
-const WIDEST_HEAD: usize = 128;
-/// Past this many terms for each row, a product needs split-K to keep a GPU busy.
-const MOST_TERMS_FOR_A_ROW: usize = 16;
 
 /// An op as a kernel runs it.
 pub struct Sharded<'a> {
@@ -61,22 +53,6 @@ fn cuts_into_runs(graph: &Graph, node: &Node, cut: &PerShard) -> bool {
         _ => return false,
     };
     cut.combine == combine && cut.axes == axes && first.dtype.kind() != Kind::Complex
-}
-
-/// Whether it is a stack of bfloat16 products such as attention makes.
-pub fn is_narrow_stack(op: Matmul, factors: &[&TensorType]) -> bool {
-    let (Ok(left), Ok(right)) = (factors[0].fixed_shape(), factors[1].fixed_shape()) else {
-        return false;
-    };
-    let [m, k, _, n] = op.axes(left.len());
-    let [m, k, n] = [left[m], left[k], right[n]];
-    (op.precision, factors[0].dtype) == (Precision::BFloat16, DType::Float32)
-        && left.len() > 2
-        && left
-            .iter()
-            .chain([&n])
-            .all(|len| (1..1 << 30).contains(len))
-        && (k <= WIDEST_HEAD || n <= WIDEST_HEAD && k <= m * MOST_TERMS_FOR_A_ROW)
 }
 
 /// Replaces by plain ops each attention and each [`PerShard`] that the target has no kernel for.

@@ -22,7 +22,6 @@ pub mod plan;
 pub mod probe;
 pub mod reference;
 mod scalar_ops;
-pub mod tensor_core;
 mod tensor_type;
 pub mod tree;
 
@@ -30,7 +29,9 @@ pub use array::Array;
 pub use dtype::{DType, Kind};
 pub use element::{Bool, Complex64, Complex128, Element, Scalar, bf16, f16};
 pub use error::{Error, ErrorKind, Result};
-pub use ir::{Application, Expr, Graph, Node, NodeBudget, Operand, Origin, Value, ops};
+pub use ir::{
+    Application, Expr, Graph, Node, NodeBudget, Operand, Origin, Value, ops, ops::tensor_core,
+};
 pub use length::{Len, Symbol};
 pub use lock::lock;
 pub use tensor_type::{TensorType, show_shape};

@@ -5,20 +5,24 @@
 
 mod attention;
 mod gemm;
+mod implicit_gemm;
 mod pass;
 mod product;
 mod reduce;
 mod sum_order;
+mod tile_plan;
 
 use std::ops::Range;
 
 pub use attention::{Attention, AttentionPart, AttentionShape};
 use croton_graph::ops::{IndexLayout, Indexing, KernelSource, Pooling, Window};
 pub use gemm::{Gemm, Tiling};
+pub use implicit_gemm::{ImplicitGemm, Loop, Matrices, Place};
 pub use pass::{Domain, Formula, Level, Pass, Store, Term};
 pub use product::{Algorithm, Product};
 pub use reduce::{Reduce, ReduceGrid};
 pub use sum_order::{Subtree, SumOrder};
+pub use tile_plan::{Loading, TilePlan};
 
 #[derive(Clone, Debug)]
 pub enum Kernel {
@@ -61,9 +65,6 @@ pub enum Scan {
 /// The kernels that only a grid gets.
 #[derive(Clone, Debug)]
 pub enum GridKernel {
-    /// For the tensor cores. Reads `[batch…, m, k]` and `[batch…, k, n]` in bfloat16, each dense or the
-    /// transpose of that, and writes the result.
-    StackedProduct,
     /// Reads bools with any strides, and writes a uint64 for each 64 along the last axis, from bit 0.
     PackBools,
     /// Reads `[planes, taps, rows, columns]`, and adds each value to the pixel under its tap, in

@@ -2,7 +2,7 @@
 
 use croton_graph::ops::{Convolution, ConvolutionForm};
 
-use super::{Gemm, SumOrder};
+use super::{Gemm, ImplicitGemm, SumOrder};
 use crate::view::View;
 
 /// Cores read a factor straight from memory, without packing it, if the result has a shorter side.
@@ -25,6 +25,8 @@ pub enum Algorithm {
     Convolution { op: Convolution, shard_len: usize },
     /// For a grid.
     Gemm(Box<Gemm>),
+    /// For a grid, in bfloat16 and TF32. Its factors come straight from memory, already rounded.
+    Implicit(Box<ImplicitGemm>),
 }
 
 impl Product {
@@ -36,6 +38,7 @@ impl Product {
             Algorithm::Convolution { op, .. } => {
                 return (factor == 0 && op.form == ConvolutionForm::Features).then_some(1);
             }
+            Algorithm::Implicit(_) => return None,
             Algorithm::Gemm(gemm) => {
                 let [batch, m, k, n] = gemm.lengths();
                 (batch * k * [m, n][factor], [m, n])

@@ -14,6 +14,14 @@ use crate::{ir::Formula, view::View};
 const LEAST_PADDED_ROW: usize = 256;
 const ROW_MULTIPLE: usize = 8;
 
+/// The elements from one row of a product's factor to the next.
+pub(super) fn padded_row(len: usize) -> usize {
+    match len {
+        LEAST_PADDED_ROW.. => len.next_multiple_of(ROW_MULTIPLE),
+        _ => len,
+    }
+}
+
 /// A view's axes, from the outermost in memory to the innermost.
 pub(super) fn memory_order(view: &View) -> Vec<usize> {
     let mut order = Vec::from_iter(0..view.axes.len());
@@ -31,7 +39,7 @@ pub(super) fn is_transposed(view: &View) -> bool {
 }
 
 /// Undoes `permute(order)`.
-fn unpermuted(view: &View, order: &[usize]) -> View {
+pub(super) fn unpermuted(view: &View, order: &[usize]) -> View {
     let mut inverse = Vec::from_iter(0..order.len());
     inverse.sort_by_key(|&at| order[at]);
     view.permute(&inverse)
@@ -93,9 +101,9 @@ impl Lowering<'_> {
             }
         }
         let result = match shape[..] {
-            [.., _, row] if narrows && row >= LEAST_PADDED_ROW => {
+            [.., _, row] if narrows => {
                 let last = shape.len() - 1;
-                shape[last] = row.next_multiple_of(ROW_MULTIPLE);
+                shape[last] = padded_row(row);
                 self.temporary(dtype, &shape).slice(last, 0, 1, row)
             }
             _ => self.temporary(dtype, &shape),

@@ -1,6 +1,8 @@
 //! Lowers each node of a graph to a view, to kernels of its own, or to a step on the host.
 
 mod attention;
+mod factors;
+mod implicit_gemm;
 mod index;
 mod layout;
 mod movement;
@@ -75,8 +77,8 @@ struct Lowering<'a> {
 #[derive(Default)]
 struct Made {
     dense_copies: HashMap<View, View>,
-    /// Values in the form that tensor cores take.
-    factors: HashMap<(View, Precision), View>,
+    /// The tensor that holds a rounded copy of a view, by the length of any padded rows too.
+    factors: HashMap<(View, Precision, Option<usize>), usize>,
     attention: attention::Shared,
     /// Tensors that elementwise ops make of the graph's inputs and constants alone.
     of_inputs: HashSet<usize>,

@@ -90,12 +90,9 @@ impl Lowering<'_> {
                 self.copy(&new, &old);
             }
         }
-        let steps = self
-            .items
-            .into_iter()
-            .map(Item::into_step)
-            .chain(closing)
-            .collect();
+        let items = std::mem::take(&mut self.items).into_iter();
+        let mut steps = Vec::from_iter(items.map(Item::into_step).chain(closing));
+        self.add_workspaces(&mut steps);
         Ok(Lowered {
             steps,
             tensors: self.tensors,

@@ -1,16 +1,16 @@
 //! Lowers matrix products.
 
 use croton_graph::{
-    DType, Node, Result, Value,
-    ops::{Elementwise, Matmul, Op, Precision},
+    Node, Result, Value,
+    ops::{Matmul, Precision},
 };
 
 use super::Lowering;
 use crate::{
     draft::{Draft, Item},
-    expand::{Sharded, is_narrow_stack},
-    ir::{Algorithm, Formula, Gemm, GridKernel, Kernel, SumOrder},
-    view::{View, row_major},
+    expand::Sharded,
+    ir::{Algorithm, Formula, Gemm, SumOrder},
+    view::View,
 };
 
 impl Lowering<'_> {
@@ -28,17 +28,13 @@ impl Lowering<'_> {
         {
             return Ok(self.zeros(dtype, &shape));
         }
+        if self.target.is_grid() && op.precision.rounds(dtype) {
+            return self.tensor_core_matmul(op, node, sharded);
+        }
         let (result, rank) = (self.temporary(dtype, &shape), shape.len());
-        let is_stacked = self.target.has_tensor_cores
-            && matches!(node.op, Op::Matmul(_))
-            && is_narrow_stack(op, &self.graph.input_types(node));
         let mut factor = |input: Value, is_transposed: bool| -> Result<View> {
-            let mut view = match is_stacked {
-                true => self.tensor_core_factor(input, op.precision)?,
-                false => self
-                    .rounded(input, op.precision)?
-                    .map_or_else(|| self.strided(input), Ok)?,
-            };
+            let rounded = self.rounded(input, op.precision)?;
+            let mut view = rounded.map_or_else(|| self.strided(input), Ok)?;
             if is_transposed {
                 view.axes.swap(rank - 2, rank - 1);
             }
@@ -51,13 +47,7 @@ impl Lowering<'_> {
         let views = [&a, &b, &result];
         let k = a.axes[rank - 1].len;
         let order = SumOrder::new(k, sharded.shard_len(k), op.precision.of(dtype).block_len());
-        if is_stacked {
-            self.launch(
-                Kernel::Grid(GridKernel::StackedProduct),
-                vec![a, b],
-                vec![result.clone()],
-            );
-        } else if self.target.is_grid() {
+        if self.target.is_grid() {
             self.gemm(Gemm::of_matrices(views, order), views);
         } else {
             self.product(Algorithm::Matmul { order }, views);
@@ -82,36 +72,5 @@ impl Lowering<'_> {
         let shape = ty.fixed_shape()?;
         let round = || self.apply(Formula::Round(precision), &exact, ty.dtype, &shape);
         Ok(precision.rounds(ty.dtype).then(round))
-    }
-
-    /// Dense, aligned and rounded. The backward pass shares the forward pass's copy.
-    pub(super) fn tensor_core_factor(
-        &mut self,
-        input: Value,
-        precision: Precision,
-    ) -> Result<View> {
-        let (ty, key) = (self.graph.ty(input), (self.elements(input), precision));
-        let shape = ty.fixed_shape()?;
-        if !self.made.factors.contains_key(&key) {
-            let factor = if precision == Precision::BFloat16 && precision.rounds(ty.dtype) {
-                let cast = Formula::Apply(Elementwise::Cast(DType::BFloat16));
-                self.apply(cast, std::slice::from_ref(&key.0), DType::BFloat16, &shape)
-            } else {
-                let view = self
-                    .rounded(input, precision)?
-                    .map_or_else(|| self.dense(input), Ok)?;
-                let is_aligned = view.offset.is_multiple_of(self.target.inner_alignment);
-                if is_aligned {
-                    view
-                } else {
-                    self.copy_of(&view)
-                }
-            };
-            self.made.factors.insert(key.clone(), factor);
-        }
-        Ok(View {
-            axes: row_major(&shape),
-            ..self.made.factors[&key]
-        })
     }
 }

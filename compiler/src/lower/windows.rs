@@ -39,6 +39,9 @@ impl Lowering<'_> {
         sharded: &Sharded<'_>,
     ) -> Result<View> {
         let (dtype, shape) = (node.types[0].dtype, node.types[0].fixed_shape()?);
+        if self.target.is_grid() && op.precision.rounds(dtype) {
+            return self.tensor_core_convolution(op, node, sharded);
+        }
         let mut reads = Vec::new();
         for &input in &node.inputs {
             let rounded = self.rounded(input, op.precision)?;

@@ -57,7 +57,7 @@ impl FusedProduct {
             Algorithm::Convolution { op, shard_len } => {
                 convolution::compile(op, *shard_len, views, is_computed[0], tuning)?
             }
-            Algorithm::Gemm(_) => unreachable!("only a grid gets one"),
+            Algorithm::Gemm(_) | Algorithm::Implicit(_) => unreachable!("only a grid gets one"),
         };
         let is_bare = matches!(pass.stores[..], [store] if pass.terms[store.term].formula == Formula::Product);
         let code = || Code::new(launch, pass, Level::Element, pass.count, tuning.simd);

@@ -88,6 +88,14 @@ fn work_of(launch: &Launch) -> (Vec<usize>, u64) {
         Domain::Product(own) if let Algorithm::Gemm(gemm) = &own.algorithm => {
             product(&gemm.lengths())
         }
+        Domain::Product(own) if let Algorithm::Implicit(gemm) = &own.algorithm => {
+            let [batch, _, _, n] = gemm.lengths();
+            let terms = gemm
+                .parts
+                .iter()
+                .map(|[left, ..]| left.lengths()[1..].iter().product::<usize>());
+            (gemm.lengths().into(), product(&[batch, terms.sum(), n]).1)
+        }
         _ => (vec![pass.count], 0),
     }
 }

@@ -17,5 +17,6 @@ mod ops;
 mod planning;
 mod random;
 mod sparse;
+mod tensor_cores;
 mod vectors;
 mod windows;

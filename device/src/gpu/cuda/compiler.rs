@@ -75,6 +75,8 @@ impl Compiler {
             format!("--gpu-architecture=sm_{architecture}{features}"),
             // A multiply and an add must round apart, as the reference evaluator's do.
             "--fmad=false".into(),
+            // Older versions take a generic lambda for host code.
+            "-default-device".into(),
             "-w".into(),
         ];
         Ok(Self {

@@ -187,13 +187,7 @@ impl Staging {
             const u64 i = BLOCK * 256 + THREAD;
             if (i < count) to[i] = from[i];
         }";
-        let source = Rendered {
-            resources: Default::default(),
-            name: "copy".into(),
-            text: text.into(),
-            blocks: 1,
-            threads: 256,
-        };
+        let source = Rendered::of_text("copy", text);
         let binary = compiler.compile_all(&[&source], 1)?.remove(0);
         // SAFETY: the compiler made the binary.
         let copier = unsafe { Function::load(context, &binary, &source) }?;

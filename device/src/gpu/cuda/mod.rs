@@ -4,7 +4,9 @@ mod cache;
 mod compiler;
 mod context;
 mod memory;
+mod proof;
 mod replay;
+mod tensor_cores;
 mod tensor_map;
 mod timing;
 
@@ -16,6 +18,7 @@ use croton_compiler::Target;
 use croton_graph::{Result, ensure};
 use memory::{Memory, Staging};
 use replay::{Callee, MOST_KERNELS, Run};
+use tensor_cores::TensorCores;
 
 use super::{
     library::Library,
@@ -42,25 +45,36 @@ const TARGET: Target = Target {
     shared_bytes: 227 << 10,
     ..super::TARGET
 };
-const FIRST_WITH_BFLOAT16: i32 = 80;
 
 /// The detail names all that a result's bits depend on. Jobs store it,
 /// so its wording is part of their format.
-fn describe(index: usize) -> Result<Description> {
+fn description(index: usize, card: &Card, compiler: &Compiler, is_exact: bool) -> Description {
     let Card {
-        name,
-        architecture,
-        processors,
-        memory_bytes,
-        ..
-    } = Card::new(index)?;
-    let nvrtc = Compiler::new(architecture)?.version;
-    Ok(Description {
+        name, processors, ..
+    } = card;
+    Description {
         name: format!("{}:{index}", BACK_END.name),
-        detail: format!("{name}, {processors} multiprocessors, NVRTC {nvrtc}"),
-        memory_bytes,
-        conformance: Conformance::Full,
-    })
+        detail: format!(
+            "{name}, {processors} multiprocessors, NVRTC {}",
+            compiler.version
+        ),
+        memory_bytes: card.memory_bytes,
+        conformance: if is_exact {
+            Conformance::Full
+        } else {
+            Conformance::ExceptTensorCores
+        },
+    }
+}
+
+/// Hopper's tensor cores are the definition, so only another architecture is opened to find out.
+fn describe(index: usize) -> Result<Description> {
+    let card = Card::new(index)?;
+    let compiler = Compiler::new(card.architecture)?;
+    if TensorCores::of(card.architecture)? == TensorCores::Off || card.architecture == HOPPER {
+        return Ok(description(index, &card, &compiler, true));
+    }
+    Ok(Cuda::open(index, 1)?.description)
 }
 
 struct Cuda {
@@ -70,33 +84,51 @@ struct Cuda {
     compiler: Compiler,
     compiling_threads: usize,
     library: Library<Function>,
-    card: Card,
+    target: Target,
 }
 
 fn open(Settings { index, threads, .. }: Settings) -> Result<Box<dyn Device>> {
-    let (description, card) = (describe(index)?, Card::new(index)?);
-    let context = Arc::new(Context::new(&card)?);
-    let compiler = Compiler::new(card.architecture)?;
-    Ok(Box::new(Cuda {
-        description,
-        staging: Staging::new(&context, &compiler)?,
-        compiler,
-        compiling_threads: threads,
-        library: Library::new(),
-        context,
-        card,
-    }))
+    Ok(Box::new(Cuda::open(index, threads)?))
+}
+
+impl Cuda {
+    fn open(index: usize, compiling_threads: usize) -> Result<Self> {
+        let card = Card::new(index)?;
+        let (compiler, tensor_cores) = (
+            Compiler::new(card.architecture)?,
+            TensorCores::of(card.architecture)?,
+        );
+        let context = Arc::new(Context::new(&card)?);
+        let staging = Staging::new(&context, &compiler)?;
+        let is_exact = tensor_cores == TensorCores::Off
+            || proof::follows_the_definition(&context, &compiler, &staging)?;
+        ensure!(
+            is_exact || card.architecture != HOPPER,
+            Unsupported,
+            "the tensor cores of this {} gave wrong sums, so it may be faulty; use another GPU",
+            card.name
+        );
+        Ok(Self {
+            description: description(index, &card, &compiler, is_exact),
+            context,
+            staging,
+            compiler,
+            compiling_threads,
+            library: Library::new(),
+            target: Target {
+                has_tensor_cores: tensor_cores != TensorCores::Off,
+                has_wgmma: tensor_cores == TensorCores::Wgmma,
+                processors: card.processors as usize,
+                shared_bytes: card.shared_bytes,
+                ..TARGET
+            },
+        })
+    }
 }
 
 impl Device for Cuda {
     fn target(&self) -> Target {
-        Target {
-            has_tensor_cores: self.card.architecture >= FIRST_WITH_BFLOAT16,
-            has_wgmma: self.card.architecture == HOPPER,
-            processors: self.card.processors as usize,
-            shared_bytes: self.card.shared_bytes,
-            ..TARGET
-        }
+        self.target
     }
 
     fn describe(&self) -> Description {

@@ -6,6 +6,7 @@
 #define OPEN(T, name)
 #define APART __restrict__
 #define GLOBAL
+#define TABLE static __device__ const
 #define SHARED __shared__
 #define ALIGNED(bytes) __align__(bytes)
 #define BLOCK blockIdx.x

@@ -14,13 +14,13 @@ mod attention;
 mod col2im;
 mod gemm;
 mod generate;
+mod implicit_gemm;
 mod index;
 mod map;
 mod pooling;
 mod reduce;
 mod resources;
 mod scalar;
-mod tensor_cores;
 mod vector;
 
 use croton_compiler::{
@@ -66,6 +66,17 @@ pub struct Rendered {
 }
 
 impl Rendered {
+    /// A kernel that is written out, and whose caller chooses its grid.
+    pub fn of_text(name: &str, text: &str) -> Self {
+        Self {
+            name: name.into(),
+            text: text.into(),
+            blocks: 0,
+            threads: 0,
+            resources: Resources::default(),
+        }
+    }
+
     pub fn uses_float64(&self) -> bool {
         let (_, unnamed) = self.text.split_once(&self.name).unwrap_or_default();
         unnamed
@@ -99,6 +110,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
             Domain::Map => code.map(pass),
             Domain::Reduce(reduce) => code.reduce(pass, reduce),
             Domain::Product(product) => match &product.algorithm {
+                Algorithm::Implicit(gemm) => code.implicit_gemm(pass, gemm),
                 Algorithm::Gemm(gemm) => code.gemm(pass, gemm, &product.views),
                 _ => return Err(unfit()),
             },
@@ -111,7 +123,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         Kernel::ScatterAdd { .. } => return Err(unfit()),
         Kernel::Grid(kernel) => match *kernel {
-            GridKernel::StackedProduct => code.stacked_product(),
             GridKernel::PackBools => code.pack_bools(),
             GridKernel::Col2im(ref window) => code.col2im(window),
             GridKernel::ScatterAdd {

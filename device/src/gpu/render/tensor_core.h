@@ -1,4 +1,4 @@
-// The tensor cores' sum, in integers, for a device that lacks them. See graph/src/tensor_core.rs.
+// The tensor cores' sum, in integers, for a device that lacks them. See docs/numerics.md.
 
 // OpenCL builds several kernels in one program.
 #ifndef TENSOR_CORE_H

@@ -5,6 +5,7 @@ mod attention;
 mod composite;
 mod convolution;
 mod custom;
+mod dot;
 mod elementwise;
 mod index;
 mod matmul;
@@ -14,6 +15,7 @@ mod pooling;
 mod precision;
 mod reduce;
 mod source;
+pub mod tensor_core;
 mod window;
 
 use std::sync::Arc;

@@ -1,11 +1,8 @@
 //! What the float32 inputs of a product are rounded to, and how its terms are added up.
 
-use std::convert::Infallible;
-
 use serde::{Deserialize, Serialize};
 
-use super::BinaryOp;
-use crate::{Array, DType, Element, tensor_core, tree::combine_leaves};
+use crate::{Array, DType};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,28 +52,6 @@ impl Precision {
             Self::Float32 => 1024,
             Self::Tf32 | Self::BFloat16 => 8192,
         }
-    }
-
-    /// One element of a product, from rounded factors: a chain from zero in each block, and the
-    /// fixed tree over the blocks.
-    pub(super) fn dot<T: Element>(self, a: &[T], b: &[T]) -> T {
-        let precision = self.of(T::DTYPE);
-        let chain = |(a, b): (&[T], &[T])| {
-            if precision.is_full() {
-                let terms = a.iter().zip(b);
-                return terms.fold(T::zeroed(), |sum, (&x, &y)| x.multiply_add(y, sum));
-            }
-            let [a, b] = [a, b].map(bytemuck::cast_slice);
-            bytemuck::cast(tensor_core::accumulate(precision, 0.0, a, b))
-        };
-        let len = precision.block_len();
-        if a.len() <= len {
-            return chain((a, b));
-        }
-        let blocks = a.chunks(len).zip(b.chunks(len)).map(chain);
-        let add = |x: T, y| Ok::<_, Infallible>(x.binary(BinaryOp::Add, y));
-        let Ok(sum) = combine_leaves(blocks, add);
-        sum.unwrap_or(T::zeroed())
     }
 
     /// To the nearest value, and in a tie to the even one.

@@ -125,7 +125,7 @@ impl Renderer<'_> {
             shared_bytes: stages(choice) * stage_space + beside_stages(choice),
             tensor_maps: maps.map(|at| tensor_map(at, &reads[at])).collect(),
         };
-        self.fill_processors(resources, 1);
+        self.fill_processors(resources);
 
         let has_bits = mask.is_some_and(|at| reads[at].dtype == DType::UInt64);
         let (start, mut strides) = mask.map_or(("0".into(), [0; 2]), |at| mask_layout(&reads[at]));
