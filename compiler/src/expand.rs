@@ -58,11 +58,7 @@ fn cuts_into_runs(graph: &Graph, node: &Node, cut: &PerShard) -> bool {
 /// Replaces by plain ops each attention and each [`PerShard`] that the target has no kernel for.
 pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
-        let op = match Sharded::of(graph, node).op {
-            Op::Index(_) if target.is_grid() => &node.op,
-            op => op,
-        };
-        if let Op::Placed(Placed::PerShard(cut)) = op {
+        if let Op::Placed(Placed::PerShard(cut)) = Sharded::of(graph, node).op {
             Some(cut)
         } else {
             None
