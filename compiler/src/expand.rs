@@ -1,4 +1,4 @@
-//! Which ops a target takes whole, and the definitions that replace the others.
+//! Which ops have kernels that take them whole, and the definitions that replace the others.
 
 use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
@@ -6,8 +6,6 @@ use croton_graph::{
     Graph, Kind, Node, Origin, Result, Value,
     ops::{ConvolutionForm, Index, Input, Movement, Op, PerShard, Placed, ReduceOp, Reduction},
 };
-
-use crate::target::Target;
 
 /// An op as a kernel runs it.
 pub struct Sharded<'a> {
@@ -55,8 +53,8 @@ fn cuts_into_runs(graph: &Graph, node: &Node, cut: &PerShard) -> bool {
     cut.combine == combine && cut.axes == axes && first.dtype.kind() != Kind::Complex
 }
 
-/// Replaces by plain ops each attention and each [`PerShard`] that the target has no kernel for.
-pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
+/// Replaces by plain ops each attention and each [`PerShard`] that has no kernel.
+pub fn expand<'a>(graph: &'a Graph) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
         if let Op::Placed(Placed::PerShard(cut)) = Sharded::of(graph, node).op {
             Some(cut)

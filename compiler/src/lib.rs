@@ -4,7 +4,7 @@
 //! graph -> expand -> lower -> fuse -> place outputs -> plan buffers -> schedule
 //! ```
 //!
-//! `expand` writes out the ops that the target has no kernel for. `lower` makes each op a view or a
+//! `expand` writes out the ops that have no kernel. `lower` makes each op a view or a
 //! kernel of its own, `fuse` joins those kernels, and `buffers` gives every tensor its bytes. Each op
 //! still rounds on its own, so none of this changes a bit.
 
@@ -28,6 +28,6 @@ pub use target::{Execution, Target};
 /// Compiles a graph whose lengths are bound. It allocates none of its tensors.
 pub fn compile(graph: &Graph, in_place: &[InPlace], target: &Target) -> Result<Schedule> {
     let overwritten = overwritten_inputs(graph, in_place)?;
-    let graph = expand::expand(graph, target)?;
+    let graph = expand::expand(graph)?;
     buffers::plan(lower::lower(&graph, &overwritten, target)?, target)
 }
