@@ -158,7 +158,8 @@ def test_a_clusters_gpu_job_goes_on_on_any_device(standing, croton):
     standing.add_workers()
     croton.report("resume", standing.job("gpu")["id"])
     steps, w = standing.finish("gpu")
-    assert steps > 0 and w == steps // 100 * 4950
+    assert steps > 0
+    assert w == steps // 100 * 4950
 
 
 @pytest.mark.parametrize("is_named", [False, True])
