@@ -85,14 +85,16 @@ impl Contact {
         })?;
         let is_served = |job: &Job| gpus.iter().map(Some).any(job.device_test());
         match self.admin(AdminRequest::Follow(id.clone())).await {
-            Ok(AdminResponse::Following(_, known)) => ensure!(
-                is_served(&known),
-                Conflict,
-                "the job began {}, and {} would give other bits; start a worker with such a device, \
+            Ok(AdminResponse::Following(_, known)) => {
+                ensure!(
+                    is_served(&known),
+                    Conflict,
+                    "the job began {}, and {} would give other bits; start a worker with such a device, \
                  or `croton cancel` and `croton remove` the job to start over",
-                began(known.gpu.as_deref()),
-                strongest.model
-            ),
+                    began(known.gpu.as_deref()),
+                    strongest.model
+                );
+            }
             Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
             _ if !is_served(job) => job.start_on(strongest),
             _ => {}

@@ -2,18 +2,15 @@
 //! they differ, or where a NaN first appears. Only a NaN that reaches a result counts, so that data
 //! with missing values, and a `where` with an undefined arm, can be checked too.
 //!
-//! Where a GPU may round in its own way, the reference goes on from the GPU's result, once that is
-//! found within bounds. So errors never add up, and all else is compared bit for bit.
-//!
 //! Only the reference talks to other workers. The fast program hears the same again.
 
-use std::{collections::VecDeque, fmt::Display, iter::successors, ops::Range};
+use std::{collections::VecDeque, iter::successors, ops::Range};
 
 use bytes::Bytes;
 use croton_compiler::view::View;
 use croton_graph::{
-    Array, Element, Error, Graph, Node, Result, Value, ensure, error,
-    ops::{Channel, Elementwise, Input, Op, Placed, Source},
+    Array, Element, Error, Graph, Node, Result, Value, error,
+    ops::{Channel, Elementwise, Op, Placed},
     reference::{self, Exchange},
     show_shape, with_element,
 };
@@ -21,7 +18,6 @@ use croton_graph::{
 use crate::{
     device::Buffer,
     engine::{Engine, Executable, download, upload},
-    tolerance::Tolerance,
 };
 
 pub fn run(
@@ -33,7 +29,7 @@ pub fn run(
     exchange: &mut dyn Exchange,
 ) -> Result<Vec<Array>> {
     let arguments = engine.download_inputs(graph, inputs)?;
-    let trace = Trace::record(engine, graph, &arguments, exchange, Trace::refuse_nan)?;
+    let trace = Trace::record(graph, &arguments, exchange)?;
     let mut replay = trace.replay();
     let returned = engine.start(fast, inputs, &mut replay)?.wait()?;
 
@@ -83,47 +79,6 @@ pub fn run(
         .unwrap_or(symptom))
 }
 
-/// The outputs that a graph must have on this device.
-pub fn expected(
-    engine: &mut Engine,
-    graph: &Graph,
-    arguments: &[Array],
-    exchange: &mut dyn Exchange,
-) -> Result<Vec<Array>> {
-    let fit = arguments
-        .iter()
-        .map(Array::ty)
-        .eq(graph.inputs().map(|(_, ty)| ty.clone()));
-    ensure!(
-        fit,
-        Shape,
-        "the arguments do not have the types of the graph's inputs"
-    );
-    let trace = Trace::record(engine, graph, arguments, exchange, |_, _| Ok(()))?;
-    Ok(graph
-        .outputs()
-        .iter()
-        .map(|&output| trace.at(output).clone())
-        .collect())
-}
-
-/// The outputs that one node must have on this device.
-fn expected_of(
-    engine: &mut Engine,
-    node: &Node,
-    operands: &[&Array],
-    exchange: &mut dyn Exchange,
-) -> Result<Vec<Array>> {
-    let is_gpu = engine.device.target().is_grid();
-    let exact = reference::evaluate_node(node, operands, exchange)?;
-    match Tolerance::of(node).filter(|_| is_gpu) {
-        Some(tolerance) => Ok(vec![own_result(
-            engine, node, operands, &exact[0], tolerance,
-        )?]),
-        None => Ok(exact),
-    }
-}
-
 /// The reference's value of every node.
 struct Trace<'a> {
     graph: &'a Graph,
@@ -131,14 +86,8 @@ struct Trace<'a> {
 }
 
 impl<'a> Trace<'a> {
-    /// `inspect` sees each result, and each value before it is sent: only its sender knows its past.
-    fn record(
-        engine: &mut Engine,
-        graph: &'a Graph,
-        arguments: &[Array],
-        exchange: &mut dyn Exchange,
-        inspect: fn(&Self, Value) -> Result<()>,
-    ) -> Result<Self> {
+    /// A value is searched for NaN before it is sent, since only its sender knows its past.
+    fn record(graph: &'a Graph, arguments: &[Array], exchange: &mut dyn Exchange) -> Result<Self> {
         let mut trace = Self {
             graph,
             values: Vec::with_capacity(graph.nodes().len()),
@@ -146,20 +95,20 @@ impl<'a> Trace<'a> {
         let mut arguments = arguments.iter();
         for node in graph.nodes() {
             if let Op::Placed(Placed::Send { .. }) = node.op {
-                inspect(&trace, node.inputs[0])?;
+                trace.refuse_nan(node.inputs[0])?;
             }
             let outputs = if node.op.as_input().is_some() {
                 arguments.next().cloned().into_iter().collect()
             } else {
                 let operands: Vec<_> = node.inputs.iter().map(|&input| trace.at(input)).collect();
-                expected_of(engine, node, &operands, exchange)?
+                reference::evaluate_node(node, &operands, exchange)?
             };
             trace.values.push(outputs);
         }
         graph
             .outputs()
             .iter()
-            .try_for_each(|&output| inspect(&trace, output))?;
+            .try_for_each(|&output| trace.refuse_nan(output))?;
         Ok(trace)
     }
 
@@ -250,48 +199,13 @@ impl<'a> Trace<'a> {
     }
 }
 
-fn difference(
-    node: &Node,
-    what: impl Display,
-    index: usize,
-    fast: &Array,
-    expected: &Array,
-) -> Error {
+fn difference(node: &Node, what: Value, index: usize, fast: &Array, expected: &Array) -> Error {
     let show = |array: &Array| with_element!(array.dtype(), T => format!("{:?}", array.elements::<T>()[index]));
     let (place, fast, expected) = (coordinates(index, fast.shape()), show(fast), show(expected));
     node.blame(error!(
         Value,
         "at {place} of {what}, the fast kernel gives {fast}, but the reference {expected}"
     ))
-}
-
-/// What the device makes of one node alone, if that is near enough to `exact`.
-fn own_result(
-    engine: &mut Engine,
-    node: &Node,
-    operands: &[&Array],
-    exact: &Array,
-    tolerance: Tolerance,
-) -> Result<Array> {
-    let (mut alone, mut inputs) = (Graph::default(), Vec::new());
-    for (index, operand) in operands.iter().enumerate() {
-        let input = Source::Input(Input::Parameter(index), operand.ty());
-        inputs.extend(alone.push(input.into(), Vec::new(), None)?);
-    }
-    let outputs = alone.push(node.op.clone(), inputs, node.origin.clone())?;
-    let own = engine
-        .evaluate(&alone.with_outputs(outputs)?, operands)?
-        .remove(0);
-    match tolerance.first_excess(node, operands, &own, exact)? {
-        Some(index) => Err(difference(
-            node,
-            format_args!("the {} result", own.ty()),
-            index,
-            &own,
-            exact,
-        )),
-        None => Ok(own),
-    }
 }
 
 fn coordinates(mut index: usize, shape: &[usize]) -> String {
@@ -336,7 +250,7 @@ fn out_of_turn() -> Error {
 
 #[cfg(test)]
 mod tests {
-    use croton_graph::{DType, Expr, TensorType, reference::Alone};
+    use croton_graph::{DType, Expr, TensorType, ops::Input, reference::Alone};
 
     use super::*;
     use crate::{cpu, device::Settings, simd::Simd};

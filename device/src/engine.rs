@@ -261,22 +261,6 @@ impl Engine {
         })
     }
 
-    /// Runs a graph that exchanges nothing, once, on arrays.
-    pub fn evaluate(&mut self, graph: &Graph, arguments: &[&Array]) -> Result<Vec<Array>> {
-        let (mut executable, mut buffers) = (self.load(graph, &[], false)?, Vec::new());
-        for argument in arguments {
-            let mut buffer = self.allocate(argument.bytes().len())?;
-            upload(&mut *self.device, &mut buffer, 0, argument)?;
-            buffers.push(buffer);
-        }
-        self.start(
-            &mut executable,
-            &mut Vec::from_iter(&mut buffers),
-            &mut reference::Alone,
-        )?
-        .wait()
-    }
-
     /// Copies a graph's inputs to the host.
     pub fn download_inputs(&mut self, graph: &Graph, inputs: &[&mut Buffer]) -> Result<Vec<Array>> {
         Signature::of(graph)?.check(inputs)?;

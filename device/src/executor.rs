@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use croton_compiler::{InPlace, overwritten_inputs};
 use croton_graph::{
-    Array, Graph, Result, ensure,
+    Array, Graph, Result, ensure, error,
     reference::{self, Exchange},
 };
 
@@ -194,6 +194,14 @@ impl Executor {
                 targets,
             },
             Linker::Check => {
+                let device = engine.device.describe();
+                if let Some(deviation) = device.conformance.deviation(graph.uses_tensor_cores()) {
+                    return Err(error!(
+                        Unsupported,
+                        "{} {deviation}, so the `check` linker cannot hold it to the reference; check on the CPU",
+                        device.model
+                    ));
+                }
                 let fast = engine.load(graph, in_place, false)?;
                 Linked::Check {
                     graph: graph.clone(),
@@ -255,20 +263,5 @@ impl Executor {
                 Ok(Pending::ready(returned))
             }
         }
-    }
-
-    /// The outputs that a graph must have here, bit for bit: the reference evaluator's. But where a
-    /// GPU may round an op in its own way, that op is run alone on it. Its result must be within a
-    /// few roundings of the reference's, and stands in for it.
-    pub fn expected(
-        &mut self,
-        graph: &Graph,
-        inputs: &[Array],
-        exchange: &mut dyn Exchange,
-    ) -> Result<Vec<Array>> {
-        if self.linker == Linker::Reference {
-            return reference::evaluate(graph, inputs, exchange);
-        }
-        check::expected(&mut self.engine, graph, inputs, exchange)
     }
 }

@@ -14,7 +14,6 @@ mod executor;
 mod gpu;
 mod pending;
 mod simd;
-mod tolerance;
 
 pub use back_ends::{DeviceId, DeviceKind, count_devices, describe_device, devices};
 pub use config::{Config, Linker};

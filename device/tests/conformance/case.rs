@@ -268,19 +268,12 @@ impl Case {
     }
 
     pub fn expected(&self) -> Result<Outcome> {
-        self.outcome_of(reference::evaluate)
-    }
-
-    fn outcome_of(
-        &self,
-        evaluate: impl FnOnce(&Graph, &[Array], &mut dyn Exchange) -> Result<Vec<Array>>,
-    ) -> Result<Outcome> {
         let mut peers = Peers {
             tensors: &self.exchanged,
             events: Vec::new(),
         };
         let (mut returned, mut inputs) = (Vec::new(), self.arrays());
-        for (output, array) in evaluate(&self.graph(), &self.arrays(), &mut peers)?
+        for (output, array) in reference::evaluate(&self.graph(), &self.arrays(), &mut peers)?
             .into_iter()
             .enumerate()
         {
@@ -353,12 +346,7 @@ impl Case {
     /// Asserts that each executor does what the reference does, its errors included.
     #[track_caller]
     pub fn check(&self, executors: &mut [Executor]) {
-        let mut expected = self.expected();
-        if let ([gpu], true) = (&mut *executors, expected.is_ok())
-            && !gpu.device().is_cpu()
-        {
-            expected = self.outcome_of(|graph, inputs, peers| gpu.expected(graph, inputs, peers));
-        }
+        let expected = self.expected();
         for executor in executors {
             let outcome = self.run(executor);
             if let (Ok(got), Ok(expected)) = (&outcome, &expected) {

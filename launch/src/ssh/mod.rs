@@ -15,7 +15,7 @@ use std::{
 };
 
 use croton_device::DeviceId;
-use croton_graph::{Gpu, Result, ensure, error};
+use croton_graph::{Gpu, Result, error};
 
 pub use self::host::HostSpec;
 use self::host::{Binary, Host};
