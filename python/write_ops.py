@@ -23,7 +23,17 @@ from ._values import Operand
 if TYPE_CHECKING:
     from ._tensor import Tensor
 '''
-TYPES = {"dtype": "DTypeLike", "name": "str", "arrays": "Iterable[Operand]", "values": "Any"}
+TYPES = {
+    "dtype": "DTypeLike",
+    "name": "str",
+    "arrays": "Iterable[Operand]",
+    "positions": "Iterable[Operand]",
+    "values": "Any",
+    "h0": "Operand | None",
+    "c0": "Operand | None",
+    "operands": "Any",
+}
+WITH_SEVERAL_RESULTS = {"topk", "lstm", "gru", "lstm_layer", "gru_layer", "rnn_layer"}
 
 Parameter = tuple[str, str | None, bool]
 
@@ -31,6 +41,8 @@ Parameter = tuple[str, str | None, bool]
 def declared(name: str, default: str | None, takes_tensors: bool) -> str:
     kind = "Operand" if takes_tensors else "bool" if default in ("True", "False") else "Any"
     kind = TYPES.get(name, kind)
+    if name == "operands":
+        return f"*{name}: {kind}"
     if default == "None" and kind != "Any":
         kind += " | None"
     return f"{name}: {kind}" if default is None else f"{name}: {kind} = {default}"
@@ -62,8 +74,10 @@ def function(op: str, parameters: list[Parameter], text: str) -> str:
         arguments.append(f"{name}={value}" if has_default else value)
     if takes_axes:
         signature += ["*", "axes: Any = None"]
-    body = wrapped("return _calls.call(", arguments, ")", indent="    ")
-    return f"{wrapped(f'def {op}(', signature, ') -> Tensor:')}\n{docstring(text)}\n{body}\n"
+    is_several = op in WITH_SEVERAL_RESULTS
+    call, result = ("call_all", "tuple[Tensor, ...]") if is_several else ("call", "Tensor")
+    body = wrapped(f"return _calls.{call}(", arguments, ")", indent="    ")
+    return f"{wrapped(f'def {op}(', signature, f') -> {result}:')}\n{docstring(text)}\n{body}\n"
 
 
 def source(registered: list[tuple[str, list[Parameter], str]]) -> str:

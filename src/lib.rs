@@ -63,8 +63,8 @@ pub use library::{
     registry::Registry,
     session::{ConnectBuilder, LocalBuilder, Session, SessionGuard, connect, local},
     tensor::{
-        Axes, Call, Index, Initializer, IntoShared, Scope, ScopeGuard, Shared, SharedBuilder,
-        Tensor, Value, epoch, example_wise_mean, grad, grads, input, row, shared, step,
+        Axes, Call, Index, Initializer, IntoShared, Loop, Scope, ScopeGuard, Shared, SharedBuilder,
+        Tensor, Value, epoch, example_wise_mean, grad, grads, input, row, scan, shared, step,
         total_steps, training,
     },
 };

@@ -31,6 +31,12 @@ pub enum Action {
     },
     /// Runs on the host: the reference rule, or a custom op's fast form.
     Portable(Box<Node>),
+    /// Starts steps that run this many times, at least once. Loops may nest.
+    Repeat(usize),
+    /// Ends them. It reads all that must outlast an iteration.
+    EndRepeat,
+    /// All the steps of a loop, while the steps around it are fused. No schedule holds one.
+    Loop(Vec<Step>),
     /// Hands the next output to the caller.
     Return,
     /// Starts to copy bytes to the host. The steps after it find their views among those.
@@ -48,6 +54,16 @@ pub struct Step {
     pub action: Action,
     pub reads: Vec<View>,
     pub writes: Vec<View>,
+}
+
+impl Step {
+    /// Appends it to `steps`, or a loop's own steps in its place.
+    pub(crate) fn flatten_into(self, steps: &mut Vec<Self>) {
+        match self.action {
+            Action::Loop(inner) => inner.into_iter().for_each(|step| step.flatten_into(steps)),
+            _ => steps.push(self),
+        }
+    }
 }
 
 /// Its buffers are the graph's inputs, then the scratch buffer, then the constants' buffer. Every view

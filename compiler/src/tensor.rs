@@ -1,7 +1,7 @@
 //! Tensors that have no memory yet.
 //!
 //! Each gets its value once, so to put one inside another, as a part of a concatenation, is always
-//! safe. Only a tensor that is put inside an input needs a check.
+//! safe. Only a tensor that is put inside an input, or a loop's carry, needs a check.
 
 use croton_graph::Array;
 
@@ -12,7 +12,7 @@ pub enum Storage {
     Input(usize),
     Constant(Array),
     Scratch,
-    /// At a byte offset in an input, or in a later tensor.
+    /// At a byte offset in another tensor, which is mostly an input or a later one.
     Within(usize, usize),
 }
 
@@ -35,9 +35,9 @@ impl Tensor {
 /// For each tensor, the outermost one that holds it, and its offset there.
 pub fn outermost(tensors: &[Tensor]) -> Vec<(usize, usize)> {
     let mut places: Vec<_> = (0..tensors.len()).map(|tensor| (tensor, 0)).collect();
-    for (index, tensor) in tensors.iter().enumerate().rev() {
-        if let Storage::Within(outer, offset) = tensor.storage {
-            places[index] = (places[outer].0, places[outer].1 + offset);
+    for index in (0..tensors.len()).rev() {
+        while let Storage::Within(outer, offset) = tensors[places[index].0].storage {
+            places[index] = (places[outer].0, places[index].1 + offset + places[outer].1);
         }
     }
     places

@@ -203,7 +203,10 @@ impl Engine {
             .collect();
         let device = &mut *self.device;
         let mut returned = Vec::new();
-        for (run, on_host) in &mut executable.stages {
+        // The first stage of each loop that is running, and how many more times it runs.
+        let (mut next, mut loops) = (0, Vec::<(usize, usize)>::new());
+        while let Some((run, on_host)) = executable.stages.get_mut(next) {
+            next += 1;
             // SAFETY: the compiler made the views for these kernels, within buffers of the sizes
             // that were checked and reserved above. The executor refuses another device's buffers.
             unsafe { device.launch(run, &mut buffers) }?;
@@ -245,8 +248,16 @@ impl Engine {
                 Action::Return => {
                     returned.push(download(device, buffers[reads[0].buffer], &reads[0])?)
                 }
-                Action::Launch(..) | Action::Fetch | Action::Verify { .. } => {
-                    unreachable!("these are in the runs, or in the closing")
+                Action::Repeat(times) => loops.push((next, *times - 1)),
+                Action::EndRepeat => {
+                    croton_graph::interrupt::check()?;
+                    if let Some((first, more @ 1..)) = loops.pop() {
+                        loops.push((first, more - 1));
+                        next = first;
+                    }
+                }
+                Action::Launch(..) | Action::Loop(_) | Action::Fetch | Action::Verify { .. } => {
+                    unreachable!("these are in the runs, flattened, or in the closing")
                 }
             }
         }

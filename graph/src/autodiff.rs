@@ -105,6 +105,21 @@ pub fn pull_back(seeds: &[(Expr, Expr)], targets: &[Expr]) -> Result<Vec<Option<
         if !wanted.contains(&true) || arriving.iter().all(Option::is_none) {
             continue;
         }
+        let mut pass_on = |input: &Expr, gradient: Option<Expr>| {
+            if let Some(gradient) = gradient {
+                node.origin
+                    .get()
+                    .inspect(|origin| gradient.label(&origin.of_gradient()));
+                uses.add(input, gradient);
+            }
+        };
+        if let Op::Scan(scan) = &node.op {
+            let found = scan.gradients(&node.inputs, &arriving, &wanted, pull_back)?;
+            for (input, gradient) in node.inputs.iter().zip(found).rev() {
+                pass_on(input, gradient);
+            }
+            continue;
+        }
         let or_zero =
             |(gradient, output): (Option<Expr>, _)| gradient.map_or_else(|| 0.0.beside(output), Ok);
         let gradients = arriving
@@ -124,12 +139,7 @@ pub fn pull_back(seeds: &[(Expr, Expr)], targets: &[Expr]) -> Result<Vec<Option<
             .filter(|input| wanted[input.0])
             .rev()
         {
-            if let Some(gradient) = input_gradient(&node.op, &backward, index)? {
-                node.origin
-                    .get()
-                    .inspect(|origin| gradient.label(&origin.of_gradient()));
-                uses.add(input, gradient);
-            }
+            pass_on(input, input_gradient(&node.op, &backward, index)?);
         }
         budget.check()?;
     }

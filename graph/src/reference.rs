@@ -77,6 +77,7 @@ pub fn peak_bytes(graph: &Graph) -> Result<u64> {
     for (index, node) in graph.nodes().iter().enumerate() {
         let inner = match &node.op {
             Op::Composite(composite) => peak_bytes(&composite.body)?,
+            Op::Scan(scan) => peak_bytes(&scan.body)?,
             Op::Attention(op) => peak_bytes(&op.definition(&graph.input_types(node))?)?,
             _ => 0,
         };

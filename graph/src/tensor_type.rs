@@ -34,6 +34,11 @@ impl TensorType {
         self.shape.len()
     }
 
+    /// Whether one of its lengths follows from the batch's.
+    pub fn has_rows(&self) -> bool {
+        self.shape.iter().any(Len::depends_on_batch)
+    }
+
     /// The number of elements.
     pub fn count(&self) -> Len {
         self.shape.iter().product()

@@ -8,7 +8,7 @@ use std::{
 
 use croton_graph::{
     Array, DType, Expr, Graph, Len, Result, Symbol, TensorType, autodiff,
-    ops::{Channel, Indexing, Input, ReduceOp, UnaryOp},
+    ops::{Channel, Indexing, Input, Loop, ReduceOp, UnaryOp},
     philox,
     plan::{Aim, MeshPosition, Plan, balance},
     reference,
@@ -75,6 +75,28 @@ fn variable(index: usize) -> Result<Expr> {
     )
 }
 
+/// A loop with dropout and a counter. Its rows stay apart, or are summed in an output, or meet.
+fn recurrence(first: &Expr, w: &Expr, bias: &Expr, kind: u32) -> Result<Expr> {
+    let (mut steps, shape) = (Loop::new(Len::new(3), kind == 1)?, first.shape());
+    let h = steps.carry(first)?;
+    let count = steps.carry(&Expr::constant(Array::scalar(1f64))?)?;
+    let scale = Expr::uniform(5, h.ty().clone())?.div(count.broadcast_to(shape)?)?;
+    let mut next = h.matmul(w)?.add(bias.broadcast_to(shape)?)?.mul(scale)?;
+    let totals = next.reduce(ReduceOp::Sum, &[0])?.mul(0.1)?;
+    if kind == 2 {
+        next = next.sub(totals.broadcast_to(shape)?)?;
+    }
+    let results = steps.finish(&[next.unary(UnaryOp::Tanh)?, count.add(1.0)?], &[totals])?;
+    match kind {
+        1 => results[0].add(
+            results[2]
+                .reduce(ReduceOp::Sum, &[0])?
+                .broadcast_to(shape)?,
+        ),
+        _ => Ok(results[0].clone()),
+    }
+}
+
 /// A random model: layers that keep `[batch, WIDTH]`, and mix its rows in every way there is.
 fn model(seed: u64) -> Result<(Vec<Role>, Graph)> {
     let choice = |key: u64, options: u32| philox::block(seed, key, 0)[0] % options;
@@ -86,7 +108,7 @@ fn model(seed: u64) -> Result<(Vec<Role>, Graph)> {
     )?
     .matmul(&w)?;
     for layer in 0..4 {
-        h = match choice(layer, 9) {
+        h = match choice(layer, 12) {
             0 => h.matmul(&w.permute(&[1, 0])?)?,
             1 => h.add(bias.broadcast_to(&shape)?)?,
             2 => h.sub(
@@ -108,6 +130,7 @@ fn model(seed: u64) -> Result<(Vec<Role>, Graph)> {
                     )?
                     .reshape(&shape)?
             }
+            kind @ 9.. => recurrence(&h, &w, &bias, kind - 9)?,
             _ => h.add(w.gather(
                 &Expr::iota(Len::batch())?,
                 Indexing {

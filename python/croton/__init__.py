@@ -40,6 +40,7 @@ from ._ops import *  # noqa: F403
 from ._optimizer import Optimizer, adam, adamw, sgd
 from ._outcome import InputSchema, Outcome, Pass
 from ._running import Progress, RunningJob
+from ._scan import scan
 from ._session import Session, connect, local
 from ._shared import Shared, _restore_shared, shared, shared_constructor
 from ._symbols import epoch, grad, input, row, seed, step, total_steps, training
@@ -54,8 +55,8 @@ __all__ = [
     "Optimizer", "Outcome", "Pass", "Phase", "Progress", "RunningJob", "Scope", "Session", "Shared",
     "SmallNorb", "Tensor", "TensorType", "UnsupportedError", "accumulator", "adam", "adamw",
     "bfloat16", "connect", "custom_op", "epoch", "from_dlpack", "function", "grad", "input",
-    "label", "local", "row", "seed", "sgd", "shared", "shared_constructor", "step", "total_steps",
-    "training",
+    "label", "local", "row", "scan", "seed", "sgd", "shared", "shared_constructor", "step",
+    "total_steps", "training",
 ]  # fmt: skip
 __all__ += _ops.__all__
 

@@ -44,6 +44,14 @@ def _operands(values: Any) -> object:
     return [operand(value) for value in values]
 
 
+def _spread_operands(values: tuple[Any, ...]) -> object:
+    """As in PyTorch, they may come in one list."""
+    is_listed = len(values) == 1 and isinstance(values[0], list | tuple)
+    if is_listed and all(isinstance(own, _tensor.Tensor | np.ndarray) for own in values[0]):
+        return _operands(values[0])
+    return _operands(values)
+
+
 def _shape(value: object) -> object:
     if isinstance(value, list | tuple) and any(length is None for length in value):
         raise ValueError("a shape cannot hold None; for an open length, use -1 or `x.length(axis)`")
@@ -55,6 +63,8 @@ _BY_NAME: dict[str, Callable[[Any], object]] = {
     "shape": _shape,
     "path": os.fspath,
     "arrays": _operands,
+    "positions": _operands,
+    "operands": _spread_operands,
     "values": lambda values: values,
 }
 
@@ -71,11 +81,15 @@ def _converters() -> dict[str, dict[str, Callable[[Any], object]]]:
 
 
 def call(op: str, /, *positional: object, **keywords: object) -> "_tensor.Tensor":
+    return call_all(op, *positional, **keywords)[0]
+
+
+def call_all(op: str, /, *positional: object, **keywords: object) -> "tuple[_tensor.Tensor, ...]":
     converters = _converters()[op]
     in_order = zip(converters.values(), positional, strict=False)
     by_name = [(name, converters[name](value)) for name, value in keywords.items()]
     results = STANDARD.call(op, [convert(value) for convert, value in in_order], by_name)
-    return _tensor.wrap(results[0])
+    return tuple(map(_tensor.wrap, results))
 
 
 def either(axis: object, axes: object) -> object:

@@ -9,6 +9,7 @@ mod device;
 mod function;
 mod interpreter;
 mod job;
+mod loops;
 mod network;
 mod session;
 mod settings;
@@ -29,6 +30,7 @@ mod _croton {
         function::Function,
         interpreter::{command, host, note_fork},
         job::{Job, Optimizer, Outcome, Phase, RunningJob},
+        loops::Loop,
         network::{Network, Scope},
         session::Session,
         state::{Accumulator, Shared},

@@ -36,6 +36,15 @@ pub enum Kernel {
         layout: IndexLayout,
         chain: usize,
     },
+    /// Reads `[rows, len]`, and writes the first positions of each row's sorted order, as
+    /// `[rows, kept]`. Only for cores.
+    Sort {
+        descending: bool,
+    },
+    /// Reads `[outer, len, inner]` and a start, and writes `[outer, run, inner]`.
+    DynamicSlice,
+    /// Reads `[outer, run, inner]` and a start, and writes only that run of `[outer, len, inner]`.
+    DynamicUpdate,
     Iota {
         start: usize,
     },
@@ -87,6 +96,9 @@ pub enum GridKernel {
         layout: IndexLayout,
         piece: usize,
     },
+    /// Reads `[rows, len]`, and writes positions that sort each `run` of a row. It may read those
+    /// that sort each half of a run too, and then merges them.
+    SortRuns { descending: bool, run: usize },
     /// A user's own.
     Custom(KernelSource),
 }

@@ -1,14 +1,17 @@
 //! Lowers each node of a graph to a view, to kernels of its own, or to a step on the host.
 
 mod attention;
+mod dynamic;
 mod index;
 #[allow(dead_code)]
 mod layout;
+mod loops;
 mod movement;
 mod nodes;
 mod outputs;
 mod products;
 mod reduce;
+mod sort;
 mod subtrees;
 mod windows;
 
@@ -37,17 +40,7 @@ pub struct Lowered {
 
 /// `overwritten` holds, for each output, the input that it overwrites.
 pub fn lower(graph: &Graph, overwritten: &[Option<usize>], target: &Target) -> Result<Lowered> {
-    let mut lowering = Lowering {
-        graph,
-        target,
-        views: Vec::with_capacity(graph.nodes().len()),
-        inputs: Vec::new(),
-        tensors: Vec::new(),
-        items: Vec::new(),
-        index_checks: Vec::new(),
-        made: Made::default(),
-        only_narrowed: layout::only_narrowed(graph.nodes(), graph.outputs()),
-    };
+    let mut lowering = Lowering::new(graph, target, Vec::new());
     for node in graph.nodes() {
         let views = lowering.node(node).map_err(|error| node.blame(error))?;
         lowering.views.push(views);
@@ -63,6 +56,8 @@ struct Lowering<'a> {
     /// The tensor of each input.
     inputs: Vec<usize>,
     tensors: Vec<Tensor>,
+    /// In the body of a loop, the tensors before this one belong to what is around it.
+    first_own: usize,
     items: Vec<Item>,
     /// The steps that check a grid's indices, after the run.
     index_checks: Vec<Step>,
@@ -85,7 +80,23 @@ struct Made {
     checked: HashSet<(View, Indexing, usize)>,
 }
 
-impl Lowering<'_> {
+impl<'a> Lowering<'a> {
+    /// `tensors` are those around the graph, if it is the body of a loop.
+    fn new(graph: &'a Graph, target: &'a Target, tensors: Vec<Tensor>) -> Self {
+        Self {
+            graph,
+            target,
+            views: Vec::with_capacity(graph.nodes().len()),
+            inputs: Vec::new(),
+            first_own: tensors.len(),
+            tensors,
+            items: Vec::new(),
+            index_checks: Vec::new(),
+            made: Made::default(),
+            only_narrowed: layout::only_narrowed(graph.nodes(), graph.outputs()),
+        }
+    }
+
     fn tensor(&mut self, storage: Storage, dtype: DType, shape: &[usize]) -> View {
         let view = View::dense(self.tensors.len(), dtype, shape);
         self.tensors.push(Tensor {
@@ -118,7 +129,8 @@ impl Lowering<'_> {
 
     /// Whether a view is the whole of a tensor that may still be put inside another.
     fn is_movable(&self, view: &View) -> bool {
-        self.tensors[view.buffer].is_scratch() && self.tensors[view.buffer].is_covered_by(view)
+        let tensor = &self.tensors[view.buffer];
+        view.buffer >= self.first_own && tensor.is_scratch() && tensor.is_covered_by(view)
     }
 
     fn elements(&self, value: Value) -> View {

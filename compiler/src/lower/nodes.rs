@@ -56,6 +56,9 @@ impl Lowering<'_> {
             Op::Index(index) if is_real || matches!(index, Index::Gather(_)) => {
                 self.index(index, node, &sharded)?
             }
+            Op::Sort(op) => self.sort(op, node)?,
+            Op::Dynamic(op) => self.dynamic(op, node)?,
+            Op::Scan(op) => return self.repeat(op, node),
             Op::Placed(Placed::Send { channel, to }) => {
                 return self.step_for(
                     node,

@@ -80,7 +80,22 @@ impl Lowering<'_> {
             );
         }
 
-        // From here on no step reads an old value, so the order of the updates does not matter.
+        self.overwrite(updates);
+        let mut steps = Vec::with_capacity(self.items.len());
+        for step in self.items.into_iter().map(Item::into_step) {
+            step.flatten_into(&mut steps);
+        }
+        steps.extend(closing);
+        Ok(Lowered {
+            steps,
+            tensors: self.tensors,
+            input_count: self.inputs.len(),
+        })
+    }
+
+    /// Has each new value end up in its old one's place, once the items are fused. No later step
+    /// reads an old value, so the order of the updates does not matter.
+    pub(super) fn overwrite(&mut self, updates: Vec<Update>) {
         let (reads, writes) = self.accesses();
         for Update { new, old } in updates {
             if self.is_movable(&new) && can_share(&reads[old.buffer], &writes[new.buffer]) {
@@ -89,17 +104,6 @@ impl Lowering<'_> {
                 self.copy(&new, &old);
             }
         }
-        let steps = self
-            .items
-            .into_iter()
-            .map(Item::into_step)
-            .chain(closing)
-            .collect();
-        Ok(Lowered {
-            steps,
-            tensors: self.tensors,
-            input_count: self.inputs.len(),
-        })
     }
 
     /// Puts whole tensors side by side, so that one copy brings them all to the host.

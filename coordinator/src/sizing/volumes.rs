@@ -29,12 +29,13 @@ pub fn sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
     sizes.into_iter().fold(0, u64::saturating_add)
 }
 
-/// With those of its composites.
+/// With those of its composites and loops.
 fn nodes(graph: &Graph) -> u64 {
     sum(graph.nodes().iter().map(|node| match &node.op {
         Op::Composite(composite) => {
             1 + nodes(&composite.body) + composite.gradient.as_deref().map_or(0, nodes)
         }
+        Op::Scan(scan) => 1 + nodes(&scan.body),
         _ => 1,
     }))
 }

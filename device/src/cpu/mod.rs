@@ -5,6 +5,7 @@
 
 mod convolution;
 mod dtypes;
+mod dynamic;
 mod fold;
 mod fused;
 mod generate;
@@ -18,6 +19,7 @@ mod pooling;
 mod product;
 mod scan;
 mod simd;
+mod sort;
 mod sparse;
 mod strided;
 mod team;
@@ -198,6 +200,11 @@ impl Cpu {
                 result.dtype,
                 tuning,
             )?),
+            Kernel::Sort { descending } => {
+                Box::new(sort::Sorter::new(descending, &reads[0], result))
+            }
+            Kernel::DynamicSlice => Box::new(dynamic::RunCopy::new(&reads[0], result, false)),
+            Kernel::DynamicUpdate => Box::new(dynamic::RunCopy::new(result, &reads[0], true)),
             Kernel::Iota { start } => Box::new(generate::Iota {
                 start,
                 count: result.count(),

@@ -176,18 +176,26 @@ impl Graph {
 
     /// Gives symbols their values, and checks every type rule again.
     pub fn bind(&self, value_of: &dyn Fn(&Symbol) -> Option<Len>) -> Result<Self> {
-        let mut bound = Self {
+        self.with_ops(|_, op| op.bind(value_of))
+    }
+
+    /// The graph with other ops, which `replace` makes from each node's types and op.
+    pub(crate) fn with_ops(
+        &self,
+        replace: impl Fn(&[TensorType], &Op) -> Result<Op>,
+    ) -> Result<Self> {
+        let mut graph = Self {
             nodes: Vec::with_capacity(self.nodes.len()),
             outputs: Vec::new(),
         };
         for node in &self.nodes {
-            bound.push(
-                node.op.bind(value_of)?,
+            graph.push(
+                replace(&node.types, &node.op)?,
                 node.inputs.clone(),
                 node.origin.clone(),
             )?;
         }
-        bound.with_outputs(self.outputs.clone())
+        graph.with_outputs(self.outputs.clone())
     }
 
     /// The graph with all its products at this precision.
@@ -201,22 +209,41 @@ impl Graph {
     }
 
     pub fn forget_origins(&mut self) {
-        self.nodes.iter_mut().for_each(|node| node.origin = None);
+        for node in &mut self.nodes {
+            node.origin = None;
+            if let Op::Scan(scan) = &mut node.op {
+                Arc::make_mut(&mut scan.body).forget_origins();
+            }
+        }
     }
 
     pub fn custom_ops(&self) -> impl Iterator<Item = &Custom> {
-        self.nodes.iter().filter_map(|node| match &node.op {
-            Op::Custom(op) => Some(op),
-            _ => None,
-        })
+        let (mut found, mut graphs) = (Vec::new(), vec![self]);
+        while let Some(graph) = graphs.pop() {
+            for node in &graph.nodes {
+                match &node.op {
+                    Op::Custom(op) => found.push(op),
+                    Op::Scan(scan) => graphs.push(&scan.body),
+                    _ => {}
+                }
+            }
+        }
+        found.into_iter()
     }
 
     /// To give them their code.
     pub fn custom_ops_mut(&mut self) -> impl Iterator<Item = &mut Custom> {
-        self.nodes.iter_mut().filter_map(|node| match &mut node.op {
-            Op::Custom(op) => Some(op),
-            _ => None,
-        })
+        let (mut found, mut graphs) = (Vec::new(), vec![self]);
+        while let Some(graph) = graphs.pop() {
+            for node in &mut graph.nodes {
+                match &mut node.op {
+                    Op::Custom(op) => found.push(op),
+                    Op::Scan(scan) => graphs.push(Arc::make_mut(&mut scan.body)),
+                    _ => {}
+                }
+            }
+        }
+        found.into_iter()
     }
 
     /// Drops the nodes that neither reach an output nor send anything.

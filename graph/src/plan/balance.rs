@@ -214,6 +214,11 @@ fn time_of(graph: &Graph, index: usize, node: &Node) -> Result<u128> {
                 scores * ((width + value_width) / MULTIPLY_ADDS_PER_UNIT + 4 * UNITS_PER_ELEMENT)
             );
         }
+        (Op::Scan(scan), _) => {
+            let nodes = scan.body.nodes().iter().enumerate();
+            let times = nodes.map(|(index, node)| time_of(&scan.body, index, node));
+            return Ok(times.sum::<Result<u128>>()? * scan.length.fixed()? as u128);
+        }
         // A gather reads only what it gives.
         (Op::Index(_), _) => return Ok(count(result)? * UNITS_PER_ELEMENT),
         (_, &[first, ..]) => return Ok(count(first)?.max(count(result)?) * UNITS_PER_ELEMENT),

@@ -40,7 +40,7 @@ pub(super) fn is_view(node: &Node) -> bool {
 fn is_product(node: &Node) -> bool {
     matches!(
         node.op,
-        Op::Matmul(_) | Op::Convolution(_) | Op::Attention(_) | Op::Custom(_)
+        Op::Matmul(_) | Op::Convolution(_) | Op::Attention(_) | Op::Scan(_) | Op::Custom(_)
     )
 }
 

@@ -7,8 +7,10 @@ mod custom;
 mod draw;
 mod edges;
 mod gradient;
+mod loops;
 mod oracle;
 mod placed;
+mod positions;
 mod rules;
 mod sharding;
 mod tensor;
@@ -62,6 +64,9 @@ primitives! {
     attention: Op::Attention(_) => Rules(attention::cases),
     gather: Op::Index(Index::Gather(_)) => Rules(cases::gather),
     scatter_add: Op::Index(Index::ScatterAdd { .. }) => Rules(cases::scatter_add),
+    sort: Op::Sort(_) => Rules(positions::sort_cases),
+    dynamic: Op::Dynamic(_) => Rules(positions::dynamic_cases),
+    scan: Op::Scan(_) => Own(loops::loops_equal_their_unrolled_bodies),
     composite: Op::Composite(_) => Rules(cases::composite),
     custom: Op::Custom(_) => Own(custom::rules_come_from_the_definition),
     per_shard: Op::Placed(Placed::PerShard(_)) => Own(placed::shards_combine_in_the_fixed_tree),

@@ -14,6 +14,7 @@ use croton_graph::{
 use crate::{
     attention,
     draw::{bound, bound_shape},
+    positions,
     tensor::{
         Number::{self, Complex, Int, Real},
         Tensor, bounds, flat_index, indices, with,
@@ -38,8 +39,10 @@ pub fn evaluate(op: &Op, inputs: &[Array]) -> Vec<Array> {
         Op::Pooling(op) => windows::pool(op, &x),
         Op::Attention(op) => attention::attend(*op, &x),
         Op::Index(op) => index(op, &x[0], &x[1]),
+        Op::Sort(op) => positions::sort(op, &x[0]),
+        Op::Dynamic(op) => positions::dynamic(op, &x),
         Op::Composite(op) => return composite(op, inputs),
-        Op::Placed(_) | Op::Custom(_) => panic!("{op:?} has tests of its own"),
+        Op::Placed(_) | Op::Custom(_) | Op::Scan(_) => panic!("{op:?} has tests of its own"),
     };
     vec![output.to_array()]
 }

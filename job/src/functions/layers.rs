@@ -31,36 +31,34 @@ fn features(layer: &str, x: &Expr, least_rank: usize) -> Result<Expr> {
     x.cast(DTYPE)
 }
 
-fn filled(shape: &[Len], value: i64) -> impl FnOnce(u64) -> Result<Expr> {
+pub(super) fn filled(shape: &[Len], value: i64) -> impl FnOnce(u64) -> Result<Expr> {
     move |_| full(shape, &Term::Int(value), Some(DTYPE))
 }
 
-/// Declares a weight whose first axis is the layer's outputs, and perhaps a bias for each of those.
-pub(super) fn weight_and_bias(
+/// Declares a variable that starts uniform within one over the square root of `inputs`.
+pub(super) fn uniform_variable(
     model: &mut Model,
     name: &str,
     shape: &[Len],
-    bias: bool,
-) -> Result<(Expr, Option<Expr>)> {
-    let bound = match shape[1..].iter().product::<Len>().as_constant() {
+    inputs: &Len,
+) -> Result<Expr> {
+    let bound = match inputs.as_constant() {
         Some(inputs @ 1..) => 1.0 / (inputs as f64).sqrt(),
         _ => 0.0,
     };
-    let mut declare = |part: &str, shape: &[Len]| {
-        model.layer_variable(&format!("{name}.{part}"), true, |key| {
-            uniform(key, shape, &Term::Float(-bound), &Term::Float(bound), DTYPE)
-        })
-    };
-    Ok((
-        declare("weight", shape)?,
-        bias.then(|| declare("bias", &shape[..1])).transpose()?,
-    ))
+    model.layer_variable(name, true, |key| {
+        uniform(key, shape, &Term::Float(-bound), &Term::Float(bound), DTYPE)
+    })
 }
 
 pub fn linear(model: &mut Model, name: &str, x: &Expr, outputs: usize, bias: bool) -> Result<Expr> {
     let x = features("linear", x, 1)?;
     let shape = [outputs.into(), x.shape()[x.rank() - 1].clone()];
-    let (weight, bias) = weight_and_bias(model, name, &shape, bias)?;
+    let mut declare = |part: &str, own: &[Len]| {
+        uniform_variable(model, &format!("{name}.{part}"), own, &shape[1])
+    };
+    let weight = declare("weight", &shape)?;
+    let bias = bias.then(|| declare("bias", &shape[..1])).transpose()?;
     times_matrix(&x, &weight, BY_TRANSPOSED, |product| match bias {
         Some(bias) => product.add(bias.broadcast_to(product.shape())?),
         None => Ok(product),

@@ -3,84 +3,21 @@
 use croton_graph::{
     Expr, Operand, Result, ensure, error,
     ops::{BinaryOp, CompareOp, ReduceOp, UnaryOp},
-    show_shape,
 };
 
-use super::{
-    Axes, axes::move_axes, broadcast::align, class_loss::class_losses, compare,
-    indexing::positions, log_softmax, mean, reduce, reduction::in_float, resolve_axis, softplus,
-};
+use super::{Axes, broadcast::align, mean, reduce, softplus};
 use crate::{
     Term, float_dtype,
     registry::{define_ops, one_of},
 };
 
 /// `x * weight`, but 0 where a weight of 0 meets an infinity.
-fn weighted(x: &Expr, weight: &Expr) -> Result<Expr> {
+pub(super) fn weighted(x: &Expr, weight: &Expr) -> Result<Expr> {
     let is_infinite = x
         .unary(UnaryOp::Abs)?
         .compare(CompareOp::Eq, f64::INFINITY)?;
     let is_void = is_infinite.binary(BinaryOp::And, weight.compare(CompareOp::Eq, 0.0)?)?;
     is_void.select(0.0.beside(x)?, x)?.mul(weight)
-}
-
-/// `labels` are classes, or probabilities in the shape of `logits`.
-pub fn cross_entropy(logits: &Expr, labels: &Expr, axis: Option<i64>) -> Result<Expr> {
-    let (given, rank) = (show_shape(logits.shape()), logits.rank());
-    ensure!(
-        axis.is_some() || rank <= 2,
-        Shape,
-        "cross_entropy needs `axis=` to tell which axis of {given} holds the classes"
-    );
-    let (axis, last) = (resolve_axis(axis.unwrap_or(-1), rank)?, rank - 1);
-    if labels.dtype().is_float() && labels.shape() == logits.shape() {
-        let log_p = log_softmax(logits, axis as i64)?;
-        let terms = weighted(&log_p, &labels.cast(log_p.dtype())?)?;
-        return terms.reduce(ReduceOp::Sum, &[axis])?.unary(UnaryOp::Neg);
-    }
-    let logits = move_axes(logits, &[axis], &[last])?;
-    let expected = &logits.shape()[..last];
-    ensure!(
-        labels.rank() == last
-            && labels
-                .shape()
-                .iter()
-                .zip(expected)
-                .all(|(a, b)| a.may_equal(b)),
-        Shape,
-        "cross_entropy needs labels of shape {} for logits of shape {given}, but got {}",
-        show_shape(expected),
-        show_shape(labels.shape())
-    );
-    class_losses(&logits, &positions("cross_entropy", labels)?)
-}
-
-/// [`cross_entropy`], with a loss of 0 for the labels that equal `ignored`. A mean leaves them out.
-fn cross_entropy_ignoring(
-    logits: &Expr,
-    labels: &Expr,
-    axis: Option<i64>,
-    reduction: &str,
-    ignored: i64,
-) -> Result<Expr> {
-    let dtype = labels.dtype();
-    ensure!(
-        dtype.is_integer(),
-        DType,
-        "`ignore_index` needs classes as labels, but got {dtype}"
-    );
-    let counts = compare(CompareOp::Ne, &labels.into(), &Term::Int(ignored))?.expr()?;
-    let losses = counts.select(
-        cross_entropy(logits, &counts.select(labels, 0.0)?, axis)?,
-        0.0,
-    )?;
-    if reduction != "mean" {
-        return reduced(losses, reduction);
-    }
-    let count = reduce(ReduceOp::Sum, &counts, &Axes::All, false)?.binary(BinaryOp::Max, 1.0)?;
-    in_float(&losses, |losses| {
-        reduced(losses.clone(), "sum")?.div(count.cast(losses.dtype())?)
-    })
 }
 
 /// Both in one shape, and in the prediction's dtype: int64 targets must not make it float64.
@@ -130,7 +67,7 @@ pub fn binary_cross_entropy_with_logits(logits: &Expr, target: &Term) -> Result<
     softplus(&folded)?.sub(weighted(&x, &weight)?)
 }
 
-fn reduced(losses: Expr, reduction: &str) -> Result<Expr> {
+pub(super) fn reduced(losses: Expr, reduction: &str) -> Result<Expr> {
     match reduction {
         "none" => Ok(losses),
         "mean" => mean(&losses, &Axes::All, false),
@@ -144,20 +81,6 @@ fn reduced(losses: Expr, reduction: &str) -> Result<Expr> {
 }
 
 define_ops! {
-    /// Minus the log of the probability that `softmax(logits)` gives each label: one loss for each,
-    /// unless `reduction` is `"mean"` or `"sum"`. Labels are classes from 0, or probabilities shaped
-    /// like the logits. Above rank 2 it needs `axis`. A label that equals `ignore_index` has a loss
-    /// of 0, and `"mean"` leaves it out; the mean of none is 0.
-    cross_entropy(
-        logits: Expr,
-        labels: Expr,
-        axis: Option<i64> = None,
-        reduction: String = "none",
-        ignore_index: Option<i64> = None
-    ) => match ignore_index {
-        Some(ignored) => cross_entropy_ignoring(&logits, &labels, axis, &reduction, ignored),
-        None => reduced(cross_entropy(&logits, &labels, axis)?, &reduction),
-    };
     /// The mean cross-entropy between `sigmoid(logits)` and targets from 0 to 1. `reduction` may be
     /// `"sum"` too, or `"none"` for one loss per element.
     binary_cross_entropy_with_logits(logits: Expr, target: Term, reduction: String = "mean")

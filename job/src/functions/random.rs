@@ -4,11 +4,11 @@ use std::f64::consts::TAU;
 
 use croton_graph::{
     DType, Expr, Len, Operand, Result, TensorType, ensure,
-    ops::{BinaryOp, CompareOp, UnaryOp},
+    ops::{BinaryOp, CompareOp, ReduceOp, UnaryOp},
     philox,
 };
 
-use super::{binary, variables::by_mode};
+use super::{binary, reduction::spread, resolve_axis, variables::by_mode};
 use crate::{
     Term,
     registry::{OneOrMore, define_ops},
@@ -82,6 +82,24 @@ pub fn dropout(key: u64, x: &Expr, p: f64, training: Option<&Term>) -> Result<Ex
     )
 }
 
+/// The first class at which the running sum of probabilities passes one draw for the whole row.
+pub fn categorical(key: u64, logits: &Expr, axis: i64) -> Result<Expr> {
+    let axes = [resolve_axis(axis, logits.rank())?];
+    let x = to_float(logits)?;
+    let x = x.cast(x.dtype().for_sums())?;
+    let largest = spread(&x, ReduceOp::Max, &axes)?;
+    // An infinite maximum must not be taken from itself.
+    let is_largest = x.compare(CompareOp::Eq, &largest)?;
+    let shifted = is_largest.select(0.0.beside(&x)?, x.sub(largest)?)?;
+    let weights = shifted.unary(UnaryOp::Exp)?.cast(DType::Float64)?;
+    let sums = weights.cumsum(axes[0])?;
+    let total = sums.reduce(ReduceOp::Max, &axes)?;
+    let threshold = unit(key, total.shape(), DType::Float64)?.mul(total)?;
+    let has_passed = (threshold.unreduce(&axes, x.shape())?).compare(CompareOp::Lt, sums)?;
+    let is_possible = weights.compare(CompareOp::Ne, 0.0)?;
+    (has_passed.binary(BinaryOp::And, is_possible)?).arg_extreme(true, axes[0])
+}
+
 define_ops! {
     with context;
     /// Numbers drawn evenly from `low` up to `high`: anew for each batch, or once inside `shared`.
@@ -90,6 +108,9 @@ define_ops! {
     /// Normally distributed numbers: anew for each batch, or once inside `shared`.
     normal(shape: OneOrMore<Len>, mean: Term = 0.0, std: Term = 1.0, dtype: DType = "float32")
         => normal(context.model.next_key(), &shape.0, &mean, &std, dtype);
+    /// Draws a class for each row, with the probabilities `softmax(logits)`. The draw depends on the
+    /// row's place in the whole batch, and not on the other rows.
+    categorical(logits: Expr, axis: i64 = -1) => categorical(context.model.next_key(), &logits, axis);
     /// While training, zeros each element with probability `p` and divides the others by `1 - p`.
     dropout(x: Expr, p: f64 = 0.5, training: Option<Term> = None)
         => dropout(context.model.next_key(), &x, p, training.as_ref());

@@ -16,7 +16,7 @@ pub(super) fn moments(x: &Expr, axes: &[usize]) -> Result<[Expr; 2]> {
 }
 
 /// `1 / sqrt(variance + eps)`, repeated along the `axes` of `x`.
-fn scale_for(x: &Expr, variance: &Expr, axes: &[usize], eps: f64) -> Result<Expr> {
+pub(super) fn scale_for(x: &Expr, variance: &Expr, axes: &[usize], eps: f64) -> Result<Expr> {
     ensure!(eps >= 0.0, Value, "`eps` cannot be negative, but got {eps}");
     let root = variance.add(eps)?.unary(UnaryOp::Sqrt)?;
     1.0.beside(variance)?.div(root)?.unreduce(axes, x.shape())

@@ -123,9 +123,7 @@ fn origin(graph: &Graph, value: Value) -> &Node {
 }
 
 fn has_rows(node: &Node) -> bool {
-    node.types
-        .iter()
-        .any(|ty| ty.shape.iter().any(Len::depends_on_batch))
+    node.types.iter().any(|ty| ty.has_rows())
 }
 
 /// The variables whose elements stand for a column's features or classes, on the way to `outputs`.
@@ -151,7 +149,7 @@ pub(super) fn laid_out_by(graph: &Graph, column: &str, outputs: &[Value]) -> BTr
         is_learned[at]
             && matches!(
                 nodes[at].op,
-                Op::Matmul(_) | Op::Convolution(_) | Op::Index(_)
+                Op::Matmul(_) | Op::Convolution(_) | Op::Index(_) | Op::Scan(_)
             )
     };
 

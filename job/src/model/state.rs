@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use croton_graph::{Expr, Result, ops::Input};
+use croton_graph::{Expr, Result, error, ops::Input};
 
 use super::{Model, rewrite::Rewriter};
 
@@ -37,6 +37,22 @@ impl Model {
 
     pub fn add_state_update(&mut self, update: StateUpdate) {
         self.state_updates.push(update);
+    }
+
+    /// Refuses the updates that ops have implied since a loop's `iteration` was made.
+    pub fn check_no_updates_in_loop(&self, iteration: &Expr) -> Result<()> {
+        let running = (self.running_updates.iter()).map(|own| (&own.variable, &own.cause));
+        let states = (self.state_updates.iter()).map(|own| (&own.variable, &own.cause));
+        let mut updates = running.chain(states);
+        match updates.find(|(_, cause)| cause.id() > iteration.id()) {
+            Some((variable, _)) => Err(error!(
+                Unsupported,
+                "the body of scan has an op that updates `{}`, as batch_norm does; keep such \
+                 values in the carry, or move the op out of the loop",
+                name_of(variable).unwrap_or_default()
+            )),
+            None => Ok(()),
+        }
     }
 
     /// What a step that computes `roots`, as `rewriter` rebuilt them, must update besides. A layer

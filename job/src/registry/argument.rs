@@ -127,6 +127,12 @@ impl Deref for List {
 }
 
 impl Argument {
+    /// The results of an op that has several.
+    pub fn tuple(results: impl IntoIterator<Item = Expr>) -> Result<Self> {
+        let list = List::new(results.into_iter().map(Self::from).collect())?;
+        Ok(Self::List(list.tupled(true)))
+    }
+
     /// What an op gave: the items of a list, or else the one value.
     pub fn outputs(&self) -> &[Self] {
         match self {

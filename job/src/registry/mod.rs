@@ -78,7 +78,7 @@ impl Definition {
 const ON_COMPLEX_VALUES: &str = "
     add subtract multiply divide negative sum where cast astype
     reshape flatten transpose swapaxes moveaxis squeeze expand_dims broadcast_to concat concatenate
-    stack pad flip tril triu take take_along_axis
+    stack pad flip tril triu take take_along_axis dynamic_slice dynamic_update_slice
     zeros ones full zeros_like ones_like full_like array arange eye one_hot load shared stop_gradient";
 
 fn takes_complex(op: &str) -> bool {
@@ -125,11 +125,10 @@ impl Registry {
         &mut self,
         signature: Signature,
         help: &str,
-        build: impl Fn(&mut Context<'_>, &mut Bound<'_>) -> Result<Term> + Send + Sync + 'static,
+        build: impl Fn(&mut Context<'_>, &mut Bound<'_>) -> Result<Argument> + Send + Sync + 'static,
     ) {
         let section = self.section.clone();
-        let build: Arc<Build> =
-            Arc::new(move |context, arguments| build(context, arguments).map(Argument::Term));
+        let build: Arc<Build> = Arc::new(build);
         self.insert(Definition {
             signature,
             help: help.trim().into(),
@@ -195,7 +194,7 @@ impl Registry {
 ///
 /// ```text
 /// /// Help text.
-/// name(x: Expr, axis: i64 = -1) => an expression that gives a Result of an Expr or a Term;
+/// name(x: Expr, axis: i64 = -1) => an expression that gives a Result of an Expr, a Term or a tuple;
 /// ```
 ///
 /// Defaults are spelt as in the job language. A first line `with NAME;` names the [`Context`].

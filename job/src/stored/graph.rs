@@ -10,8 +10,9 @@ use croton_graph::{
     ensure,
     ops::{
         Attention, AttentionForm, Attribute, BinaryOp, CompareOp, Composite, Convolution,
-        ConvolutionForm, Custom, Elementwise, Index, Indexing, Input, Matmul, Movement, Op,
-        Pooling, PoolingForm, Precision, ReduceOp, Reduction, Source, Stride, UnaryOp, Window,
+        ConvolutionForm, Custom, Dynamic, Elementwise, Index, Indexing, Input, Matmul, Movement,
+        Op, Pooling, PoolingForm, Precision, ReduceOp, Reduction, Scan, ScanOutput, Sort, Source,
+        Stride, UnaryOp, Window,
     },
 };
 
@@ -62,6 +63,14 @@ stored_variants! { Op {
     "scatter_add" {"batch_axes": batch_axes, "wraps": wraps, "choices": choices}
         => [Op::Index(Index::ScatterAdd { indexing: Indexing { batch_axes, wraps }, choices })],
 
+    "sort" {"descending": descending, "len": len} => [Op::Sort(Sort { descending, len })],
+    "dynamic_slice" {"axis": axis, "len": len} => [Op::Dynamic(Dynamic::Slice { axis, len })],
+    "dynamic_update" {"axis": axis} => [Op::Dynamic(Dynamic::Update { axis })],
+
+    "scan" {
+        "body": body, "carries": carries, "slices": slices, "length": length, "reverse": reverse,
+        "outputs": outputs
+    } => [Op::Scan(Scan { body, carries, slices, length, reverse, outputs })],
     "composite" {"name": name, "attributes": attributes, "body": body, "gradient": gradient}
         => [Op::Composite(Composite { name, attributes, body, gradient })],
     "attention" {
@@ -86,6 +95,12 @@ stored_variants! { Input {
     "epoch" {} => [Input::Epoch],
     "stream" {} => [Input::Stream],
     "training" {} => [Input::Training],
+}}
+
+stored_variants! { ScanOutput {
+    "last" (carry) => [ScanOutput::Last(carry)],
+    "stacked" (output) => [ScanOutput::Stacked(output)],
+    "history" (carry) => [ScanOutput::History(carry)],
 }}
 
 stored_variants! { ReduceOp {

@@ -34,6 +34,23 @@ const CASES: &str = "
     batch_norm(a.T, 'n'); batch_norm(a.reshape([1, 2, 1, 3]), 'n')
     conv2d(a[None, None], 2, 2, name='c'); convolution(a[None, None], a[None, None], padding=1)
     max_pool2d(a[None, None], 2, 1); avg_pool2d(a[None, None], 2, ceil_mode=True)
+    cross_entropy(a, [2, 0], None, 'mean', 1, a[0] * a[0], 0.2); nll_loss(a, [2, 0], weight=abs(a[1]))
+    rms_norm(a, name='n'); group_norm(a.reshape([1, 2, 3]), 1, 'n'); normalize_layer(a, 3, a[0], a[1])
+    normalize_rms(a, 3, a[0]); normalize_groups(a[None], 2, a[:, 0], a[:, 1])
+    einsum('ij,kj,kk->i', [a, a, a[:, :2]]); sort(a); topk(a, 2)[0]; scatter(a, [[2, 2]], a * a)
+    scatter(a, [[1, 1, 0]], a * 2, 1, 'prod'); scatter(a, [[1, 1, 0]], a[::-1] * 0.9, 1, 'amin')
+    scatter_add(a, [[1, 1]], a * a); index_put(a, [[1, 1], [0, 2]], a[0, :2])
+    dynamic_slice(a, 1, 2, 1); dynamic_update_slice(a, a[:, :1] * 2, 2, 1)
+    conv1d(a[None], 2, 2, name='c'); conv3d(a[None, None, :, None], 2, [2, 1, 2], name='c')
+    conv_transpose1d(a[None], 2, 2, 2, name='c'); conv_transpose2d(a[None, None], 2, 2, name='c')
+    conv_transpose3d(a[None, None, :, None], 2, 2, 2, name='c')
+    convolution_transpose(a[None], a[:, None], 2); max_pool1d(a[None], 2, 1); avg_pool1d(a[None], 2, 1)
+    max_pool3d(a[None, None, :, None], [2, 1, 2], 1); avg_pool3d(a[None, None, :, None], [2, 1, 2], 1)
+    adaptive_avg_pool(a[None], 2); adaptive_max_pool(a[None], 2); interpolate(a[None], 5, mode='linear')
+    lstm(a[None], 2, 'r')[0]; gru(a[None], 2, 'r', 2, bidirectional=True)[1]
+    lstm_layer(a[None], a[:1, :1], None, concat([a, -a]), a.reshape([6, 1])[:4])[2]
+    gru_layer(a[None], None, concat([a, a[:1]]), a.T[:, :1], a[0], a[1])[0]
+    rnn_layer(a[None] / 4, a[:1, :2], a / 2, a[:, 1:] / 2, reverse=True)[0]
     cov(a.T); cov(a[0], ddof=0); example_wise_mean(a * a)";
 
 /// Their results are not floats, are steps, or depend on no float argument.
@@ -41,7 +58,7 @@ const WITHOUT_GRADIENT: &str = "
     floor_divide equal not_equal less less_equal greater greater_equal bitwise_and bitwise_or
     bitwise_xor logical_and logical_or logical_xor logical_not invert sign floor ceil round isnan
     isinf isfinite any all argmin argmax one_hot zeros ones zeros_like ones_like arange eye load
-    shared stop_gradient embedding histogram confusion";
+    shared stop_gradient embedding histogram confusion argsort categorical";
 
 fn cases() -> impl Iterator<Item = &'static str> {
     CASES
@@ -84,7 +101,7 @@ fn gradients_match_finite_differences() {
             ]);
             files.run(&job_text(&graph, phase))
         };
-        let in_float32 = ["float32", "linear", "conv2d", "norm("]
+        let in_float32 = ["float32", "linear", "name='c'", "'r'", "norm("]
             .iter()
             .any(|mark| case.contains(mark));
         let (step, tolerance) = if in_float32 {

@@ -82,7 +82,8 @@ pub(crate) fn sources<'a>(roots: impl IntoIterator<Item = &'a Arc<Node>>) -> Vec
 pub(crate) fn bounded(node: Arc<Node>) -> Result<Arc<Node>> {
     let is_one_tensor = || matches!(node.result(), Ok(Argument::Term(Term::Tensor(_))));
     // The slack keeps the count from being taken again at every op.
-    if !node.is_plain || !lock(&node.size).exceeds(2) || !is_one_tensor() {
+    let has_one_value = node.is_plain && node.open_loop.is_none();
+    if !has_one_value || !lock(&node.size).exceeds(2) || !is_one_tensor() {
         return Ok(node);
     }
     let size = HistorySize::exactly(&node);

@@ -4,10 +4,12 @@ use croton_graph::{Expr, Len, autodiff, error};
 use croton_job::{
     functions,
     functions::{Slice, Subscript, resolve_axis},
+    model::Model,
     registry::{Argument, FromArgument, List},
 };
 use serde::{Deserialize, Serialize};
 
+use super::loops::LoopPart;
 use crate::Result;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,6 +23,7 @@ pub(crate) enum Intrinsic {
     },
     /// One of the results of an op that has several.
     Result(usize),
+    Loop(LoopPart),
 }
 
 /// One item between square brackets.
@@ -59,10 +62,11 @@ impl Intrinsic {
             Self::Indexing(_) => "indexing",
             Self::Length { .. } => "length",
             Self::Result(_) => "result",
+            Self::Loop(_) => "scan",
         }
     }
 
-    pub fn apply(&self, operands: &[Argument]) -> Result<Argument> {
+    pub fn apply(&self, model: &Model, operands: &[Argument]) -> Result<Argument> {
         let exprs = || {
             operands
                 .iter()
@@ -78,6 +82,7 @@ impl Intrinsic {
                 x.shape()[resolve_axis(*axis, x.rank())?].clone().into()
             }
             Self::Result(nth) => operands[0].outputs()[*nth].clone(),
+            Self::Loop(part) => part.apply(model, &exprs()?)?,
         })
     }
 }

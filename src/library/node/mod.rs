@@ -8,6 +8,7 @@
 mod expand;
 pub(crate) mod history;
 pub(crate) mod intrinsic;
+pub(crate) mod loops;
 pub(crate) mod op;
 pub(crate) mod place;
 pub(crate) mod read;
@@ -28,6 +29,7 @@ use croton_job::{
 use self::{
     expand::{Expansion, expand},
     history::HistorySize,
+    loops::LoopPart,
     op::Op,
 };
 use super::{
@@ -65,6 +67,8 @@ pub(crate) struct Node {
     pub is_plain: bool,
     /// Why it has a value only in a function or a job, if so.
     unreadable: Option<Arc<Error>>,
+    /// The id of the outermost unfinished loop in whose iterations it differs.
+    open_loop: Option<u64>,
     /// A plain op's value, once it has been read.
     value: OnceLock<Buffer>,
     size: Mutex<HistorySize>,
@@ -110,6 +114,7 @@ impl Node {
             operands: Vec::new(),
             device,
             unreadable,
+            open_loop: None,
             value: OnceLock::new(),
             size: HistorySize::of(&result, &[]).into(),
             built: Built {
@@ -230,8 +235,16 @@ impl Node {
             .iter()
             .find_map(|operand| operand.unreadable.clone()))
         .or_else(|| cells().any(|cell| cell.is_state).then(stateful));
+        let id = next_id();
+        let outermost = operands.iter().filter_map(|own| own.open_loop).min();
+        let open_loop = match op.loop_part() {
+            Some(LoopPart::Iteration) => Some(id),
+            Some(LoopPart::End { .. }) => outermost.filter(|&outer| outer < operands[0].id),
+            _ => outermost,
+        };
         Ok(Arc::new(Self {
-            id: next_id(),
+            id,
+            open_loop,
             has_variables: built.validity.is_some(),
             is_plain: op.variables.is_empty() && operands.iter().all(|operand| operand.is_plain),
             kind: Kind::Op(Box::new(op)),
@@ -242,6 +255,16 @@ impl Node {
             operands,
             built: built.into(),
         }))
+    }
+
+    fn check_outside_loops(&self) -> Result<()> {
+        match self.open_loop {
+            Some(_) => Err(failure!(
+                Value,
+                "this tensor has a value only within the body of scan; return it from the body"
+            )),
+            None => Ok(()),
+        }
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -306,6 +329,9 @@ impl Node {
                 let Some(op) = node.op().filter(|_| is_stale(node)) else {
                     continue;
                 };
+                if let Some(LoopPart::End { .. }) = op.loop_part() {
+                    node.rebuild_body();
+                }
                 let again = expand(op, &node.operands).built;
                 // Another thread may have been first, and gradients go by its expression's identity.
                 let mut built = lock(&node.built);
@@ -315,6 +341,17 @@ impl Node {
             }
         }
         self.last_built()
+    }
+
+    /// A loop tells what is in its body by the age of each expression, so all of that is built again.
+    fn rebuild_body(&self) {
+        let is_inside = |node: &Self| node.id >= self.operands[0].id;
+        for node in Self::history(&self.operands, is_inside) {
+            if let Some(op) = node.op().filter(|_| is_inside(node)) {
+                let again = expand(op, &node.operands).built;
+                *lock(&node.built) = again;
+            }
+        }
     }
 
     /// Its expression or plain number, or the error that it carries.

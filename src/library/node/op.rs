@@ -13,7 +13,7 @@ use croton_job::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{intrinsic::Intrinsic, place::Place};
+use super::{intrinsic::Intrinsic, loops::LoopPart, place::Place};
 use crate::{Error, Result, library::state::Cell};
 
 pub(crate) struct Op {
@@ -88,6 +88,13 @@ impl Op {
         Self::new(op.name(), place, Rule::Intrinsic(op))
     }
 
+    pub fn loop_part(&self) -> Option<LoopPart> {
+        match self.rule {
+            Rule::Intrinsic(Intrinsic::Loop(part)) => Some(part),
+            _ => None,
+        }
+    }
+
     pub fn is_gradient(&self) -> bool {
         matches!(self.rule, Rule::Intrinsic(Intrinsic::Gradients))
     }
@@ -112,7 +119,7 @@ impl Op {
                     Ok(definition.call(context, positional, keywords, place)?)
                 }
                 Rule::Intrinsic(intrinsic) => {
-                    let result = intrinsic.apply(operands)?;
+                    let result = intrinsic.apply(model, operands)?;
                     registry::finish_all(&result, &self.name, &place)?;
                     Ok(result)
                 }

@@ -24,6 +24,7 @@ pub(crate) fn evaluate(node: &Arc<Node>) -> Result<Buffer> {
     if let Some(known) = node.value.get() {
         return Ok(known.clone());
     }
+    node.check_outside_loops()?;
     loop {
         let built = node.built();
         let result = built.result.clone()?;

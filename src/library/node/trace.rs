@@ -72,6 +72,7 @@ impl Tracer {
         &mut self,
         roots: impl IntoIterator<Item = &'a Arc<Node>> + Clone,
     ) -> Result<Vec<Argument>> {
+        (roots.clone().into_iter()).try_for_each(|root| root.check_outside_loops())?;
         for node in Node::history(roots.clone(), |node| !self.built.contains_key(&node.id)) {
             if !self.built.contains_key(&node.id) {
                 let built = self.build(node)?;

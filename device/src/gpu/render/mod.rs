@@ -11,6 +11,7 @@ macro_rules! put {
 }
 
 mod col2im;
+mod dynamic;
 mod gemm;
 mod generate;
 mod index;
@@ -18,6 +19,7 @@ mod map;
 mod reduce;
 mod resources;
 mod scalar;
+mod sort;
 mod tensor_cores;
 mod window;
 
@@ -104,6 +106,9 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         &Kernel::Gather { indexing, layout } => code.gather(indexing, layout),
         &Kernel::Scan(scan) => code.scan(scan),
         Kernel::Pooling(op) => code.pooling(op),
+        Kernel::DynamicSlice => code.dynamic_slice(),
+        Kernel::DynamicUpdate => code.dynamic_update(),
+        Kernel::Sort { .. } => return Err(unfit()),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         Kernel::ScatterAdd { .. } => return Err(unfit()),
@@ -122,6 +127,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
                 layout,
                 piece,
             } => code.link(indexing, layout, piece),
+            GridKernel::SortRuns { descending, run } => code.sort_runs(descending, run),
             GridKernel::Custom(ref source) => code.custom(source),
         },
     };

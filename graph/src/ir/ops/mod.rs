@@ -5,6 +5,7 @@ mod attention;
 mod composite;
 mod convolution;
 mod custom;
+mod dynamic;
 mod elementwise;
 mod index;
 mod matmul;
@@ -13,6 +14,8 @@ mod placed;
 mod pooling;
 mod precision;
 mod reduce;
+mod scan;
+mod sort;
 mod source;
 mod window;
 
@@ -25,6 +28,7 @@ pub use custom::{
     Attribute, Attributes, Custom, CustomDefinition, KernelSource, Linked, Unfilled, custom_op_id,
     guarded,
 };
+pub use dynamic::Dynamic;
 pub use elementwise::Elementwise;
 pub use index::{Index, IndexLayout, Indexing};
 pub use matmul::{Matmul, swapped};
@@ -33,7 +37,9 @@ pub use placed::{Channel, PerShard, Placed};
 pub use pooling::{Pooling, PoolingForm, beats};
 pub use precision::Precision;
 pub use reduce::{REDUCE_CHAIN, REDUCE_LANES, Reduction};
+pub use scan::{Loop, Scan, ScanOutput};
 use serde::{Deserialize, Serialize};
+pub use sort::Sort;
 pub use source::{Input, Part, Source};
 pub use window::Window;
 
@@ -139,6 +145,9 @@ families!(
     Convolution,
     Pooling,
     Index,
+    Sort,
+    Dynamic,
+    Scan,
     Composite,
     Custom,
     Placed,
@@ -238,6 +247,11 @@ impl Op {
             }
             .into(),
             Self::Attention(op) => Attention { precision, ..*op }.into(),
+            Self::Scan(op) => Scan {
+                body: Arc::new(op.body.with_precision(precision)),
+                ..op.clone()
+            }
+            .into(),
             Self::Composite(op) => {
                 let inner = |graph: &Arc<Graph>| Arc::new(graph.with_precision(precision));
                 let (body, gradient) = (inner(&op.body), op.gradient.as_ref().map(inner));
@@ -253,8 +267,10 @@ impl Op {
     }
 
     pub fn bind(&self, value_of: &dyn Fn(&Symbol) -> Option<Len>) -> Result<Self> {
-        if let Self::Composite(composite) = self {
-            return composite.bind(value_of).map(Self::Composite);
+        match self {
+            Self::Composite(composite) => return composite.bind(value_of).map(Self::Composite),
+            Self::Scan(scan) => return scan.bind(value_of).map(Self::Scan),
+            _ => {}
         }
         let mut bound = self.clone();
         bound

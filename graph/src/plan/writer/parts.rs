@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Writer;
 use crate::{
     Result, Value,
-    ops::{Cut, Elementwise, PerShard, Pieces, Placed, ReduceOp},
+    ops::{Cut, Elementwise, Op, PerShard, Pieces, Placed, ReduceOp, Scan},
     plan::pieces_of,
     tree,
 };
@@ -23,6 +23,9 @@ impl Writer<'_> {
                 return Ok(());
             }
             shards = self.mesh_position.run_of(self.shards);
+        }
+        if let Op::Scan(scan) = &self.plan.graph.nodes()[node].op {
+            return self.write_loop(node, scan, cut, self.rows_in(shards));
         }
         for (value, pieces) in outputs(node, cut) {
             match pieces {
@@ -92,6 +95,22 @@ impl Writer<'_> {
         let rows = split.sum::<Result<usize>>()? / self.mesh_position.pipelines;
         let levels = self.micro_batches.len().max(1).ilog2() as usize + 1;
         Ok(levels == 1 || rows <= self.bound.ty(value).bytes()? * levels)
+    }
+
+    /// One loop makes these rows of all its outputs.
+    fn write_loop(
+        &mut self,
+        node: usize,
+        scan: &Scan,
+        cut: &Cut,
+        rows: Range<usize>,
+    ) -> Result<()> {
+        let inputs = self.cut_inputs(node, cut, rows.clone())?;
+        let parts = self.push(scan.on_rows(&rows, self.rows)?, &inputs)?;
+        for ((value, _), part) in outputs(node, cut).zip(parts) {
+            self.forms(value).parts.push((rows.clone(), part));
+        }
+        Ok(())
     }
 
     fn write_rows(

@@ -1,7 +1,10 @@
 //! Rewrites that make a graph smaller and change no bit.
 
+mod loops;
+
 use std::{collections::HashMap, sync::Arc};
 
+use self::loops::UsedOutputs;
 use crate::{
     Array, Bool, Graph, Node, Origin, Result, Value,
     ops::{Elementwise, Input, Matmul, Movement, Op, Source, swapped},
@@ -31,6 +34,7 @@ impl Simplifier {
         caller: Option<&Arc<Origin>>,
     ) -> Result<Vec<Value>> {
         let mut copies: Vec<Vec<Value>> = Vec::with_capacity(graph.nodes().len());
+        let used = UsedOutputs::of(graph);
         for node in graph.nodes() {
             let inputs: Vec<_> = node
                 .inputs
@@ -40,6 +44,9 @@ impl Simplifier {
             let origin = caller.or(node.origin.as_ref());
             copies.push(match &node.op {
                 Op::Composite(composite) => self.copy(&composite.body, &inputs, origin)?,
+                Op::Scan(scan) => {
+                    self.add_loop(scan, &inputs, used.of_loop(scan, node), [caller, origin])?
+                }
                 Op::Source(Source::Input(Input::Parameter(index), _))
                     if *index < arguments.len() =>
                 {

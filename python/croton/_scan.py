@@ -1,0 +1,90 @@
+"""Loops with a fixed trip count, over tensors in any nest of tuples, lists and dicts."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from . import _croton
+from ._errors import optional_count
+from ._tensor import Tensor, wrap
+
+
+def _leaves(nest: Any) -> Iterator[Any]:
+    if isinstance(nest, Mapping):
+        nest = [nest[key] for key in sorted(nest)]
+    if isinstance(nest, tuple | list):
+        for item in nest:
+            yield from _leaves(item)
+    elif nest is not None:
+        yield nest
+
+
+def _filled(nest: Any, leaves: Iterator[Any]) -> Any:
+    """`nest`, with the next of `leaves` in place of each of its own."""
+    if isinstance(nest, Mapping):
+        items = {key: _filled(nest[key], leaves) for key in sorted(nest)}
+        return {key: items[key] for key in nest}
+    if isinstance(nest, tuple | list):
+        filled = [_filled(item, leaves) for item in nest]
+        return getattr(nest, "_make", type(nest))(filled)
+    return None if nest is None else next(leaves)
+
+
+def _outline(nest: Any) -> Any:
+    if isinstance(nest, Mapping):
+        return {key: _outline(item) for key, item in nest.items()}
+    if isinstance(nest, tuple | list):
+        return [_outline(item) for item in nest]
+    return None if nest is None else "tensor"
+
+
+def _handles(leaves: Iterable[Any]) -> list[_croton.Tensor]:
+    return [(own if isinstance(own, Tensor) else Tensor.from_value(own))._handle for own in leaves]
+
+
+def _fitted(leaves: Iterable[Any], others: Iterable[Any]) -> list[Any]:
+    """Each plain number, in the dtype that it gets from the tensor that stands opposite it."""
+    return [
+        Tensor.from_value(own, (other * own).dtype)
+        if type(own) in (int, float) and isinstance(other, Tensor)
+        else own
+        for own, other in zip(leaves, others, strict=True)
+    ]
+
+
+def scan(
+    body: Callable[[Any, Any], tuple[Any, Any]],
+    carry: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Runs `carry, y = body(carry, x)` for each `x` along the first axis of `xs`, as JAX's does.
+
+    It gives the last carry, and each `y` stacked along a new first axis. `carry`, `xs` and `y` are
+    tensors, None, or tuples, lists and dicts of those. Without `xs` it runs `length` times, and
+    with `reverse` it starts from the end. The carry keeps its structure, dtypes and shapes.
+
+    `body` is traced, and the loop is not unrolled. It may use any other tensor, and gradients reach
+    them all. Random numbers that it draws differ in each iteration.
+    """
+    length = optional_count(length, "`length`")
+
+    def trace(firsts: list[Any]) -> tuple[_croton.Loop, list[Any], Any]:
+        loop = _croton.Loop(_handles(firsts), _handles(_leaves(xs)), length, bool(reverse))
+        carries, slices = ([wrap(own) for own in handles] for handles in loop.arguments())
+        result = body(_filled(carry, iter(carries)), _filled(xs, iter(slices)))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError("the body of scan must return a pair: the next carry, and y or None")
+        if (given := _outline(result[0])) != _outline(carry):
+            raise TypeError(f"the carry of scan is {_outline(carry)}, but its body gives {given}")
+        return loop, _fitted(_leaves(result[0]), carries), result[1]
+
+    firsts = list(_leaves(carry))
+    loop, nexts, ys = trace(firsts)
+    # A plain number learns its dtype only from what the body makes of it.
+    fitted = _fitted(firsts, nexts)
+    changed = (pair for pair in zip(firsts, fitted, strict=True) if pair[0] is not pair[1])
+    if any(Tensor.from_value(plain).dtype != typed.dtype for plain, typed in changed):
+        loop, nexts, ys = trace(fitted)
+    lasts, stacks = loop.finish(_handles(nexts), _handles(_leaves(ys)))
+    return _filled(carry, map(wrap, lasts)), _filled(ys, map(wrap, stacks))
