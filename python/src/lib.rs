@@ -32,8 +32,8 @@ mod _croton {
         job::{Job, Optimizer, Outcome, Phase, RunningJob},
         loops::Loop,
         network::{Network, Scope},
-        session::Session,
-        state::{Accumulator, Shared},
+        session::{Session, submit_locally},
+        state::{Accumulator, Shared, with_running_updates},
         tensor::{Initializer, grads, seed},
         value::Tensor,
     };

@@ -8,6 +8,7 @@ mod draw;
 mod edges;
 mod gradient;
 mod loops;
+mod mixed_precision;
 mod oracle;
 mod placed;
 mod positions;

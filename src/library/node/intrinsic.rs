@@ -4,7 +4,7 @@ use croton_graph::{Expr, Len, autodiff, error};
 use croton_job::{
     functions,
     functions::{Slice, Subscript, resolve_axis},
-    model::Model,
+    model::{Model, RunningUpdate},
     registry::{Argument, FromArgument, List},
 };
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use crate::Result;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Intrinsic {
+    /// Of its first operand. The others are only traced with it.
     Copy,
     /// Of its first operand, with respect to each of the others.
     Gradients,
@@ -23,6 +24,9 @@ pub(crate) enum Intrinsic {
     },
     /// One of the results of an op that has several.
     Result(usize),
+    /// With each update's decay. Its operands are their cause, and then each one's variable and
+    /// addend. It gives the cause.
+    RunningUpdates(Vec<f64>),
     Loop(LoopPart),
 }
 
@@ -62,11 +66,12 @@ impl Intrinsic {
             Self::Indexing(_) => "indexing",
             Self::Length { .. } => "length",
             Self::Result(_) => "result",
+            Self::RunningUpdates(_) => "running_updates",
             Self::Loop(_) => "scan",
         }
     }
 
-    pub fn apply(&self, model: &Model, operands: &[Argument]) -> Result<Argument> {
+    pub fn apply(&self, model: &mut Model, operands: &[Argument]) -> Result<Argument> {
         let exprs = || {
             operands
                 .iter()
@@ -83,6 +88,18 @@ impl Intrinsic {
             }
             Self::Result(nth) => operands[0].outputs()[*nth].clone(),
             Self::Loop(part) => part.apply(model, &exprs()?)?,
+            Self::RunningUpdates(decays) => {
+                let all = exprs()?;
+                for (&decay, pair) in decays.iter().zip(all[1..].chunks_exact(2)) {
+                    model.add_running_update(RunningUpdate {
+                        variable: pair[0].clone(),
+                        cause: all[0].clone(),
+                        decay,
+                        addend: pair[1].clone(),
+                    });
+                }
+                operands[0].clone()
+            }
         })
     }
 }

@@ -172,7 +172,8 @@ def test_pooling(axes, ceil_mode):
         (f"avg_pool{axes}d", (ceil_mode, True)),
         (f"avg_pool{axes}d", (ceil_mode, False)),
     ]:
-        pair = (lambda x, op=getattr(own, name), r=rest: op(x, *sizes, *r) for own in (ct, f))
+        ops = getattr(ct, name), getattr(f, name)
+        pair = (lambda x, op=op, rest=rest: op(x, *sizes, *rest) for op in ops)
         check(*pair, x)
 
 

@@ -10,18 +10,20 @@ macro_rules! put {
     };
 }
 
+mod attention;
 mod col2im;
 mod dynamic;
 mod gemm;
 mod generate;
 mod index;
 mod map;
+mod pooling;
 mod reduce;
 mod resources;
 mod scalar;
 mod sort;
 mod tensor_cores;
-mod window;
+mod vector;
 
 use croton_compiler::{
     ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass},
@@ -109,12 +111,13 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         Kernel::DynamicSlice => code.dynamic_slice(),
         Kernel::DynamicUpdate => code.dynamic_update(),
         Kernel::Sort { .. } => return Err(unfit()),
+        Kernel::Attention(kernel) => code.attention(kernel),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         Kernel::ScatterAdd { .. } => return Err(unfit()),
         Kernel::Grid(kernel) => match *kernel {
             GridKernel::StackedProduct => code.stacked_product(),
-            GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
+            GridKernel::PackBools => code.pack_bools(),
             GridKernel::Col2im(ref window) => code.col2im(window),
             GridKernel::ScatterAdd {
                 indexing,
@@ -156,7 +159,6 @@ fn guards(pass: &Pass) -> Vec<Option<(usize, bool)>> {
 }
 
 struct Mask {
-    term: usize,
     read: usize,
     negation: &'static str,
 }
@@ -208,7 +210,6 @@ impl Renderer<'_> {
         };
         let is_small = self.reads[read].distinct() < pass.count / 2;
         is_small.then_some(Mask {
-            term: condition,
             read,
             negation: if arm { "" } else { "!" },
         })

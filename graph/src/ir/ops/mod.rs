@@ -21,7 +21,7 @@ mod window;
 
 use std::sync::Arc;
 
-pub use attention::{Attention, AttentionForm};
+pub use attention::{Attention, AttentionForm, BlockedSoftmax, Dropout};
 pub use composite::Composite;
 pub use convolution::{Convolution, ConvolutionForm};
 pub use custom::{
@@ -36,7 +36,7 @@ pub use movement::{Movement, Stride};
 pub use placed::{Channel, PerShard, Placed};
 pub use pooling::{Pooling, PoolingForm, beats};
 pub use precision::Precision;
-pub use reduce::{REDUCE_CHAIN, REDUCE_LANES, Reduction};
+pub use reduce::{REDUCE_BLOCK, REDUCE_CHAIN, Reduction};
 pub use scan::{Loop, Scan, ScanOutput};
 use serde::{Deserialize, Serialize};
 pub use sort::Sort;
