@@ -41,7 +41,7 @@ impl Lowering<'_> {
         let first = self.items.len();
         self.copy(&self.elements(node.inputs[0]), &result);
         // Fused with other work, the copy could no longer be left out.
-        if let Some(copy) = self.items.split_off(first).pop() {
+        for copy in self.items.split_off(first) {
             self.items.push(Item::Fixed(copy.into_step()));
         }
         self.write_run(&part, op.axis(), &start, &result);
