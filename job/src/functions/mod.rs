@@ -15,6 +15,7 @@ mod comparison;
 mod convolutions;
 mod creation;
 mod einsum;
+mod elementary;
 mod indexing;
 mod layers;
 mod linalg;
@@ -28,6 +29,7 @@ mod reduction;
 mod resize;
 mod scatter;
 mod shape;
+mod signs_and_bits;
 mod sorting;
 mod stable_log;
 mod standardize;
@@ -69,6 +71,8 @@ impl Registry {
 fn register_all(registry: &mut Registry) {
     arithmetic::register(registry.section("Arithmetic, comparison and logic"));
     unary::register(registry.section("Functions of one element"));
+    elementary::register(registry.section("Trigonometric and other functions"));
+    signs_and_bits::register(registry.section("Signs and bits"));
     reduction::register(registry.section("Reductions"));
     statistics::register(registry.section("Statistics"));
     shape::register(registry.section("Shapes"));

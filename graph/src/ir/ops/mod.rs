@@ -36,7 +36,7 @@ pub use movement::{Movement, Stride};
 pub use placed::{Channel, PerShard, Placed};
 pub use pooling::{Pooling, PoolingForm, beats};
 pub use precision::Precision;
-pub use reduce::{REDUCE_BLOCK, REDUCE_CHAIN, Reduction};
+pub use reduce::{CUMSUM_BLOCK, REDUCE_BLOCK, REDUCE_CHAIN, Reduction};
 pub use scan::{Loop, Scan, ScanOutput};
 use serde::{Deserialize, Serialize};
 pub use sort::Sort;
