@@ -67,6 +67,9 @@ impl Interpreter<'_> {
         is_method: bool,
         target: Option<&str>,
     ) -> Located<Argument> {
+        if self.is_scan(syntax) {
+            return self.scan(syntax);
+        }
         let (call, span) = (self.arguments_of(syntax)?, syntax.span);
         if !is_method && let Some(defined) = self.functions.get(&call.op).cloned() {
             return self.call_function(&defined, call, span);
@@ -83,7 +86,12 @@ impl Interpreter<'_> {
         self.apply(definition.at(call.op_span)?, call, span, target)
     }
 
-    fn call_function(&mut self, defined: &Defined, call: Call, span: Span) -> Located<Argument> {
+    pub(super) fn call_function(
+        &mut self,
+        defined: &Defined,
+        call: Call,
+        span: Span,
+    ) -> Located<Argument> {
         let function = &defined.function;
         self.spend(function.span.bytes()).at(span)?;
         let values = defined.arguments(call).at(span)?;

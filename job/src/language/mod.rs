@@ -5,6 +5,7 @@ mod interpreter;
 mod lexer;
 mod parser;
 mod plain;
+mod scan;
 mod source;
 mod statements;
 mod subscript;

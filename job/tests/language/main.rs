@@ -8,6 +8,7 @@ mod harness;
 mod init;
 mod jobs;
 mod layers;
+mod loops;
 mod optimizers;
 mod robustness;
 mod settings;
