@@ -61,7 +61,7 @@ impl Lowering<'_> {
             return outputs.map(output).collect();
         }
         let mut state = self.prepare(scan, node, length)?;
-        let body = expand(&scan.body, self.target)?;
+        let body = expand(&scan.body)?;
         let mut inner = Lowering::new(&body, self.target, take(&mut self.tensors));
         let hoisted = inner.iteration(scan, &mut state)?;
         let (first_own, iteration) = (inner.first_own, take(&mut inner.items));

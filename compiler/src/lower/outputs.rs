@@ -83,10 +83,14 @@ impl Lowering<'_> {
 
         self.overwrite(updates);
         let mut steps = Vec::with_capacity(self.items.len());
-        for step in self.items.into_iter().map(Item::into_step) {
+        for step in std::mem::take(&mut self.items)
+            .into_iter()
+            .map(Item::into_step)
+        {
             step.flatten_into(&mut steps);
         }
         steps.extend(closing);
+        self.add_workspaces(&mut steps);
         Ok(Lowered {
             steps,
             tensors: self.tensors,

@@ -20,5 +20,6 @@ mod planning;
 mod positions;
 mod random;
 mod sparse;
+mod tensor_cores;
 mod vectors;
 mod windows;

@@ -17,6 +17,7 @@ mod dynamic;
 mod functions;
 mod gemm;
 mod generate;
+mod implicit_gemm;
 mod index;
 mod map;
 mod pooling;
@@ -25,7 +26,6 @@ mod resources;
 mod scalar;
 mod scatter;
 mod sort;
-mod tensor_cores;
 mod vector;
 
 use croton_compiler::{
@@ -71,6 +71,17 @@ pub struct Rendered {
 }
 
 impl Rendered {
+    /// A kernel that is written out, and whose caller chooses its grid.
+    pub fn of_text(name: &str, text: &str) -> Self {
+        Self {
+            name: name.into(),
+            text: text.into(),
+            blocks: 0,
+            threads: 0,
+            resources: Resources::default(),
+        }
+    }
+
     pub fn uses_float64(&self) -> bool {
         let (_, unnamed) = self.text.split_once(&self.name).unwrap_or_default();
         unnamed
@@ -104,6 +115,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
             Domain::Map => code.map(pass),
             Domain::Reduce(reduce) => code.reduce(pass, reduce),
             Domain::Product(product) => match &product.algorithm {
+                Algorithm::Implicit(gemm) => code.implicit_gemm(pass, gemm),
                 Algorithm::Gemm(gemm) => code.gemm(pass, gemm, &product.views),
                 _ => return Err(unfit()),
             },
@@ -122,7 +134,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
             indexing, layout, ..
         } => code.scatter_add(indexing, layout),
         Kernel::Grid(kernel) => match *kernel {
-            GridKernel::StackedProduct => code.stacked_product(),
             GridKernel::PackBools => code.pack_bools(),
             GridKernel::Col2im(ref window) => code.col2im(window),
             GridKernel::BlockTotals => code.block_totals(),

@@ -5,6 +5,7 @@ mod attention;
 mod composite;
 mod convolution;
 mod custom;
+mod dot;
 mod dynamic;
 mod elementwise;
 mod index;
@@ -17,6 +18,7 @@ mod reduce;
 mod scan;
 mod sort;
 mod source;
+pub mod tensor_core;
 mod window;
 
 use std::sync::Arc;
