@@ -143,7 +143,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
                 shard,
             } => code.sorted_scatter(step, layout, shard),
             GridKernel::CheckIndices { indexing, choices } => code.check_indices(indexing, choices),
-            GridKernel::SortRuns { descending, run } => code.sort_runs(descending, run),
+            GridKernel::SortRuns { descending, run } => code.rank_in_runs(descending, run),
             GridKernel::Custom(ref source) => code.custom(source),
         },
     };

@@ -28,7 +28,7 @@ impl Renderer<'_> {
         );
     }
 
-    pub(super) fn sort_runs(&mut self, descending: bool, run: usize) -> &'static str {
+    pub(super) fn rank_in_runs(&mut self, descending: bool, run: usize) -> &'static str {
         let x = &self.reads[0];
         let (len, ty, half) = (x.axes[1].len, type_name(x.dtype), run / 2);
         self.for_each(x.count());
