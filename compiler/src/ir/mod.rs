@@ -45,6 +45,15 @@ pub enum Kernel {
         layout: IndexLayout,
         shard: usize,
     },
+    /// Reads `[rows, len]`, and writes the first positions of each row's sorted order, as
+    /// `[rows, kept]`. Only for cores.
+    Sort {
+        descending: bool,
+    },
+    /// Reads `[outer, len, inner]` and a start, and writes `[outer, run, inner]`.
+    DynamicSlice,
+    /// Reads `[outer, run, inner]` and a start, and writes only that run of `[outer, len, inner]`.
+    DynamicUpdate,
     Iota {
         start: usize,
     },
@@ -105,6 +114,9 @@ pub enum GridKernel {
     /// Reads indices, and cuts them into a run for each int64 that it writes: the run's first index
     /// that is out of range, or else 0.
     CheckIndices { indexing: Indexing, choices: usize },
+    /// Reads `[rows, len]`, and writes positions that sort each `run` of a row. It may read those
+    /// that sort each half of a run too, and then merges them.
+    SortRuns { descending: bool, run: usize },
     /// A user's own.
     Custom(KernelSource),
 }

@@ -6,6 +6,7 @@
 mod attention;
 mod convolution;
 mod dtypes;
+mod dynamic;
 mod fold;
 mod fused;
 mod generate;
@@ -19,6 +20,7 @@ mod pooling;
 mod product;
 mod scan;
 mod simd;
+mod sort;
 mod sparse;
 mod strided;
 mod team;
@@ -204,6 +206,11 @@ impl Cpu {
                 result.dtype,
                 tuning,
             )?),
+            Kernel::Sort { descending } => {
+                Box::new(sort::Sorter::new(descending, &reads[0], result))
+            }
+            Kernel::DynamicSlice => Box::new(dynamic::RunCopy::new(&reads[0], result, false)),
+            Kernel::DynamicUpdate => Box::new(dynamic::RunCopy::new(result, &reads[0], true)),
             Kernel::Iota { start } => Box::new(generate::Iota {
                 start,
                 count: result.count(),
