@@ -9,6 +9,7 @@ mod device;
 mod function;
 mod interpreter;
 mod job;
+mod loops;
 mod model;
 mod network;
 mod session;
@@ -30,6 +31,7 @@ mod _croton {
         function::Function,
         interpreter::{command, host, note_fork},
         job::{Job, Optimizer, Outcome, Phase, RunningJob},
+        loops::Loop,
         model::Model,
         network::{Network, Scope},
         session::{Session, submit_locally},

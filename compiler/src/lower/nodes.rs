@@ -22,6 +22,9 @@ impl Lowering<'_> {
             let kernel = Kernel::Grid(GridKernel::Custom(source));
             return self.step_for(node, Action::Launch(kernel, None));
         }
+        if let Some(view) = self.rejoined(node) {
+            return Ok(vec![view]);
+        }
         let sharded = Sharded::of(self.graph, node);
         // Kernels only move complex numbers.
         let mut types = node
@@ -58,6 +61,9 @@ impl Lowering<'_> {
             Op::Index(index) if is_real || matches!(index, Index::Gather(_)) => {
                 self.index(index, node, &sharded)?
             }
+            Op::Sort(op) => self.sort(op, node)?,
+            Op::Dynamic(op) => self.dynamic(op, node)?,
+            Op::Scan(op) => return self.repeat(op, node),
             Op::Placed(Placed::Send { channel, to }) => {
                 return self.step_for(
                     node,

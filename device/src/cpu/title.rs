@@ -46,9 +46,13 @@ pub fn of(
             on(name, &product.views[..2]) + &fused
         }
         Kernel::Pooling(_) => on("pooling", reads),
+        Kernel::Attention(kernel) => on(&format!("attention, {:?}", kernel.part), &reads[..3]),
         Kernel::Scan(_) => on("scan", reads),
         Kernel::Gather { .. } => on("gather", reads),
         Kernel::ScatterAdd { .. } => on("scatter-add", reads),
+        Kernel::Sort { .. } => on("sort", reads),
+        Kernel::DynamicSlice => on("dynamic slice", reads),
+        Kernel::DynamicUpdate => on("dynamic update", reads),
         Kernel::Iota { .. } => on("arange", reads),
         Kernel::Random { .. } => on("random", reads),
         Kernel::Grid(_) => on("GPU kernel", reads),

@@ -6,6 +6,7 @@ mod interpreter;
 mod lexer;
 mod parser;
 mod plain;
+mod scan;
 mod source;
 mod statements;
 mod subscript;

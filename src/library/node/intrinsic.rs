@@ -12,6 +12,7 @@ use croton_job::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::loops::LoopPart;
 use crate::Result;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,6 +35,7 @@ pub(crate) enum Intrinsic {
         graph: Arc<ModelGraph>,
         training: Option<bool>,
     },
+    Loop(LoopPart),
 }
 
 /// One item between square brackets.
@@ -74,6 +76,7 @@ impl Intrinsic {
             Self::Result(_) => "result",
             Self::Model { .. } => "model",
             Self::RunningUpdates(_) => "running_updates",
+            Self::Loop(_) => "scan",
         }
     }
 
@@ -101,6 +104,7 @@ impl Intrinsic {
                     outputs.into_iter().map(Argument::from).collect(),
                 )?)
             }
+            Self::Loop(part) => part.apply(model, &exprs()?)?,
             Self::RunningUpdates(decays) => {
                 let all = exprs()?;
                 for (&decay, pair) in decays.iter().zip(all[1..].chunks_exact(2)) {

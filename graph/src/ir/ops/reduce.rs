@@ -7,7 +7,7 @@
 
 use std::convert::Infallible;
 
-use ndarray::Axis;
+use ndarray::{ArrayView1, Axis};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -20,6 +20,8 @@ use crate::{
 
 pub const REDUCE_BLOCK: usize = 1024;
 pub const REDUCE_CHAIN: usize = 32;
+/// The elements in a block of a cumulative sum.
+pub const CUMSUM_BLOCK: usize = 256;
 
 impl ReduceOp {
     #[inline(always)]
@@ -47,7 +49,7 @@ impl ReduceOp {
         matches!(self, Self::Min | Self::Max)
     }
 
-    fn total<T: Element>(self, elements: &[T], folds: bool) -> T {
+    pub(super) fn total<T: Element>(self, elements: &[T], folds: bool) -> T {
         let combine = |a: T, b: T| a.binary(self.binary(), b);
         let leaves = elements.chunks(if folds { REDUCE_BLOCK } else { REDUCE_CHAIN });
         let totals = leaves.map(|leaf| {
@@ -73,7 +75,8 @@ pub enum Reduction {
     Reduce { op: ReduceOp, axes: Vec<usize> },
     /// The int64 index of the first largest or smallest element. The first NaN beats them all.
     Arg { largest: bool, axis: usize },
-    /// Running sums: one chain, from zero, in index order.
+    /// Running sums. A chain runs from zero in each [`CUMSUM_BLOCK`], and is added to the running sum
+    /// of the earlier blocks' totals, which is defined in the same way.
     Cumsum { axis: usize },
 }
 
@@ -116,16 +119,32 @@ impl Reduction {
             ),
             Self::Cumsum { axis } => {
                 let mut sums = x.view::<T>().to_owned();
-                for lane in sums.lanes_mut(Axis(*axis)) {
-                    lane.into_iter().fold(T::zeroed(), |sum, element| {
-                        *element = sum.binary(BinaryOp::Add, *element);
-                        *element
-                    });
+                for mut lane in sums.lanes_mut(Axis(*axis)) {
+                    let running = running_sums(lane.to_vec());
+                    lane.assign(&ArrayView1::from(&running));
                 }
                 sums.into()
             }
         })
     }
+}
+
+fn running_sums<T: Element>(mut elements: Vec<T>) -> Vec<T> {
+    let chain = |sum: T, element: &mut T| {
+        *element = sum.binary(BinaryOp::Add, *element);
+        *element
+    };
+    let blocks = elements.chunks_mut(CUMSUM_BLOCK);
+    let totals = Vec::from_iter(blocks.map(|block| block.iter_mut().fold(T::zeroed(), chain)));
+    if totals.len() > 1 {
+        let later = elements.chunks_mut(CUMSUM_BLOCK).skip(1);
+        for (block, earlier) in later.zip(running_sums(totals)) {
+            block
+                .iter_mut()
+                .for_each(|sum| *sum = earlier.binary(BinaryOp::Add, *sum));
+        }
+    }
+    elements
 }
 
 fn first_extreme<T: Element>(elements: &[T], largest: bool) -> usize {
