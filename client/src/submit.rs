@@ -12,7 +12,7 @@ use croton_data::Files;
 use croton_graph::{Error, Result, ensure, error};
 use croton_job::{ColumnSource, Job};
 use croton_proto::{
-    Notice, Request,
+    Devices, Notice, Request,
     jobs::{AdminRequest, AdminResponse, Listing},
     v1,
 };
@@ -38,7 +38,7 @@ fn upload_id(job: &Job, path: &Path) -> Result<String> {
             .flat_map(|dataset| dataset.columns.values()),
     );
     let is_as_known = columns.flat_map(|column| column.leaves()).any(
-        |leaf| matches!(&leaf.source, ColumnSource::File { path: own, stamp, .. } if own == path && *stamp == now),
+        |leaf| matches!(&leaf.source, ColumnSource::File { path: read, stamp, .. } if read == path && *stamp == now),
     );
     ensure!(
         is_as_known,
@@ -71,6 +71,7 @@ impl Contact {
         name: &str,
         job: &Arc<Job>,
         stages: Option<usize>,
+        devices: &Devices,
         announce: impl Fn(&Path),
     ) -> Result<Listing> {
         let mut uploads = BTreeMap::<PathBuf, String>::new();
@@ -83,6 +84,7 @@ impl Contact {
                 job: sent_job.clone(),
                 uploads: uploads.clone(),
                 stages,
+                devices: devices.clone(),
             };
             // All rounds share a link, since the job's blobs are kept only while that lasts.
             let response = loop {
@@ -112,8 +114,8 @@ impl Contact {
                         sent.push(id.clone());
                     }
                     None => {
-                        let (job, own) = (job.clone(), path.clone());
-                        let id = spawn_blocking(move || upload_id(&job, &own)).await;
+                        let (job, file) = (job.clone(), path.clone());
+                        let id = spawn_blocking(move || upload_id(&job, &file)).await;
                         uploads
                             .insert(path.clone(), id.map_err(|cause| unreadable(&path, cause))??);
                     }

@@ -4,7 +4,8 @@ use std::{any::Any, fmt, ops::Range};
 
 use bytes::Bytes;
 use croton_compiler::{Target, ir::Kernel, view::View};
-use croton_graph::{Node, Result, error};
+pub use croton_graph::Conformance;
+use croton_graph::{Gpu, Node, Result, error};
 
 use crate::simd::Simd;
 
@@ -31,20 +32,24 @@ pub struct Settings {
 pub struct Description {
     /// As in `cpu`.
     pub name: String,
-    /// As in `avx2, 2 threads`. For a GPU, its model and the versions that its bits depend on.
+    /// As in `avx2, 2 threads`. For a GPU, its model and its libraries' versions.
     pub detail: String,
+    /// See [`Gpu`].
+    pub model: String,
+    pub units: usize,
     pub memory_bytes: u64,
     pub conformance: Conformance,
 }
 
-/// How much of the [defined arithmetic](croton_graph::reference) a device follows, bit for bit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Conformance {
-    Full,
-    /// Its tensor cores sum otherwise, in bfloat16 and TF32 products, convolutions and attention.
-    ExceptTensorCores,
-    /// It flushes subnormals, or does not round division and square roots correctly.
-    None,
+impl Description {
+    /// `None` for the CPU.
+    pub fn gpu(&self) -> Option<Gpu> {
+        (self.name != "cpu").then(|| Gpu {
+            model: self.model.clone(),
+            units: self.units,
+            conformance: self.conformance,
+        })
+    }
 }
 
 /// A kernel, with the views that it works on.
@@ -81,6 +86,17 @@ impl Reading {
 
     pub fn wait(self) -> Result<Bytes> {
         self.0()
+    }
+}
+
+/// A copy of some buffers' bytes, end to end, which any thread may read while the device works on.
+pub struct Snapshot(pub(crate) Box<dyn Fn(Range<usize>) -> Result<Reading> + Send>);
+
+impl Snapshot {
+    /// # Panics
+    /// If the range is not within it.
+    pub fn start_read(&self, bytes: Range<usize>) -> Result<Reading> {
+        self.0(bytes)
     }
 }
 
@@ -156,6 +172,16 @@ pub trait Device: Send {
     /// Copies a range of bytes as it is now, perhaps while the caller goes on.
     fn start_read(&mut self, buffer: &Buffer, bytes: Range<usize>) -> Result<Reading> {
         copy_out(self, buffer, bytes).map(Reading::ready)
+    }
+
+    /// Copies ranges of bytes as they are now, if it has memory to spare, and would then use no more
+    /// than `budget`.
+    fn snapshot(
+        &mut self,
+        _parts: &[(&Buffer, Range<usize>)],
+        _budget: u64,
+    ) -> Result<Option<Snapshot>> {
+        Ok(None)
     }
 
     /// Takes all of a program's kernels at once, in the runs that are launched together.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use croton_compiler::{InPlace, overwritten_inputs};
 use croton_graph::{
-    Array, Graph, Result, ensure,
+    Array, Graph, Result, ensure, error,
     reference::{self, Exchange},
 };
 
@@ -13,7 +13,7 @@ use crate::{
     back_ends::{DeviceId, describe_device},
     check,
     config::{Config, Linker},
-    device::{Buffer, Description, Reading, Settings, copy_out},
+    device::{Buffer, Description, Reading, Settings, Snapshot, copy_out},
     engine::{Engine, Executable, upload},
     pending::Pending,
     simd::Simd,
@@ -164,6 +164,17 @@ impl Executor {
         self.engine.device.start_read(buffer, bytes)
     }
 
+    /// Copies ranges of bytes within the device. It gives nothing unless that is a CUDA GPU with
+    /// memory to spare, which would then use no more than `budget`.
+    pub fn snapshot(
+        &mut self,
+        parts: &[(&Buffer, Range<usize>)],
+        budget: u64,
+    ) -> Result<Option<Snapshot>> {
+        (parts.iter()).try_for_each(|(buffer, bytes)| self.check_bytes(buffer, bytes))?;
+        self.engine.device.snapshot(parts, budget)
+    }
+
     /// Prepares a graph whose lengths are bound.
     pub fn compile(&mut self, graph: &Graph, in_place: &[InPlace]) -> Result<Program> {
         self.compile_with(graph, in_place, None)
@@ -183,6 +194,14 @@ impl Executor {
                 targets,
             },
             Linker::Check => {
+                let device = engine.device.describe();
+                if let Some(deviation) = device.conformance.deviation(graph.uses_tensor_cores()) {
+                    return Err(error!(
+                        Unsupported,
+                        "{} {deviation}, so the `check` linker cannot hold it to the reference; check on the CPU",
+                        device.model
+                    ));
+                }
                 let fast = engine.load(graph, in_place, false)?;
                 Linked::Check {
                     graph: graph.clone(),
@@ -244,20 +263,5 @@ impl Executor {
                 Ok(Pending::ready(returned))
             }
         }
-    }
-
-    /// The outputs that a graph must have here, bit for bit: the reference evaluator's. But where a
-    /// GPU may round an op in its own way, that op is run alone on it. Its result must be within a
-    /// few roundings of the reference's, and stands in for it.
-    pub fn expected(
-        &mut self,
-        graph: &Graph,
-        inputs: &[Array],
-        exchange: &mut dyn Exchange,
-    ) -> Result<Vec<Array>> {
-        if self.linker == Linker::Reference {
-            return reference::evaluate(graph, inputs, exchange);
-        }
-        check::expected(&mut self.engine, graph, inputs, exchange)
     }
 }

@@ -14,13 +14,12 @@ mod executor;
 mod gpu;
 mod pending;
 mod simd;
-mod tolerance;
 
 pub use back_ends::{DeviceId, DeviceKind, count_devices, describe_device, devices};
 pub use config::{Config, Linker};
 pub use cpu::{host_memory_bytes, native_loop_runs};
 pub use croton_compiler::InPlace;
-pub use device::{Buffer, Conformance, Description, Reading};
+pub use device::{Buffer, Conformance, Description, Reading, Snapshot};
 pub use estimate::{Estimate, estimate, estimate_on, list_kernels};
 pub use executor::{Executor, Program, validate_environment};
 pub use gpu::{listing::ListedKernel, profile::KernelCost};

@@ -14,6 +14,7 @@ mod inputs;
 mod language;
 pub mod limits;
 pub mod model;
+pub mod model_graph;
 mod refusal;
 pub mod registry;
 mod schedule;
@@ -24,7 +25,7 @@ mod validate;
 
 pub use croton_graph::plan::Role;
 use croton_graph::{
-    Expr, Graph, Result, Scalar, TensorType,
+    Expr, Gpu, Graph, Result, Scalar, TensorType,
     accumulator::Statistic,
     philox,
     plan::{Plan, PlanSpec},
@@ -42,7 +43,7 @@ pub use spec::{
 };
 pub use term::{Term, float_dtype, promote};
 
-/// Up to this many bytes of variables, a second copy costs less than the time that it saves.
+/// Up to this many bytes of variables or of columns, a second copy costs less than the time that it saves.
 const LARGEST_COPIED: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,9 +57,8 @@ pub struct Job {
     /// may read variables, accumulators, `step` and `epoch`.
     pub stop: Option<Graph>,
     pub keep: Option<Keep>,
-    /// Whether the user chose the number of shards.
-    pub names_shards: bool,
-    /// The GPU model and library versions that every worker must have, if it runs on GPUs.
+    /// The GPU model that every worker must have, if the job began on one that does not follow the
+    /// defined arithmetic.
     pub gpu: Option<String>,
     /// What the columns that its variables learn from, or have learned from, mean.
     pub schema: Schema,
@@ -165,11 +165,25 @@ impl Job {
         })
     }
 
-    /// Ties the job to one kind of GPU. There, a batch is one shard unless the user chose otherwise.
-    pub fn move_to_gpu(&mut self, gpu: String) {
-        self.gpu = Some(gpu);
-        if !self.names_shards {
-            self.phases.iter_mut().for_each(|phase| phase.shards = 1);
+    /// Whether its workers compute in bfloat16 or TF32.
+    pub fn uses_tensor_cores(&self) -> bool {
+        self.phases
+            .iter()
+            .any(|phase| phase.graph.uses_tensor_cores())
+    }
+
+    /// Ties the job to the model of this GPU, if no other device would give its bits.
+    pub fn start_on(&mut self, gpu: &Gpu) {
+        let deviation = gpu.conformance.deviation(self.uses_tensor_cores());
+        self.gpu = deviation.map(|_| gpu.model.clone());
+    }
+
+    /// A test of whether a GPU, or else the CPU, gives the job's bits.
+    pub fn device_test(&self) -> impl Fn(Option<&Gpu>) -> bool + use<> {
+        let (tie, uses_tensor_cores) = (self.gpu.clone(), self.uses_tensor_cores());
+        move |gpu| match &tie {
+            Some(model) => gpu.is_some_and(|gpu| gpu.model == *model),
+            None => gpu.is_none_or(|gpu| gpu.conformance.deviation(uses_tensor_cores).is_none()),
         }
     }
 
@@ -177,7 +191,7 @@ impl Job {
     pub fn variable_bytes(&self) -> usize {
         self.variables
             .iter()
-            .filter_map(|own| own.ty().bytes().ok())
+            .filter_map(|variable| variable.ty().bytes().ok())
             .fold(0, usize::saturating_add)
     }
 
@@ -200,6 +214,25 @@ impl Job {
             variable.initializer = Graph::new(&[Expr::full(variable.ty(), Scalar::Signed(0))?])?;
         }
         Ok(job)
+    }
+
+    /// The job with its large inline columns withheld, if it has many bytes of them. A worker then
+    /// fetches the rows that it reads, and holds no copy of the rest.
+    pub fn without_large_columns(&self) -> Option<Self> {
+        let columns = self
+            .datasets
+            .iter()
+            .flat_map(|dataset| dataset.columns.values());
+        let mut job = (columns.map(Column::inline_bytes).sum::<usize>() > LARGEST_COPIED)
+            .then(|| self.clone())?;
+        let columns = job
+            .datasets
+            .iter_mut()
+            .flat_map(|dataset| dataset.columns.values_mut());
+        for column in columns.filter(|column| column.inline_bytes() >= stored::BLOB_BYTES) {
+            column.source = ColumnSource::Withheld;
+        }
+        Some(job)
     }
 
     /// The random stream that initializers draw from.

@@ -96,7 +96,6 @@ async fn work_for_one_cluster(
     let (arrivals, arrived) = mpsc::channel(64);
 
     let (describe, described) = oneshot::channel();
-    let is_on_a_gpu = !options.device.device.is_cpu();
     // Dropped when the thread ends, by a panic too.
     let (engine_alive, engine_ended) = oneshot::channel::<()>();
     let (peers, engine_driver, config) = (
@@ -105,7 +104,7 @@ async fn work_for_one_cluster(
         options.device,
     );
     let span = tracing::info_span!("worker", name = options.name);
-    let engine_span = span.clone();
+    let (engine_span, budget) = (span.clone(), options.memory.unwrap_or(u64::MAX));
     let run_engine = move || {
         let (_alive, _entered) = (engine_alive, engine_span.entered());
         match Executor::new(&config) {
@@ -117,6 +116,7 @@ async fn work_for_one_cluster(
                     peers,
                     registry,
                     supplier,
+                    memory: budget,
                 }
                 .serve();
             }
@@ -129,7 +129,7 @@ async fn work_for_one_cluster(
     spawned.map_err(|cause| error!(Limit, "cannot start the device's thread: {cause}"))?;
     let description = described.await.map_err(|_| engine_failed())??;
     let memory = options.memory.unwrap_or(description.memory_bytes);
-    let (device, gpu) = (description.name, is_on_a_gpu.then_some(description.detail));
+    let (gpu, device) = (description.gpu(), description.name);
 
     let member = Member {
         coordinator: options.coordinator,

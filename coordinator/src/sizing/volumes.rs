@@ -4,7 +4,7 @@ use croton_graph::{
     Graph, Result,
     ops::{Op, Source},
 };
-use croton_job::{ColumnSource, Job, Phase, Role};
+use croton_job::{Job, Phase, Role};
 
 /// Written rows are held in memory until they are committed, so this bounds a span and a commit.
 pub const WRITTEN_BYTES: usize = 32 << 20;
@@ -29,12 +29,13 @@ pub fn sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
     sizes.into_iter().fold(0, u64::saturating_add)
 }
 
-/// With those of its composites.
+/// With those of its composites and loops.
 fn nodes(graph: &Graph) -> u64 {
     sum(graph.nodes().iter().map(|node| match &node.op {
         Op::Composite(composite) => {
             1 + nodes(&composite.body) + composite.gradient.as_deref().map_or(0, nodes)
         }
+        Op::Scan(scan) => 1 + nodes(&scan.body),
         _ => 1,
     }))
 }
@@ -60,10 +61,7 @@ fn inline_bytes(job: &Job) -> u64 {
         .datasets
         .iter()
         .flat_map(|dataset| dataset.columns.values());
-    sum(columns.map(|column| match &column.source {
-        ColumnSource::Inline(array) => array.bytes().len() as u64,
-        _ => 0,
-    }))
+    sum(columns.map(|column| column.inline_bytes() as u64))
 }
 
 /// The graphs that the coordinator evaluates between passes.

@@ -12,12 +12,14 @@ mod deadlines;
 mod device;
 mod disk;
 mod faults;
+mod gpus;
 mod history;
 mod monitor;
 mod network;
 mod oracle;
 mod process;
 mod random;
+mod sight;
 mod state_folder;
 mod workload;
 mod world;
@@ -30,10 +32,7 @@ use std::{
     thread,
 };
 
-use crate::{
-    faults::Fault,
-    world::{Sight, World},
-};
+use crate::{faults::Fault, sight::Sight, world::World};
 
 const DEFAULT_SEEDS: Range<u64> = 0..2000;
 
@@ -123,6 +122,10 @@ fn every_seed_keeps_the_promise() {
             Sight::RunAhead,
             Sight::Pipelines,
             Sight::StreamedSlices,
+            Sight::DeferredPass,
+            Sight::Overlap,
+            Sight::Collection,
+            Sight::Rollback,
         ];
         let expected = Fault::ALL
             .iter()

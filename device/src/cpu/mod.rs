@@ -3,8 +3,10 @@
 //! Threads, vector width and block sizes decide only which core computes an element, and when. The
 //! order of every sum comes from the kernel's description.
 
+mod attention;
 mod convolution;
 mod dtypes;
+mod dynamic;
 mod fold;
 mod fused;
 mod generate;
@@ -18,6 +20,7 @@ mod pooling;
 mod product;
 mod scan;
 mod simd;
+mod sort;
 mod sparse;
 mod strided;
 mod team;
@@ -99,6 +102,8 @@ impl Tuning {
         Description {
             name: BACK_END.name.into(),
             detail,
+            model: BACK_END.name.into(),
+            units: threads,
             memory_bytes,
             conformance: Conformance::Full,
         }
@@ -183,6 +188,9 @@ impl Cpu {
                 _ => fused::compile(launch, pass, tuning)?,
             },
             Kernel::Pooling(ref op) => Box::new(pooling::Pooler::new(op, reads, result, tuning)?),
+            Kernel::Attention(ref kernel) => {
+                Box::new(attention::Attender::new(kernel, reads, writes, tuning.simd))
+            }
             Kernel::Scan(scan) => Box::new(scan::Scanner::new(scan, &reads[0])),
             Kernel::Gather { indexing, layout } => {
                 Box::new(index::Gather::new(indexing, layout, result.dtype))
@@ -190,14 +198,19 @@ impl Cpu {
             Kernel::ScatterAdd {
                 indexing,
                 layout,
-                chain,
+                shard,
             } => Box::new(index::ScatterAdd::new(
                 indexing,
                 layout,
-                chain,
+                shard,
                 result.dtype,
                 tuning,
             )?),
+            Kernel::Sort { descending } => {
+                Box::new(sort::Sorter::new(descending, &reads[0], result))
+            }
+            Kernel::DynamicSlice => Box::new(dynamic::RunCopy::new(&reads[0], result, false)),
+            Kernel::DynamicUpdate => Box::new(dynamic::RunCopy::new(result, &reads[0], true)),
             Kernel::Iota { start } => Box::new(generate::Iota {
                 start,
                 count: result.count(),

@@ -4,7 +4,7 @@
 
 use std::{
     cell::Cell,
-    collections::HashSet,
+    collections::BTreeMap,
     fmt,
     sync::{
         Arc, OnceLock,
@@ -48,11 +48,13 @@ impl fmt::Display for Origin {
 thread_local! {
     /// The nodes that this thread has made, less those that it has dropped.
     static LIVE_NODES: Cell<isize> = const { Cell::new(0) };
+    static MADE_NODES: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Refuses a graph that is too large while it is built, before it takes the time and the memory.
 pub struct NodeBudget {
     uncounted: isize,
+    made_before: usize,
 }
 
 impl NodeBudget {
@@ -60,7 +62,13 @@ impl NodeBudget {
     pub fn beyond(nodes: usize) -> Self {
         Self {
             uncounted: LIVE_NODES.get() - nodes as isize,
+            made_before: MADE_NODES.get(),
         }
+    }
+
+    /// The nodes that this thread has made since, whether it kept them or not.
+    pub fn made(&self) -> usize {
+        MADE_NODES.get().saturating_sub(self.made_before)
     }
 
     pub fn check(&self) -> Result<()> {
@@ -101,6 +109,7 @@ impl Expr {
             .find(|own| own[..] == types[..]);
         let types = alike.map_or_else(|| types.into(), Arc::clone);
         LIVE_NODES.set(LIVE_NODES.get() + 1);
+        MADE_NODES.set(MADE_NODES.get() + 1);
         let node = Arc::new(Application {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             op,
@@ -170,16 +179,14 @@ impl Expr {
 
     /// Every node that `roots` depend on, inputs first.
     pub fn history(roots: &[Expr]) -> Vec<&Arc<Application>> {
-        let mut seen = HashSet::new();
+        // A node is younger than its inputs, so the youngest that is pending has no user left.
+        let mut pending = BTreeMap::from_iter(roots.iter().map(|root| (root.node.id, &root.node)));
         let mut nodes = Vec::new();
-        let mut pending: Vec<_> = roots.iter().collect();
-        while let Some(expr) = pending.pop() {
-            if seen.insert(expr.node.id) {
-                nodes.push(&expr.node);
-                pending.extend(expr.inputs());
-            }
+        while let Some((_, node)) = pending.pop_last() {
+            nodes.push(node);
+            pending.extend(node.inputs.iter().map(|input| (input.node.id, &input.node)));
         }
-        nodes.sort_unstable_by_key(|node| node.id);
+        nodes.reverse();
         nodes
     }
 }

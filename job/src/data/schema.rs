@@ -1,10 +1,11 @@
 //! What a model's inputs meant when it was trained. It is saved with the variables.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
+use croton_graph::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::Words;
+use super::{Words, first_conflict};
 
 /// By the name of the job's column.
 pub type Schema = BTreeMap<String, InputSchema>;
@@ -30,15 +31,46 @@ pub struct InputSchema {
 impl InputSchema {
     /// Whether the two give the same meaning to all that both know.
     pub fn agrees_with(&self, other: &Self) -> bool {
-        let starts_alike = |(a, b): (&Words, &Words)| a.iter().zip(b.iter()).all(|(a, b)| a == b);
         (self.width, &self.features, &self.units) == (other.width, &other.features, &other.units)
             && self.classes.keys().eq(other.classes.keys())
             && self
                 .classes
                 .values()
                 .zip(other.classes.values())
-                .all(starts_alike)
+                .all(|(a, b)| first_conflict(a, b).is_none())
     }
+}
+
+/// Adds one input, which must agree with any of its name.
+pub fn add_input(schema: &mut Schema, name: String, mut input: InputSchema) -> Result<()> {
+    match schema.entry(name) {
+        Entry::Vacant(entry) => _ = entry.insert(input),
+        Entry::Occupied(mut entry) => {
+            let first = |input: &InputSchema| input.variables.first().cloned().unwrap_or_default();
+            ensure!(
+                entry.get().agrees_with(&input),
+                Value,
+                "`{}` and `{}` were trained on other features or classes of the input `{}`; run \
+                 each model in a job of its own",
+                first(entry.get()),
+                first(&input),
+                entry.key()
+            );
+            // Only what both have learned is safe to apply.
+            let classes = |input: &InputSchema| {
+                input
+                    .classes
+                    .values()
+                    .map(|words| words.len())
+                    .sum::<usize>()
+            };
+            if classes(&input) < classes(entry.get()) {
+                std::mem::swap(&mut input, entry.get_mut());
+            }
+            entry.get_mut().variables.extend(input.variables);
+        }
+    }
+    Ok(())
 }
 
 /// What `init` calls an input's schema, in `skip`.

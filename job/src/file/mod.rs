@@ -1,9 +1,11 @@
 //! The job file: from TOML to a [`Job`].
 
+mod constants;
 mod data;
 mod document;
 mod identity;
 mod init;
+mod models;
 mod norb;
 mod overrides;
 mod phases;
@@ -26,7 +28,7 @@ pub use snippet::{evaluate, filter_of};
 
 use crate::{
     Goal, Inputs, Job, JobSpec, PhaseSpec, Refusal, Resolver, Schema, check_rows, find_dataset,
-    language::{At, Diagnostic, Host, Located, Sources, parse_program},
+    language::{At, Diagnostic, Globals, Host, Located, Sources, parse_program},
     limits::{MAX_JOB_BYTES, MAX_PHASES},
     model::Model,
     refusal::Under,
@@ -41,6 +43,8 @@ const KEYS: &[&str] = &[
     "shards",
     "precision",
     "init",
+    "constants",
+    "model",
     "graph",
     "data",
     "split",
@@ -82,7 +86,7 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
         bytes <= MAX_JOB_BYTES,
         Limit,
         "{name} has {bytes} bytes, but a job file may have {MAX_JOB_BYTES}; keep arrays in files \
-         of their interpreter, and `load` them"
+         of their own, and `load` them"
     );
     let mut sources = Sources::new(name, text);
     let bases: Vec<_> = file
@@ -91,32 +95,40 @@ pub fn compile(file: &JobFile, registry: &Registry, resolver: &dyn Resolver) -> 
         .map(|setting| sources.add("--set", setting))
         .collect();
     let compiled = Toml { text, base: 0 }.document().and_then(|mut document| {
+        let declared = constants::names(&document)?;
         for (setting, base) in file.overrides.iter().zip(bases) {
             overrides::apply(&mut document, setting, base)?;
         }
         check_version(&document)?;
         document.allow_only("a job", KEYS)?;
-        let init = document.optional("init", |item| Init::read(item, resolver))?;
+        let (models, model_hashes) = models::read(&document, resolver, registry)?;
+        let init = document.optional("init", |item| Init::read(item, resolver, &models))?;
         let starts = &init
             .as_ref()
             .map(|init| init.starts.clone())
             .unwrap_or_default();
         let files = Files::new(resolver);
+        let globals = &Globals {
+            constants: constants::read(&document, &declared)?,
+            models,
+        };
         let host = Host {
             registry,
             sources: &sources,
             load: &|path| files.load(path),
             starts,
+            globals,
         };
-        let model = init
+        let mut model = init
             .as_ref()
             .map(|init| init.schema.clone())
             .unwrap_or_default();
+        models::add_schemas(&globals.models, starts, &mut model)?;
         let (job, values) = read(&document, host, &files, model)?;
         init.iter()
             .try_for_each(|init| init.check(&job.variables))?;
         let stamp = init.as_ref().map(|init| &init.stamp);
-        let identity = identity::identity(&document, &files.into_described(), stamp);
+        let identity = identity::identity(&document, &files.into_described(), stamp, &model_hashes);
         Ok(Compiled {
             job,
             identity,
@@ -157,9 +169,19 @@ fn read(
         .try_for_each(|set| check_rows(set).under(&set.name))
         .under("data")
         .map_err(locate)?;
+    constants::check_not_hidden(document, &datasets)?;
     let uses = splits::uses(document, tables, &datasets);
     let inputs = Inputs::align(&mut datasets, &uses, model, files.resolver).map_err(locate)?;
-    let inputs = inputs.with_loaded(host.starts.keys());
+    let imported = host
+        .globals
+        .models
+        .iter()
+        .flat_map(|model| &model.saved.variables);
+    let inputs = inputs.with_loaded(
+        host.starts
+            .keys()
+            .chain(imported.map(|variable| &variable.name)),
+    );
     splits::read(document, host, files.resolver, &mut datasets)?;
     let used = tables.iter().map(|table| {
         let data = table.required("a phase", "data")?;

@@ -123,9 +123,7 @@ fn origin(graph: &Graph, value: Value) -> &Node {
 }
 
 fn has_rows(node: &Node) -> bool {
-    node.types
-        .iter()
-        .any(|ty| ty.shape.iter().any(Len::depends_on_batch))
+    node.types.iter().any(|ty| ty.has_rows())
 }
 
 /// The variables whose elements stand for a column's features or classes, on the way to `outputs`.
@@ -135,23 +133,13 @@ fn has_rows(node: &Node) -> bool {
 /// target's predictions have met since their last.
 pub(super) fn laid_out_by(graph: &Graph, column: &str, outputs: &[Value]) -> BTreeSet<String> {
     let nodes = graph.nodes();
-    let mut is_needed = vec![false; nodes.len()];
-    outputs
-        .iter()
-        .for_each(|output| is_needed[output.node] = true);
-    for (at, node) in nodes.iter().enumerate().rev() {
-        if is_needed[at] {
-            node.inputs
-                .iter()
-                .for_each(|input| is_needed[input.node] = true);
-        }
-    }
+    let is_needed = graph.live_nodes(outputs);
     let is_learned = dependents(graph, is_variable);
     let mixes = |at: usize| {
         is_learned[at]
             && matches!(
                 nodes[at].op,
-                Op::Matmul(_) | Op::Convolution(_) | Op::Index(_)
+                Op::Matmul(_) | Op::Convolution(_) | Op::Index(_) | Op::Scan(_)
             )
     };
 

@@ -93,6 +93,10 @@ impl Model {
         site.clone_into(&mut self.site);
     }
 
+    pub(crate) fn site(&self) -> &str {
+        &self.site
+    }
+
     pub fn next_key(&mut self) -> u64 {
         let draws = self.draws.entry(self.site.clone()).or_default();
         *draws += 1;
@@ -227,7 +231,12 @@ impl Model {
         variables.collect()
     }
 
-    fn declare(&mut self, name: &str, initial: Expr, is_trainable: bool) -> Result<Expr> {
+    pub(crate) fn declare(
+        &mut self,
+        name: &str,
+        initial: Expr,
+        is_trainable: bool,
+    ) -> Result<Expr> {
         let is_word = |part: &str| {
             !part.is_empty()
                 && part

@@ -15,7 +15,7 @@ use crate::{
 stored_records! {
     Job {
         "seed": seed, "epochs": epochs, "variables": variables, "datasets": datasets,
-        "phases": phases, "stop": stop, "keep": keep, "names_shards": names_shards, "gpu": gpu,
+        "phases": phases, "stop": stop, "keep": keep, "gpu": gpu,
         "schema": schema
     }
     Variable { "name": name, "initializer": initializer, "is_optimizer_state": is_optimizer_state }
@@ -69,6 +69,7 @@ stored_variants! { ColumnSource {
     "file" {"path": path, "stamp": stamp, "reading": reading}
         => [ColumnSource::File { path, stamp, reading }],
     "inline" (array) => [ColumnSource::Inline(array)],
+    "withheld" {} => [ColumnSource::Withheld],
     "joined" (parts) => [ColumnSource::Joined(parts)],
     "cast" (of) => [ColumnSource::Cast(of)],
     "windows" {"of": of, "stride": stride} => [ColumnSource::Windows { of, stride }],

@@ -10,18 +10,22 @@ use croton_job::Job;
 use serde::{Deserialize, Serialize};
 pub use workers::*;
 
-use crate::{SentJob, wire};
+use crate::{Devices, SentJob, wire};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Submission {
     /// Equal for equal jobs over equal data, so submitting again resumes.
     pub id: String,
-    #[serde(with = "wire::attached")]
+    #[serde(
+        serialize_with = "wire::without_large_columns",
+        deserialize_with = "wire::attached::deserialize"
+    )]
     pub job: Arc<Job>,
     /// How many workers are on their way. The job waits a moment for them.
     pub workers: usize,
     /// Without it, the fewest that fit.
     pub stages: Option<usize>,
+    pub devices: Devices,
 }
 
 impl Submission {
@@ -31,6 +35,7 @@ impl Submission {
             job,
             workers: 1,
             stages: None,
+            devices: Devices::Auto,
         }
     }
 

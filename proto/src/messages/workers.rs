@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use croton_graph::{Array, Error, accumulator::Subtree, ops::Channel, plan::MeshPosition};
+use croton_graph::{Array, Error, Gpu, accumulator::Subtree, ops::Channel, plan::MeshPosition};
 use serde::{Deserialize, Serialize};
 
 use super::Submission;
@@ -42,14 +42,13 @@ pub enum Report {
     Drain,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub name: String,
     /// Where other workers reach this one.
     pub address: String,
     pub device: String,
-    /// The model and the library versions, if that is a GPU.
-    pub gpu: Option<String>,
+    pub gpu: Option<Gpu>,
     /// The bytes that a job may take of it.
     pub memory: u64,
     /// Its custom ops.
@@ -174,7 +173,19 @@ pub struct Welcome {
     pub pulse_seconds: f64,
 }
 
-/// A run of one pass's batches, which workers take without asking the coordinator anything.
+/// When the coordinator gets the variables that a span updates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Handover {
+    /// Before the workers do anything else.
+    Immediate,
+    /// From a snapshot, while the next spans run, if the device has room for one.
+    Background,
+    /// With a later span of the same phase.
+    Deferred,
+}
+
+/// A run of one pass's batches, which workers take without asking the coordinator anything. One with
+/// no batches only hands over what earlier ones deferred.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Span {
     pub fence: Fence,
@@ -197,6 +208,7 @@ pub struct Span {
     pub boundaries: Vec<usize>,
     /// False where a later pass is sure to replace the written rows.
     pub keeps_rows: bool,
+    pub handover: Handover,
 }
 
 impl Span {

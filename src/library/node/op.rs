@@ -13,7 +13,7 @@ use croton_job::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{intrinsic::Intrinsic, place::Place};
+use super::{intrinsic::Intrinsic, loops::LoopPart, place::Place};
 use crate::{Error, Result, library::state::Cell};
 
 pub(crate) struct Op {
@@ -86,6 +86,13 @@ impl Op {
 
     pub fn intrinsic(op: Intrinsic, place: Place) -> Self {
         Self::new(op.name(), place, Rule::Intrinsic(op))
+    }
+
+    pub fn loop_part(&self) -> Option<LoopPart> {
+        match self.rule {
+            Rule::Intrinsic(Intrinsic::Loop(part)) => Some(part),
+            _ => None,
+        }
     }
 
     pub fn is_gradient(&self) -> bool {

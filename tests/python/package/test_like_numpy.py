@@ -69,7 +69,9 @@ def check_or_refuse(ours, theirs, ulps=0):
     try:
         expected = theirs()
     except (TypeError, ValueError, IndexError) as refusal:
-        kind = next(own for own in (TypeError, IndexError, ValueError) if isinstance(refusal, own))
+        kind = next(
+            error for error in (TypeError, IndexError, ValueError) if isinstance(refusal, error)
+        )
         with pytest.raises(kind):
             ours().numpy()
     else:
@@ -81,6 +83,7 @@ EXACT_BINARY = {
     **dict.fromkeys(["minimum", "maximum", "logical_and", "logical_or", "logical_xor"], REAL),
     **dict.fromkeys(["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"], REAL),
     **dict.fromkeys(["bitwise_and", "bitwise_or", "bitwise_xor", "floor_divide", "mod"], REAL),
+    **dict.fromkeys(["fmod", "bitwise_left_shift", "bitwise_right_shift"], REAL),
 }
 
 
@@ -140,7 +143,7 @@ def test_arithmetic_on_bools_alone(op):
         check(getattr(ct, op)(a, other), getattr(np, op)(a, other))
 
 
-EXACT_UNARY = "negative invert abs sign floor ceil square isnan isinf isfinite logical_not"
+EXACT_UNARY = "negative invert abs sign floor ceil trunc square isnan isinf isfinite logical_not"
 
 
 @pytest.mark.parametrize("op", EXACT_UNARY.split())
@@ -149,9 +152,30 @@ def test_exact_unary_ops(op, a):
     check_or_refuse(lambda: getattr(ct, op)(of(a)), lambda: getattr(np, op)(a))
 
 
-@pytest.mark.parametrize(
-    "op", ["sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tanh"]
-)
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_shifts_by_every_count(dtype):
+    info = np.iinfo(dtype)
+    x = np.array([[info.min], [info.max], [0], [1], [info.min + 77]], dtype)
+    counts = np.arange(-2, 70).astype(dtype)
+    for op in "bitwise_left_shift", "bitwise_right_shift":
+        check(getattr(ct, op)(of(x), of(counts)), getattr(np, op)(x, counts))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_signs_of_zeros(dtype):
+    x = np.array([-np.inf, -4, -0.5, -0.0, 0.0, 0.5, 4, np.inf], dtype)
+    a, b = x[1:-1, None], x[None, :]
+    check(ct.signbit(of(x)), np.signbit(x))
+    check(ct.signbit(ct.trunc(of(x))), np.signbit(x))
+    check(ct.signbit(ct.fmod(of(a), 2)), np.signbit(a))
+    assert ct.copysign(of(a), of(b)).numpy().tobytes() == np.copysign(a, b).tobytes()
+
+
+FUNCTIONS = """sqrt exp exp2 expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh
+    asinh acosh atanh reciprocal"""
+
+
+@pytest.mark.parametrize("op", FUNCTIONS.split())
 @given(values(REAL))
 def test_functions_of_floats(op, a):
     dtype = as_float(a.dtype)
@@ -197,7 +221,9 @@ def test_matmul(data):
         signature=np.matmul.signature, max_dims=1, min_side=0, max_side=3
     )
     dtypes = data.draw(st.sampled_from([INTEGERS[:4], INTEGERS[4:], FLOATS]))
-    a, b = (data.draw(values(dtypes, own, moderate=True)) for own in data.draw(shapes).input_shapes)
+    a, b = (
+        data.draw(values(dtypes, shape, moderate=True)) for shape in data.draw(shapes).input_shapes
+    )
     check(of(a) @ of(b), a @ b)
 
 
@@ -226,7 +252,7 @@ def subscripts(draw, shape):
         picks = arrays.integer_array_indices(shape, result_shape=SHAPES)
         slices = st.tuples(*(st.none() | st.slices(length) for length in shape))
         mixed = st.tuples(picks, slices).map(
-            lambda both: tuple(own or pick for pick, own in zip(*both, strict=True))
+            lambda both: tuple(given or pick for pick, given in zip(*both, strict=True))
         )
         options += [picks, mixed, arrays.arrays(bool, shape)]
     return draw(st.one_of(options))

@@ -2,10 +2,12 @@
 
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
 #define FUNCTION static __device__ __forceinline__
+#define RARE_FUNCTION static __device__ __noinline__
 #define TENSOR(T, qualifier, name) T* qualifier name
 #define OPEN(T, name)
 #define APART __restrict__
 #define GLOBAL
+#define TABLE static __device__ const
 #define SHARED __shared__
 #define ALIGNED(bytes) __align__(bytes)
 #define BLOCK blockIdx.x
