@@ -57,7 +57,7 @@ const SPECIAL: [f64; 9] = [
     f64::NAN,
 ];
 
-fn call(name: &str, operands: &[Expr]) -> Result<Expr> {
+pub fn call(name: &str, operands: &[Expr]) -> Result<Expr> {
     let mut context = Context {
         model: &mut Model::default(),
         load: &|_| unreachable!("nothing is loaded"),

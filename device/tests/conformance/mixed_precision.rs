@@ -10,6 +10,7 @@ use croton_job::{Term, functions, model::Model};
 
 use crate::{
     case::{Case, executors, lengths},
+    functions::call,
     random::Random,
 };
 
@@ -67,13 +68,19 @@ fn a_cross_entropy_over_an_odd_number_of_classes() -> Result<()> {
     for classes in [1003, 17_001] {
         let case = step(128, &[2], |model, x| {
             let labels = Expr::iota(Len::batch())?.mul(7.0)?;
-            functions::cross_entropy(
-                &functions::linear(model, "head", x, classes, false)?,
-                &labels,
-                None,
-            )
+            let logits = functions::linear(model, "head", x, classes, false)?;
+            call("cross_entropy", &[logits, labels])
         })?;
         check(&case, 128 * classes);
+        let kernels = list_kernels(DeviceKind::Cuda, &case.graph(), &[])?;
+        let over_logits = kernels
+            .iter()
+            .filter(|own| own.source.contains("= exp_f32("));
+        assert_eq!(
+            over_logits.count(),
+            1,
+            "the loss and its gradient share a kernel"
+        );
     }
     Ok(())
 }
