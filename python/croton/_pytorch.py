@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ._session import Session
+from ._values import DeviceLike
+
 if TYPE_CHECKING:
     from .torch import Net
 
@@ -39,17 +42,18 @@ def generate(
     seed: int = 0,
     eos_token_id: int | Sequence[int] | None = None,
     pad_token_id: int | None = None,
-    device: str | None = None,
+    device: DeviceLike = None,
 ) -> Any:
     """Continues prompts with a causal model of transformers, and gives prompts and continuations.
 
     Prompts are padded on the left. A `temperature` of 0 takes the likeliest token; any other
     samples from the `top_k` likeliest that make up `top_p` of the probability. A row ends at the
     model's end token, and is then padded. The result is PyTorch's tensor if `input_ids` is one, and
-    otherwise a NumPy array.
+    otherwise a NumPy array. It runs in this process, and the first call for a model traces it.
     """
     from .torch._generation import Sampling, generate
 
     sampling = Sampling(temperature, top_k, top_p, seed)
     ends = eos_token_id, pad_token_id
-    return generate(model, input_ids, attention_mask, max_new_tokens, sampling, ends, device)
+    with Session().within():
+        return generate(model, input_ids, attention_mask, max_new_tokens, sampling, ends, device)

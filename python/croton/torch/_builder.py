@@ -19,11 +19,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._errors import UnsupportedError
 from ._program import Program, Step, Value, leaves, nested
-from ._rules import views
+from ._rules import complex_numbers, views
 from ._sizes import SYMBOLIC, Size, plain
 from ._table import DECOMPOSITIONS, IGNORED_KEYWORDS, RULES, Rule
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
+_NO_SUCH_OP = "Croton has no such op"
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n\s*(.*)')
 
 
@@ -92,6 +93,15 @@ def _out_of_place(op: Any) -> Any:
         return [str(parameter.type) for parameter in op._schema.arguments]
 
     return next((other for other in overloads if types(other) == types(op)), op)
+
+
+def _decompositions(op: Any) -> list[Callable[..., Any]]:
+    composite = op.decompose if op._can_decompose() else None
+    return list(filter(None, [DECOMPOSITIONS.get(str(op)), composite, decomposition_table.get(op)]))
+
+
+def _tensors(items: Any) -> Iterator[Any]:
+    return (item for item in leaves(items) if isinstance(item, Ref | torch.Tensor))
 
 
 def _shares_memory(a: Any, b: Any) -> bool:
@@ -171,6 +181,8 @@ class Builder:
     def _add(
         self, name: str, rule: Callable[..., Any], args: Any, kwargs: Any, results: list[Value]
     ) -> Step:
+        if any(map(complex_numbers.is_complex, leaves([args, results]))):
+            rule = complex_numbers.build
         step = Step(name, rule, args, kwargs, results, self._place, self._has_gradient)
         self.program.steps.append(step)
         return step
@@ -209,7 +221,7 @@ class Builder:
         if name == "wrap_with_autocast":
             return self.run(args[4], args[5:])
         if name == "cond":
-            return self._choice(*args)
+            return self._choice(result, *args)
         if name in ("aten.item.default", "aten._local_scalar_dense.default"):
             return self._item(name, args[0], result)
         is_aten = isinstance(op, torch._ops.OpOverload)
@@ -218,103 +230,106 @@ class Builder:
             # An assertion, or arithmetic on lengths, whose expression says it all.
             return result
         if not is_aten:
-            return self._apply(name, _refusing("Croton has no such op"), args, kwargs, result)
+            return self._apply(name, _refusing(_NO_SUCH_OP), args, kwargs, result)
         if _writes_first(op) and isinstance(args[0], Ref):
             pure = op if name in RULES else _out_of_place(op)
             if torch.Tag.inplace_view in op.tags:
                 return self._translate(pure, args, kwargs, result)
             if name in RULES or pure is not op:
                 made = self._translate(pure, args, kwargs, result, is_write=True)
-                self._write(args[0], self._as_dtype_of(args[0], self.read(made)))
+                self._write(args[0], self._as_dtype(args[0].value.dtype, self.read(made)))
                 return args[0]
         return self._translate(op, args, kwargs, result)
 
-    def _as_dtype_of(self, ref: Ref, value: Value) -> Value:
-        if value.dtype == ref.value.dtype:
+    def _as_dtype(self, dtype: str, value: Value) -> Value:
+        if value.dtype == dtype:
             return value
-        cast = Value(ref.value.dtype, value.shape)
+        cast = Value(dtype, value.shape)
         self._add("a cast", lambda _, x: x, [value], {}, [cast])
         return cast
 
     def _item(self, name: str, ref: Ref, number: Any) -> Any:
         if isinstance(number, SYMBOLIC):
-            results = [Value(ref.value.dtype, ())]
+            # A bool is the equation of an integer with 1.
+            results = [Value("int64" if ref.value.dtype == "bool" else ref.value.dtype, ())]
             step = self._add(name, lambda _, x: x.reshape([]), [self.read(ref)], {}, results)
-            step.defines = self.size(number)
+            step.defines = next(iter(number.node.expr.free_symbols), None)
         return number
 
-    def _choice(self, condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    def _choice(
+        self, result: Any, condition: Any, if_true: Any, if_false: Any, operands: Any
+    ) -> Any:
         """`torch.cond`, which computes both sides here."""
         place, sides = self._place, [self.run(side, operands) for side in (if_true, if_false)]
         self._place, select = place, RULES["aten.where.self"]
         return [
-            self._apply("cond", select, [condition, a, b], {}, a.fake, is_write=True)
-            for a, b in zip(*sides, strict=True)
+            self._apply("cond", select, [condition, a, b], {}, fake, is_write=True)
+            for fake, a, b in zip(result, *sides, strict=True)
         ]
 
     def _translate(
         self, op: Any, args: Any, kwargs: Any, result: Any, is_write: bool = False
     ) -> Any:
-        name = str(op)
         positional, keywords = _arguments(op, args, kwargs)
-        if rule := RULES.get(name):
-            if rule.when is None or rule.when(*nested(self.read, positional)):
-                return self._apply(name, rule, positional, keywords, result, is_write)
-        try:
-            made = self._decompose(op, args, kwargs)
-        except Exception as error:
-            # Whatever stops a decomposition, the report names the op that the module called.
-            reason = str(error).partition("\n")[0] or type(error).__name__
-            return self._refuse(op, reason, positional, keywords, result)
-        if not is_write:
-            self._guard_views(name, args, result, made)
-        return made
+        rule = RULES.get(str(op))
+        if any(getattr(x, "fake", x).is_complex() for x in _tensors([args, result])):
+            is_known = complex_numbers.can_take(str(op), positional)
+            rule = (rule or Rule(complex_numbers.build)) if is_known else None
+        if rule and (rule.when is None or rule.when(*nested(self.read, positional))):
+            if rule.layout:
+                keywords |= rule.layout(args[0].fake)
+            return self._apply(str(op), rule, positional, keywords, result, is_write)
+        reason = _NO_SUCH_OP
+        for function in _decompositions(op) if self._decomposing.count(op) < 3 else []:
+            try:
+                made = self._decompose(op, function, args, kwargs)
+            except Exception as error:
+                # Whatever stops a decomposition, the report names the op that the module called.
+                reason = str(error).partition("\n")[0] or type(error).__name__
+                continue
+            if made is not NotImplemented:
+                base = None if is_write or not args else args[0]
+                parts = iter(leaves(made))
+                return nested(lambda fake: self._adopt(op, fake, next(parts), base), result)  # noqa: B023
+        return self._refuse(op, reason, positional, keywords, result, is_write)
 
-    def _refuse(self, op: Any, reason: str, args: Any, kwargs: Any, result: Any) -> Any:
+    def _refuse(
+        self, op: Any, reason: str, args: Any, kwargs: Any, result: Any, is_write: bool
+    ) -> Any:
         name = str(self._decomposing[0] if self._decomposing else op)
-        if self._decomposing:
-            reason = f"it needs {op}, and {reason}"
-        changed = [
-            ref
-            for parameter, given in zip(
-                op._schema.arguments, [*args, *kwargs.values()], strict=False
-            )
-            if parameter.alias_info and parameter.alias_info.is_write
-            for ref in leaves(given)
-            if isinstance(ref, Ref)
-        ]
-        for ref in changed:
-            self._write(ref, self._apply(name, _refusing(reason), [], {}, ref.fake, True).value)
-        return self._apply(name, _refusing(reason), args, kwargs, result, is_write=True)
+        refusal = _refusing(f"it needs {op}, and {reason}" if self._decomposing else reason)
+        for parameter, given in zip(op._schema.arguments, [*args, *kwargs.values()], strict=False):
+            if parameter.alias_info and parameter.alias_info.is_write:
+                for ref in leaves(given):
+                    if isinstance(ref, Ref):
+                        self._write(ref, self._apply(name, refusal, [], {}, ref.fake).value)
+        return self._apply(name, refusal, args, kwargs, result, is_write)
 
-    def _decompose(self, op: Any, args: Any, kwargs: Any) -> Any:
-        function = DECOMPOSITIONS.get(str(op)) or decomposition_table.get(op)
-        if function is None and op._can_decompose():
-            function = op.decompose
-        if function is None or self._decomposing.count(op) > 2:
-            raise UnsupportedError("Croton has no such op")
+    def _decompose(self, op: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         recorder = _Recorder(self, [args, kwargs])
-        fakes = torch.fx.node.map_aggregate(
-            (args, kwargs), lambda item: item.fake if isinstance(item, Ref) else item
-        )
+        fakes = nested(lambda item: item.fake if isinstance(item, Ref) else item, [args, kwargs])
         self._decomposing.append(op)
         try:
             with self.fake_mode, enable_python_dispatcher(), torch.no_grad(), recorder:
-                result = function(*fakes[0], **fakes[1])
+                return nested(recorder.ref, function(*fakes[0], **fakes[1]))
         finally:
             self._decomposing.pop()
-        if result is NotImplemented:
-            raise UnsupportedError("Croton has no such op")
-        return nested(recorder.ref, result)
 
-    def _guard_views(self, name: str, args: Any, result: Any, made: Any) -> None:
-        """Where a decomposition gave a copy in place of a view, ties the copy to its base."""
-        if not (args and isinstance(base := args[0], Ref) and isinstance(made, Ref)):
-            return
-        if _shares_memory(result, base.fake) and not _shares_memory(made.fake, base.fake):
-            refuse = _refusing("its memory is shared with a tensor that is written in place").build
-            made.view = Step(name, refuse, [base.value], {}, [made.value], self._place), 0
-            made.base, made.seen = base, self.read(base)
+    def _adopt(self, op: Any, fake: Any, part: Any, base: Any) -> Any:
+        """Makes what a decomposition gave a view where the op's own result is one, and no other."""
+        if not isinstance(fake, torch.Tensor):
+            return fake
+        if part is None or part.fake.ndim != fake.ndim:
+            refusal = _refusing("one of its results cannot be computed")
+            return self._apply(str(op), refusal, [], {}, fake)
+        if _shares_memory(fake, part.fake):
+            return part
+        ref = Ref(fake, self._as_dtype(dtype_name(fake.dtype), self.read(part)))
+        if isinstance(base, Ref) and _shares_memory(fake, base.fake):
+            refusal = _refusing("it shares memory with a tensor that is written in place")
+            ref.base, ref.seen = base, self.read(base)
+            ref.view = Step(str(op), refusal.build, [ref.seen], {}, [ref.value], self._place), 0
+        return ref
 
     def _apply(
         self, name: str, rule: Rule, args: Any, kwargs: Any, result: Any, is_write: bool = False

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from .._errors import UnsupportedError
 from .._tensor import Tensor
 from . import _rules as _rules
+from ._autograd import check_backward_passes, tracing_backward_passes
 from ._builder import Builder, line_of
 from ._program import Program
 from ._sizes import BATCH, evaluate, is_symbolic, plain
@@ -115,7 +116,7 @@ def _traced(flat: _Flat, examples: Sequence[Example], training: bool) -> Any:
         for example in examples
     )
     try:
-        with in_mode(flat.module, training):
+        with in_mode(flat.module, training), tracing_backward_passes():
             return torch.export.export(
                 flat, tensors, dynamic_shapes=(shapes,) if shapes else None, strict=False
             )
@@ -172,7 +173,10 @@ def export(
                 )
             if id(source) in buffers or id(source) in names:
                 program.changes[value] = ref.value
+    # A decomposition may have assumed more of a length than the module did.
+    _batch_symbols(examples, given)
     needed = program.prune()
+    check_backward_passes(program)
     program.state = {
         value: tensor_for(source, value in program.changes)
         for value, source in builder.sources.items()

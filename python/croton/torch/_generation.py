@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +13,20 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, StaticLa
 
 from .. import _ops as ct
 from .. import _symbols
+from .._croton import Device
 from .._errors import UnsupportedError, count
 from .._function import Function, function
 from .._shared import Shared
 from .._tensor import Tensor
-from .._values import Array
+from .._values import Array, DeviceLike
 from ._builder import dtype_name
 from ._export import in_mode
 from ._net import Net
-from ._table import rule
+from ._table import LIBRARY, rule
+from ._weights import array_of, state_of
 
-_LIBRARY = torch.library.Library("croton", "DEF")
-_LIBRARY.define("write_cache(Tensor cache, Tensor new, Tensor start) -> Tensor")
-_LIBRARY.impl("write_cache", lambda cache, new, start: torch.empty_like(cache), "Meta")
+LIBRARY.define("write_cache(Tensor cache, Tensor new, Tensor start) -> Tensor")
+LIBRARY.impl("write_cache", lambda cache, new, start: torch.empty_like(cache), "Meta")
 rule("croton::write_cache")(
     lambda _, cache, new, start: ct.dynamic_update_slice(cache, new, start, axis=2)
 )
@@ -81,6 +83,14 @@ class _Layer(StaticLayer):  # type: ignore[misc]
         return self.keys, self.values
 
 
+def _optional(model: Any, cache: Any, **keywords: Any) -> dict[str, Any]:
+    """Those that this model takes, and the cache under the name that it knows."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    taken = inspect.signature(inner.forward).parameters
+    chosen = {name: value for name, value in keywords.items() if name in taken}
+    return chosen | {"cache" if "cache" in taken else "past_key_values": cache, "use_cache": True}
+
+
 def _first_cache(model: Any) -> list[Any]:
     """The keys and values of one token, for their shapes."""
     cache = DynamicCache(config=model.config)
@@ -88,7 +98,7 @@ def _first_cache(model: Any) -> list[Any]:
         raise UnsupportedError(f"{type(model).__name__} keeps other state than keys and values")
     with in_mode(model, training=False), torch.no_grad():
         token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-        model(input_ids=token, past_key_values=cache, use_cache=True)
+        model(input_ids=token, **_optional(model, cache))
     parts = [part for layer in cache.layers for part in (layer.keys, layer.values)]
     if not parts or any(part is None or part.shape[2] != 1 for part in parts):
         raise UnsupportedError(f"{type(model).__name__} does not cache its keys and values")
@@ -99,38 +109,86 @@ def _step(model: Any, given: Any) -> Any:
     """From some new tokens to the logits after the last, and the cache with them in it."""
     parts = given["cache"]
     layers = [_Layer(*pair, given["filled"]) for pair in zip(parts[::2], parts[1::2], strict=True)]
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    taken = inspect.signature(inner.forward).parameters
-    extras = {"position_ids": given["positions"], "logits_to_keep": 1}
-    output = model(
-        input_ids=given["tokens"],
-        attention_mask=given["mask"],
-        past_key_values=Cache(layers=layers),
-        use_cache=True,
-        **{name: value for name, value in extras.items() if name in taken},
+    others = _optional(
+        model, Cache(layers=layers), position_ids=given["positions"], logits_to_keep=1
     )
+    output = model(input_ids=given["tokens"], attention_mask=given["mask"], **others)
     return output.logits[:, -1], [part for layer in layers for part in (layer.keys, layer.values)]
 
 
-def decoder(model: Any, rows: int, length: int, sampling: Sampling, device: str | None) -> Function:
+@dataclass(frozen=True)
+class _Imported:
+    description: list[Any]
+    net: Net
+    cache: list[Any]
+
+
+# Tracing takes seconds, so it is done once for a model, and again only if that has changed.
+_imported: "weakref.WeakKeyDictionary[Any, _Imported]" = weakref.WeakKeyDictionary()
+_PARTS = {"_parameters", "_buffers", "_modules", "training", "config", "generation_config"}
+
+
+def _description(model: Any, device: DeviceLike) -> list[Any]:
+    """All that a trace may depend on. The values in its `state_dict` are read anew each time."""
+    state, parts = state_of(model), dict(model.named_modules())
+    constants = [buffer for name, buffer in model.named_buffers() if name not in state]
+    configs = {id(part.config): part.config for part in parts.values() if hasattr(part, "config")}
+    return [
+        str(Device(device)),
+        [repr(getattr(config, "__dict__", config)) for config in configs.values()],
+        [(name, id(tensor), tensor.shape, tensor.dtype) for name, tensor in state.items()],
+        [(tensor.data_ptr(), tensor.is_inference() or tensor._version) for tensor in constants],
+        [
+            (
+                name,
+                type(part),
+                [repr(value) for key, value in vars(part).items() if key not in _PARTS],
+            )
+            for name, part in parts.items()
+        ],
+    ]
+
+
+def _import(model: Any, device: DeviceLike) -> _Imported:
+    known = _imported.get(model)
+    if known and known.description == _description(model, device):
+        for name, tensor in state_of(model).items():
+            known.net.variables[name].set_value(array_of(tensor, borrow=True))  # type: ignore[arg-type]
+        return known
+    cache = _first_cache(model)
+    # No two of these lengths are equal, or 1, so that the trace assumes nothing of them.
+    tokens, mask = torch.zeros(2, 3, dtype=torch.long), torch.zeros(2, 5, dtype=torch.long)
+    arguments = {
+        "tokens": tokens,
+        "positions": tokens,
+        "mask": mask,
+        "filled": torch.tensor(0),
+        "cache": [part.expand(2, -1, 5, -1) for part in cache],
+    }
+    dynamic = {"tokens": 1, "positions": 1, "mask": 1, "cache": 2}
+    net = Net(
+        model, _step, [], arguments, dynamic=dynamic, modes=[False], borrow=True, device=device
+    )
+    _imported[model] = _Imported(_description(model, device), net, cache)
+    return _imported[model]
+
+
+def decoder(model: Any, rows: int, length: int, sampling: Sampling, device: DeviceLike) -> Function:
     """A function from tokens, their positions, the mask, the count of earlier tokens and a random
     number for each row, to the next tokens and their logits. It keeps its own cache."""
+    imported = _import(model, device)
     cache = [
         Shared(Tensor([rows, part.shape[1], length, part.shape[3]], dtype_name(part.dtype), device))
-        for part in _first_cache(model)
+        for part in imported.cache
     ]
-    given = {
+    given: dict[str, Any] = {
         "tokens": _symbols.input("tokens", "int64", [rows, None]),
         "positions": _symbols.input("positions", "int64", [rows, None]),
         "mask": _symbols.input("mask", "int64", [rows, length]),
         "filled": _symbols.input("filled", "int64", []),
     }
-    draws, arguments = _symbols.input("draws", "float64", [rows]), given | {"cache": cache}
-    dynamic = {"tokens": 1, "positions": 1}
-    net = Net(
-        model, _step, [], arguments, dynamic=dynamic, modes=[False], borrow=True, device=device
-    )
-    logits, written = net(**arguments, training=False)
+    draws = _symbols.input("draws", "float64", [rows])
+    logits, written = imported.net(**given, cache=cache, training=False)
     return function(
         [*given.values(), draws],
         [sampling.choose(logits, draws), logits],
@@ -155,7 +213,7 @@ def generate(
     max_new_tokens: int,
     sampling: Sampling,
     special: tuple[int | Sequence[int] | None, int | None],
-    device: str | None,
+    device: DeviceLike,
 ) -> Any:
     config = getattr(model, "generation_config", None)
     if config is None or model.config.is_encoder_decoder:

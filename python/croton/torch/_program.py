@@ -10,6 +10,8 @@ from .._errors import Error, UnsupportedError
 from .._tensor import Tensor
 from ._sizes import Length, Size, evaluate, is_symbolic
 
+_PARTS = {"complex64": "float32", "complex128": "float64"}
+
 
 @dataclass(eq=False, slots=True)
 class Value:
@@ -19,6 +21,15 @@ class Value:
     shape: tuple[Size, ...]
     # Whether its elements, in order, are 0, 1, 2 and so on.
     is_range: bool = False
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype in _PARTS
+
+    @property
+    def held_as(self) -> "Value":
+        """Between steps, a complex tensor is a real one with a last axis of two parts."""
+        return Value(_PARTS[self.dtype], (*self.shape, 2)) if self.is_complex else self
 
 
 class Moved(NamedTuple):
@@ -148,7 +159,7 @@ class Program:
             for buffer, last in self.changes.items()
             for decay, addend in run.moves_of(buffer, last)
         ]
-        return [run.values[output] for output in self.outputs], updates
+        return [_released(output, run.values[output]) for output in self.outputs], updates
 
 
 def _report(failures: Mapping[str, Mapping[str, None]]) -> str:
@@ -163,7 +174,8 @@ def _report(failures: Mapping[str, Mapping[str, None]]) -> str:
 class _Run:
     def __init__(self, program: Program, inputs: Sequence[Tensor]) -> None:
         self.symbols = program.symbols(inputs)
-        self.values = program.state | dict(zip(program.inputs, inputs, strict=True))
+        given = program.state | dict(zip(program.inputs, inputs, strict=True))
+        self.values = {value: _held(value, tensor) for value, tensor in given.items()}
         # The buffer that a tensor began as, and how it has moved since.
         self.moves: dict[Tensor, tuple[Value, list[tuple[float, Tensor]]]]
         self.moves = {program.state[buffer]: (buffer, []) for buffer in program.changes}
@@ -188,7 +200,7 @@ class _Run:
                 result = self._moved(result)
             elif not step.has_gradient and result.dtype.kind == "f":
                 result = ct.stop_gradient(result)
-            self.values[value] = _fitted(result, value)
+            self.values[value] = _fitted(result, value.held_as)
         if step.defines is not None:
             self.symbols[step.defines] = self.values[step.results[0]]
 
@@ -203,7 +215,7 @@ class _Run:
 
     def moves_of(self, buffer: Value, last: Value) -> list[tuple[float, Tensor]]:
         start, moves = self.moves.get(self.values[last], (None, []))
-        return moves if start is buffer else [(0.0, self.values[last])]
+        return moves if start is buffer else [(0.0, _released(last, self.values[last]))]
 
     def is_sound(self, step: Step) -> bool:
         """Whether its failure is its own, and not that of a step before it."""
@@ -213,11 +225,21 @@ class _Run:
     def stand_in(self, step: Step) -> None:
         for value in step.results:
             try:
-                self.values[value] = ct.zeros(Site(step, self.symbols).shape_of(value), value.dtype)
+                shape = Site(step, self.symbols).shape_of(value.held_as)
+                self.values[value] = ct.zeros(shape, value.held_as.dtype)
             except (Error, ValueError, TypeError):
                 self.shapeless.add(value)
         if step.defines is not None:
             self.symbols[step.defines] = self.values[step.results[0]]
+
+
+def _held(value: Value, x: Tensor) -> Tensor:
+    dtype = value.held_as.dtype
+    return ct.stack([x.cast(dtype), (x * -1j).cast(dtype)], -1) if value.is_complex else x
+
+
+def _released(value: Value, x: Tensor) -> Tensor:
+    return x[..., 0] + x[..., 1] * 1j if value.is_complex else x
 
 
 def _fitted(tensor: Tensor, value: Value) -> Tensor:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 from .._tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -28,8 +30,12 @@ class Rule:
     writes: Callable[..., Sequence[int]] | None = None
     # Whether the elements keep their order, so that a reshape undoes it.
     keeps_order: bool = False
+    # More keywords, from how its first argument lies in PyTorch's memory.
+    layout: Callable[[Any], dict[str, Any]] | None = None
 
 
+# Ops of the importer's own, which only a trace ever calls.
+LIBRARY = torch.library.Library("croton", "DEF")
 RULES: dict[str, Rule] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 

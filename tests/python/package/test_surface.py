@@ -27,7 +27,8 @@ def test_the_stub_declares_what_the_native_module_has():
 
 
 def test_all_that_is_public_has_a_docstring():
-    assert sorted(ct.__all__) == [name for name in dir(ct) if not name.startswith("_")]
+    # `croton.torch` is there once something has imported it.
+    assert sorted(ct.__all__) == [name for name in dir(ct) if name[0] != "_" and name != "torch"]
     for name in ct.__all__:
         item = getattr(ct, name)
         assert item.__doc__, name

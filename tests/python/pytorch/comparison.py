@@ -1,6 +1,11 @@
 """Holds an imported module to PyTorch: outputs, gradients, and buffers after a step."""
 
 import copy
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,8 +23,7 @@ def tensors_of(output):
 
 
 def array(tensor):
-    tensor = tensor.detach()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def assert_close(actual, expected, tolerance, name="", scale=0.0):
@@ -88,3 +92,16 @@ def assert_matches(model, *args, tolerance=1e-4, modes=(False, True), net=None, 
             if name in net.variables:
                 assert_close(net.variables[name].get_value(), buffer, tolerance, name, 1e-2)
     return net
+
+
+def gathers(net, data):
+    """How often a training step would gather the batch, as `croton check` counts it."""
+    outputs = tensors_of(net(**net.inputs, training=True))
+    loss = next(output for output in outputs if output.dtype.kind == "f").mean()
+    columns = {net.inputs[name]: rows for name, rows in data.items()}
+    train = ct.Phase(columns, batch=2, minimize=loss, optimizer=ct.sgd())
+    with tempfile.TemporaryDirectory() as folder:
+        ct.Job([train], shards=2).save(path := Path(folder) / "job.croton")
+        command = [sys.executable, "-S", Path(ct.__file__).parent, "check", path]
+        plan = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"(\d+) gathers", plan)[1])

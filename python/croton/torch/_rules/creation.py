@@ -84,7 +84,8 @@ def multinomial(at: Site, weights: Tensor, count: int, replacement: bool) -> Ten
     return ct.topk(logits + noise, count)[1]
 
 
-@rule("dropout")
+# Its result is a view only where it drops nothing.
+@rule("dropout", keeps_order=True)
 def dropout(_: Site, x: Tensor, p: Any, training: bool) -> Tensor:
     if isinstance(p, Tensor):
         raise UnsupportedError("its probability is computed")

@@ -150,6 +150,16 @@ def scatter(
 rule("scatter_add")(lambda at, *args: scatter(at, *args, reduce="sum"))  # type: ignore[misc]
 
 
+@rule("index_reduce")
+def index_reduce(
+    _: Site, x: Tensor, axis: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool
+) -> Tensor:
+    table, source = at_least_1d(x), at_least_1d(source)
+    along = indices.reshape([-1] + [1] * (table.ndim - 1 - axis % table.ndim))
+    spread = ct.broadcast_to(along, lengths(source))
+    return ct.scatter(table, spread, source, axis, reduce, include_self).reshape(lengths(x))
+
+
 @rule("masked_scatter")
 def masked_scatter(at: Site, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     mask = ct.broadcast_to(mask, at.shape)

@@ -26,6 +26,12 @@ def addmm(at: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -
     return product + as_dtype(bias if beta == 1 else bias * beta, at.dtype)
 
 
+@rule("addbmm")
+def addbmm(at: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    total = ct.matmul(a, b).sum(0) * alpha
+    return total if beta == 0 else total + bias * beta
+
+
 @rule("linear")
 def linear(at: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # As one matrix, so that the bias is added as the product's epilogue.
@@ -48,6 +54,13 @@ def _along(names: str, function: Any) -> None:
 
 _along("softmax.int _softmax", ct.softmax)
 _along("log_softmax.int _log_softmax", ct.log_softmax)
+
+
+@rule("_safe_softmax")
+def safe_softmax(at: Site, x: Tensor, axis: int, _: Any) -> Tensor:
+    y = at_least_1d(as_dtype(x, at.dtype))
+    is_hidden = (y == -math.inf).all(axis, keepdims=True)
+    return ct.where(is_hidden, 0, ct.softmax(ct.where(is_hidden, 0, y), axis)).reshape(at.shape)
 
 
 @rule("layer_norm")

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
+from torch._prims_common import is_contiguous_or_false
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from ... import _ops as ct
 from ..._errors import UnsupportedError
 from ..._tensor import Tensor
 from .._program import Site, Step
 from .._sizes import Length, lengths
-from .._table import RULES, Rule, as_dtype, decomposition, rule, sliced
+from .._table import RULES, Rule, as_dtype, rule, sliced
 
 
 @rule(
@@ -138,23 +139,29 @@ def roll(at: Site, x: Tensor, shifts: Sequence[Length], axes: Sequence[int]) -> 
 rule("tril")(lambda _, x, diagonal: ct.tril(x, diagonal))
 rule("triu")(lambda _, x, diagonal: ct.triu(x, diagonal))
 
-_PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
-
-@rule("pad")
-def pad(at: Site, x: Tensor, widths: Sequence[Length], mode: str, value: Any = None) -> Tensor:
-    pairs = [[0, 0]] * (x.ndim - len(widths) // 2)
-    pairs += [[widths[at], widths[at + 1]] for at in range(len(widths) - 2, -1, -2)]  # type: ignore[list-item]
-    grown = [[n if isinstance(n, Tensor) else max(n, 0) for n in pair] for pair in pairs]
-    if x.ndim and mode == "constant":
-        x = ct.pad(x, grown, constant_values=ct.full([], value, at.dtype) if value else None)
-    elif x.ndim:
-        x = ct.pad(x, grown, _PAD_MODES[mode])
+def _cropped(x: Tensor, pairs: Sequence[Sequence[Length]]) -> Tensor:
+    """A negative width takes elements away."""
     for axis, pair in enumerate(pairs):
         before, after = (0 if isinstance(n, Tensor) else min(n, 0) for n in pair)
         if before or after:
             x = sliced(x, axis, slice(-before, after or None))
     return x
+
+
+@rule("pad")
+def pad(at: Site, x: Tensor, widths: Sequence[Length], mode: str, value: Any = None) -> Tensor:
+    pairs: list[list[Length]] = [[0, 0]] * (x.ndim - len(widths) // 2)
+    pairs += [[widths[nth], widths[nth + 1]] for nth in range(len(widths) - 2, -1, -2)]
+    grown = [[n if isinstance(n, Tensor) else max(n, 0) for n in pair] for pair in pairs]
+    if not x.ndim:
+        return x
+    if mode == "constant":
+        filler = ct.full([], value, at.dtype) if isinstance(value, Tensor) or value else None
+        return _cropped(ct.pad(x, grown, constant_values=filler), pairs)
+    if mode == "circular":
+        return ct.pad(_cropped(x, pairs), grown, "wrap")
+    return _cropped(ct.pad(x, grown, "edge" if mode == "replicate" else mode), pairs)
 
 
 rule("constant_pad_nd")(lambda at, x, widths, value: pad(at, x, widths, "constant", value))
@@ -182,17 +189,33 @@ def diagonal(at: Site, x: Tensor, offset: int, first: int, second: int) -> Tenso
     return ct.take(x.reshape([*others, rows * columns]), positions, -1)
 
 
-@decomposition("as_strided prims::as_strided")
-def as_strided(x: Any, shape: Any, strides: Any, offset: Any = None) -> Any:
-    order = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))
-    start = 0 if offset is None else offset - x.storage_offset()
-    reach = start + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    if not x.permute(order).is_contiguous() or start < 0 or (reach >= x.numel() and all(shape)):
+def _memory_of(fake: Any) -> dict[str, Any]:
+    order = sorted(range(fake.ndim), key=lambda axis: -optimization_hint(fake.stride(axis)))
+    is_dense = is_contiguous_or_false(fake.permute(order))
+    return {"order": order if is_dense else None, "first": fake.storage_offset()}
+
+
+def _strided_positions(x: Tensor, shape: Any, strides: Any, offset: Any, **memory: Any) -> Tensor:
+    start = 0 if offset is None else offset - memory["first"]
+    if memory["order"] is None or (not isinstance(start, Tensor) and start < 0):
         raise UnsupportedError("it looks at memory outside its input")
-    positions = torch.full([], start, device=x.device)
+    positions = ct.full([], start, "int64")
     for n, stride in zip(shape, strides, strict=True):
-        positions = positions[..., None] + torch.arange(n, device=x.device) * stride
-    return x.permute(order).reshape(-1).index_select(0, positions.reshape(-1)).reshape(shape)
+        positions = positions[..., None] + ct.arange(n) * stride
+    return positions
+
+
+@rule("as_strided prims::as_strided", layout=_memory_of)
+def as_strided(_: Site, x: Tensor, *view: Any, **memory: Any) -> Tensor:
+    positions = _strided_positions(x, *view, **memory)
+    return ct.take(ct.transpose(x, memory["order"]), positions)
+
+
+@rule("as_strided_scatter prims::as_strided_scatter", layout=_memory_of)
+def as_strided_scatter(_: Site, x: Tensor, new: Tensor, *view: Any, **memory: Any) -> Tensor:
+    positions, stored = _strided_positions(x, *view, **memory), ct.transpose(x, memory["order"])
+    changed = ct.index_put(stored.reshape([math.prod(lengths(x))]), [positions], new)
+    return ct.transpose(changed.reshape(lengths(stored)), np.argsort(memory["order"]).tolist())
 
 
 @rule("slice_scatter")
@@ -230,7 +253,7 @@ def writer(view: Step, nth: int) -> Callable[..., Tensor]:
         if known and known.build is detach and base.dtype.kind == "f":
             # The base keeps its place in the backward pass.
             return ct.stop_gradient(new) + (base - ct.stop_gradient(base))
-        if known and known.keeps_order:
+        if known and (known.keeps_order or (known.build is expand and Site(view, {}).keeps_shape)):
             return new.reshape(at.shape)
         if view.name in _ORDERS:
             return ct.transpose(new, np.argsort(_ORDERS[view.name](base.ndim, *args)).tolist())

@@ -1,5 +1,6 @@
 """Convolutions, pooling and resizing."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ... import _ops as ct
 from ..._tensor import Tensor
+from ..._values import Array
 from .._program import Site
 from .._table import as_dtype, rule
 
@@ -98,6 +100,25 @@ def _pools(axes: int) -> None:
         if all(not isinstance(n, Tensor) and n == 1 for n in _each(size, axes)):
             return x.mean(list(range(-axes, 0)), keepdims=True)
         return _batched(x, axes, lambda x: ct.adaptive_avg_pool(x, _each(size, axes)))
+
+    @rule(f"adaptive_max_pool{axes}d")
+    def adaptive_max_pool(at: Site, x: Tensor, size: Any) -> list[Tensor]:
+        pooled = _batched(x, axes, lambda x: ct.adaptive_max_pool(x, _each(size, axes)))
+        windows = _adaptive_windows(x.shape[-axes:], _each(size, axes))
+        flat = x.reshape([*at.shape[:-axes], math.prod(x.shape[-axes:])])
+        best = ct.take(flat, windows, -1).argmax(-1)
+        positions = ct.take(windows, best + ct.arange(len(windows)) * windows.shape[1])
+        return [pooled, positions.reshape(at.shape)]
+
+
+def _adaptive_windows(shape: Sequence[int], counts: Sequence[int]) -> Array:
+    """Each window's flat positions, as a row. A short window repeats its last."""
+    windows = np.zeros((1, 1), np.int64)
+    for n, count in zip(shape, counts, strict=True):
+        starts, ends = np.arange(count) * n // count, -(-np.arange(1, count + 1) * n // count)
+        own = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
+        windows = (windows[:, None, :, None] * n + own[:, None]).reshape(len(windows) * count, -1)
+    return windows
 
 
 for _axes in 1, 2, 3:

@@ -1,0 +1,76 @@
+"""Pretrained models, which are downloaded from Hugging Face."""
+
+import re
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import transformers as hf
+from comparison import assert_close
+from conftest import eventually, skip
+
+import croton as ct
+
+EXAMPLE = Path(__file__).parents[3] / "examples/fine_tune.py"
+TEXTS = ["The same bits on any number of workers.", "A crash loses nothing"]
+
+
+def downloaded(load, name, **options):
+    try:
+        return load(name, **options)
+    except OSError:
+        skip("pretrained models", "Hugging Face")
+
+
+@pytest.fixture(scope="module")
+def distilgpt2():
+    name = "distilbert/distilgpt2"
+    model = downloaded(hf.AutoModelForCausalLM.from_pretrained, name)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    return model, tokenizer
+
+
+def assert_same_logits(model, inputs):
+    with torch.no_grad():
+        expected = model(**inputs).logits
+    assert_close(ct.from_torch(model, kwargs=inputs)(**inputs).logits, expected, 2e-5)
+
+
+def test_distilgpt2(distilgpt2):
+    model, tokenizer = distilgpt2
+    assert_same_logits(model, tokenizer(TEXTS, padding=True, return_tensors="pt"))
+    prompts = tokenizer(TEXTS, padding=True, padding_side="left", return_tensors="pt")
+    expected = model.generate(**prompts, max_new_tokens=10)
+    assert torch.equal(ct.generate(model, **prompts, max_new_tokens=10), expected)
+
+
+def test_distilbert():
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = downloaded(hf.AutoModelForSequenceClassification.from_pretrained, name)
+    tokenizer = hf.AutoTokenizer.from_pretrained(
+        name, model_input_names=["input_ids", "attention_mask"]
+    )
+    assert_same_logits(model, tokenizer(TEXTS, padding=True, return_tensors="pt"))
+
+
+def test_resnet18():
+    model = downloaded(timm.create_model, "resnet18.a1_in1k", pretrained=True).eval()
+    images = torch.randn(2, 3, 96, 96, generator=torch.Generator().manual_seed(0))
+    assert_close(ct.from_torch(model, images)(images), model(images), 2e-5)
+
+
+def test_the_example_resumes_after_a_kill(python, distilgpt2):
+    assert len(EXAMPLE.read_text().splitlines()) <= 15
+    (python.folder / "lines.txt").write_text("\n".join(TEXTS * 4))
+    first = python.start(EXAMPLE, "lines.txt")
+    state = python.folder / "runs/tuned/.state"
+    eventually(lambda: first.poll() is not None or any(state.glob("jobs/*/*")))
+    first.kill()
+    assert "Outcome" not in first.communicate()[0]
+
+    assert "steps=6" in python.finish(python.start(EXAMPLE, "lines.txt"))
+    (model, tokenizer), tuned = distilgpt2, python.folder / "tuned"
+    ids = tokenizer(TEXTS[0], return_tensors="pt").input_ids
+    after = hf.AutoModelForCausalLM.from_pretrained(tuned)(ids, labels=ids).loss
+    assert after < model(ids, labels=ids).loss - 1
