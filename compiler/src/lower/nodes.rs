@@ -22,6 +22,9 @@ impl Lowering<'_> {
             let kernel = Kernel::Grid(GridKernel::Custom(source));
             return self.step_for(node, Action::Launch(kernel, None));
         }
+        if let Some(view) = self.rejoined(node) {
+            return Ok(vec![view]);
+        }
         let sharded = Sharded::of(self.graph, node);
         // Kernels only move complex numbers.
         let mut types = node
@@ -49,9 +52,11 @@ impl Lowering<'_> {
             Op::Matmul(op) => self.matmul(*op, node, &sharded)?,
             Op::Convolution(op) => self.convolution(op, node, &sharded)?,
             Op::Attention(op) => self.attention(*op, node)?,
-            Op::Pooling(op) => {
-                let reads = self.dense_inputs(node)?;
-                self.kernel_for(node, Kernel::Pooling(op.clone()), reads)?
+            Op::Pooling(op) => self.pooling(op, node)?,
+            &Op::Index(Index::Gather(indexing))
+                if let Some(picked) = self.gather_as_stored(indexing, node)? =>
+            {
+                picked
             }
             Op::Index(index) if is_real || matches!(index, Index::Gather(_)) => {
                 self.index(index, node, &sharded)?
@@ -96,7 +101,9 @@ impl Lowering<'_> {
                 Ok(self.constant(node.op.evaluate_one(&[])?))
             }
             Source::Iota { start, .. } => {
-                self.kernel_for(node, Kernel::Iota { start: *start }, Vec::new())
+                let iota = self.kernel_for(node, Kernel::Iota { start: *start }, Vec::new())?;
+                self.made.iotas.insert(iota.buffer, *start);
+                Ok(iota)
             }
             Source::Random { key, whole, part } => {
                 let shape = whole.fixed_shape()?;

@@ -8,12 +8,15 @@
 mod api;
 mod attention;
 mod case;
+mod functions;
 mod fusion;
 mod gpu;
 mod graphs;
+mod mixed_precision;
 mod native;
 mod ops;
 mod planning;
 mod random;
 mod sparse;
+mod vectors;
 mod windows;

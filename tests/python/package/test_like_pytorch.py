@@ -74,7 +74,8 @@ def same_name(name, *arguments, **keywords):
     return [lambda *x, op=op: op(*x, *arguments, **keywords) for op in (getattr(ct, name), theirs)]
 
 
-NAMES = """negative abs sign floor ceil round sqrt square exp expm1 log log1p log2 log10 sin cos
+NAMES = """tan asin acos atan sinh cosh asinh acosh atanh exp2 erfc trunc reciprocal rsqrt
+    negative abs sign floor ceil round sqrt square exp expm1 log log1p log2 log10 sin cos
     tanh erf relu leaky_relu elu sigmoid softplus silu gelu"""
 OF_ONE = {name: same_name(name) for name in NAMES.split()} | {
     "gelu-tanh": same_name("gelu", approximate="tanh"),
@@ -100,7 +101,7 @@ def test_rounding_float16s_that_overflow_once_scaled():
     check(*OF_ONE["round-3"], [np.array([0.12345, 70.06, 300, -65504], "float16")])
 
 
-NAMES = "add subtract multiply divide pow minimum maximum"
+NAMES = "add subtract multiply divide pow minimum maximum atan2 hypot logaddexp fmod copysign"
 OF_TWO = {
     **{name: same_name(name) for name in NAMES.split()},
     "mod": [ct.mod, torch.remainder],
@@ -178,6 +179,16 @@ NORMS = {
 @pytest.mark.parametrize("op", NORMS)
 def test_norms_of_rows_whose_squares_are_in_range(op, scope):
     check(*NORMS[op], [triples("float32", large=[2.0**60, -(2.0**60)])])
+
+
+def test_batch_norm_of_rows_whose_squares_overflow(scope):
+    check(*NORMS["batch"], [triples("float32", large=[2.0**67, -(2.0**67)])])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_logsumexp_gives_no_gradient_to_what_is_beside_an_infinity(dtype):
+    x = np.array([[INF, 1e3, 0], [INF, INF, 1e30], [-INF, np.finfo(dtype).max, INF]], dtype)
+    check(*same_name("logsumexp", 1), [x])
 
 
 @pytest.mark.parametrize("op", ["softmax", "log_softmax", "logsumexp", "sum", "prod", "cumsum"])

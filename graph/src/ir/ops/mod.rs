@@ -18,7 +18,7 @@ mod window;
 
 use std::sync::Arc;
 
-pub use attention::{Attention, AttentionForm};
+pub use attention::{Attention, AttentionForm, BlockedSoftmax, Dropout};
 pub use composite::Composite;
 pub use convolution::{Convolution, ConvolutionForm};
 pub use custom::{
@@ -32,7 +32,7 @@ pub use movement::{Movement, Stride};
 pub use placed::{Channel, PerShard, Placed};
 pub use pooling::{Pooling, PoolingForm, beats};
 pub use precision::Precision;
-pub use reduce::{REDUCE_CHAIN, REDUCE_LANES, Reduction};
+pub use reduce::{CUMSUM_BLOCK, REDUCE_BLOCK, REDUCE_CHAIN, Reduction};
 use serde::{Deserialize, Serialize};
 pub use source::{Input, Part, Source};
 pub use window::Window;

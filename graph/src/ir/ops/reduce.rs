@@ -1,14 +1,13 @@
 //! Reductions and scans, and the order in which they combine elements.
 //!
-//! The reduced elements are read in row-major order and dealt out to lanes: [`REDUCE_LANES`] of
-//! them when the last axis is reduced, and otherwise one, since a kernel then vectorises across
-//! outputs. A lane chains [`REDUCE_CHAIN`] elements at a time onto the identity. Its chains are
-//! combined in the fixed tree. Last, the upper half of the lanes is folded onto the lower half
-//! until one is left.
+//! The reduced elements are read in row-major order and cut into leaves, whose totals are combined in
+//! the fixed tree. Where the last axis is reduced, a leaf is [`REDUCE_BLOCK`] elements, and its upper
+//! half is folded onto its lower until one is left: vectors and warps of any width can follow that.
+//! Otherwise a kernel vectorises across outputs, and a leaf is a chain of [`REDUCE_CHAIN`].
 
 use std::convert::Infallible;
 
-use ndarray::Axis;
+use ndarray::{ArrayView1, Axis};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -19,8 +18,10 @@ use crate::{
     with_element,
 };
 
-pub const REDUCE_LANES: usize = 16;
+pub const REDUCE_BLOCK: usize = 1024;
 pub const REDUCE_CHAIN: usize = 32;
+/// The elements in a block of a cumulative sum.
+pub const CUMSUM_BLOCK: usize = 256;
 
 impl ReduceOp {
     #[inline(always)]
@@ -48,31 +49,22 @@ impl ReduceOp {
         matches!(self, Self::Min | Self::Max)
     }
 
-    fn fold<T: Element>(self, elements: &[T], lanes: usize) -> T {
-        let combine = |into: &mut [T], from: &[T]| {
-            into.iter_mut()
-                .zip(from)
-                .for_each(|(a, &b)| *a = a.binary(self.binary(), b));
-        };
-        let chains = elements.chunks(lanes * REDUCE_CHAIN).map(|block| {
-            let mut totals = [self.identity(); REDUCE_LANES];
-            block
-                .chunks(lanes)
-                .for_each(|row| combine(&mut totals, row));
-            totals
+    pub(super) fn total<T: Element>(self, elements: &[T], folds: bool) -> T {
+        let combine = |a: T, b: T| a.binary(self.binary(), b);
+        let leaves = elements.chunks(if folds { REDUCE_BLOCK } else { REDUCE_CHAIN });
+        let totals = leaves.map(|leaf| {
+            let mut lower = leaf.to_vec();
+            while folds && lower.len() > 1 {
+                let upper = lower.split_off(lower.len().next_power_of_two() / 2);
+                for (low, high) in lower.iter_mut().zip(upper) {
+                    *low = combine(*low, high);
+                }
+            }
+            // No sum is then -0, so a kernel may pad a leaf or the tree with zeros.
+            lower.into_iter().fold(self.identity(), combine)
         });
-        let Ok(totals) = tree::combine_leaves(chains, |mut left, right| {
-            combine(&mut left, &right[..lanes]);
-            Ok::<_, Infallible>(left)
-        });
-        let Some(mut totals) = totals else {
-            return self.identity();
-        };
-        for half in (0..lanes.ilog2()).rev().map(|level| 1 << level) {
-            let (lower, upper) = totals.split_at_mut(half);
-            combine(lower, upper);
-        }
-        totals[0]
+        let Ok(total) = tree::combine_leaves(totals, |a, b| Ok::<_, Infallible>(combine(a, b)));
+        total.unwrap_or(self.identity())
     }
 }
 
@@ -83,7 +75,8 @@ pub enum Reduction {
     Reduce { op: ReduceOp, axes: Vec<usize> },
     /// The int64 index of the first largest or smallest element. The first NaN beats them all.
     Arg { largest: bool, axis: usize },
-    /// Running sums: one chain, from zero, in index order.
+    /// Running sums. A chain runs from zero in each [`CUMSUM_BLOCK`], and is added to the running sum
+    /// of the earlier blocks' totals, which is defined in the same way.
     Cumsum { axis: usize },
 }
 
@@ -115,12 +108,8 @@ impl Reduction {
             .map(|i: usize| &moved.elements::<T>()[i * length..][..length]);
         Ok(match self {
             Self::Reduce { op, axes } => {
-                let lanes = if axes.last() == Some(&(rank - 1)) {
-                    REDUCE_LANES
-                } else {
-                    1
-                };
-                Array::new(shape, groups.map(|group| op.fold(group, lanes)).collect())
+                let folds = axes.last() == Some(&(rank - 1));
+                Array::new(shape, groups.map(|group| op.total(group, folds)).collect())
             }
             Self::Arg { largest, .. } => Array::new(
                 shape,
@@ -130,16 +119,32 @@ impl Reduction {
             ),
             Self::Cumsum { axis } => {
                 let mut sums = x.view::<T>().to_owned();
-                for lane in sums.lanes_mut(Axis(*axis)) {
-                    lane.into_iter().fold(T::zeroed(), |sum, element| {
-                        *element = sum.binary(BinaryOp::Add, *element);
-                        *element
-                    });
+                for mut lane in sums.lanes_mut(Axis(*axis)) {
+                    let running = running_sums(lane.to_vec());
+                    lane.assign(&ArrayView1::from(&running));
                 }
                 sums.into()
             }
         })
     }
+}
+
+fn running_sums<T: Element>(mut elements: Vec<T>) -> Vec<T> {
+    let chain = |sum: T, element: &mut T| {
+        *element = sum.binary(BinaryOp::Add, *element);
+        *element
+    };
+    let blocks = elements.chunks_mut(CUMSUM_BLOCK);
+    let totals = Vec::from_iter(blocks.map(|block| block.iter_mut().fold(T::zeroed(), chain)));
+    if totals.len() > 1 {
+        let later = elements.chunks_mut(CUMSUM_BLOCK).skip(1);
+        for (block, earlier) in later.zip(running_sums(totals)) {
+            block
+                .iter_mut()
+                .for_each(|sum| *sum = earlier.binary(BinaryOp::Add, *sum));
+        }
+    }
+    elements
 }
 
 fn first_extreme<T: Element>(elements: &[T], largest: bool) -> usize {
