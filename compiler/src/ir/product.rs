@@ -1,6 +1,6 @@
 //! The matrix products and convolutions that a pass is built around.
 
-use croton_graph::ops::{Convolution, ConvolutionForm};
+use croton_graph::ops::{Convolution, ConvolutionForm, Precision};
 
 use super::{Gemm, SumOrder};
 use crate::view::View;
@@ -18,8 +18,12 @@ pub struct Product {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Algorithm {
-    /// For cores. The factors are `[batch…, m, k]` and `[batch…, k, n]`, with any strides.
-    Matmul { order: SumOrder },
+    /// For cores. The factors are `[batch…, m, k]` and `[batch…, k, n]`, with any strides. Here
+    /// and in a convolution, they are yet to be rounded to the precision.
+    Matmul {
+        order: SumOrder,
+        precision: Precision,
+    },
     /// For cores. The factors are the op's inputs, dense. Its images, read or written, lack only the
     /// padding that `op` names. For the weights, each `shard_len` images are a shard.
     Convolution { op: Convolution, shard_len: usize },
@@ -34,8 +38,10 @@ impl Product {
         let view = &self.views[factor];
         let (needed, [m, n]) = match &self.algorithm {
             Algorithm::Convolution { op, .. } => {
-                return (factor == 0 && op.form == ConvolutionForm::Features).then_some(1);
+                let is_features = op.form == ConvolutionForm::Features;
+                return (factor == 0 && is_features && op.precision.is_full()).then_some(1);
             }
+            Algorithm::Matmul { precision, .. } if !precision.is_full() => return None,
             Algorithm::Gemm(gemm) => {
                 let [batch, m, k, n] = gemm.lengths();
                 (batch * k * [m, n][factor], [m, n])

@@ -50,7 +50,8 @@ impl Lowering<'_> {
         );
         let views = [&a, &b, &result];
         let k = a.axes[rank - 1].len;
-        let order = SumOrder::new(k, sharded.shard_len(k), op.precision.of(dtype).block_len());
+        let precision = op.precision.of(dtype);
+        let order = SumOrder::new(k, sharded.shard_len(k), precision.block_len());
         if is_stacked {
             self.launch(
                 Kernel::Grid(GridKernel::StackedProduct),
@@ -60,7 +61,7 @@ impl Lowering<'_> {
         } else if self.target.is_grid() {
             self.gemm(Gemm::of_matrices(views, order), views);
         } else {
-            self.product(Algorithm::Matmul { order }, views);
+            self.product(Algorithm::Matmul { order, precision }, views);
         }
         Ok(result)
     }
@@ -76,12 +77,12 @@ impl Lowering<'_> {
         });
     }
 
-    /// A dense copy of a product's input, if this precision changes it.
+    /// A dense copy of a product's input, if this precision changes it. Cores round as they pack.
     pub(super) fn rounded(&mut self, input: Value, precision: Precision) -> Result<Option<View>> {
         let (ty, exact) = (self.graph.ty(input), [self.elements(input)]);
         let shape = ty.fixed_shape()?;
         let round = || self.apply(Formula::Round(precision), &exact, ty.dtype, &shape);
-        Ok(precision.rounds(ty.dtype).then(round))
+        Ok((precision.rounds(ty.dtype) && self.target.is_grid()).then(round))
     }
 
     /// Dense, aligned and rounded. The backward pass shares the forward pass's copy.

@@ -48,6 +48,8 @@ impl Lowering<'_> {
         let whole = padded(reads[0].shape(), &op.window);
         let unit_bytes = whole[1..].iter().product::<usize>() / op.groups * dtype.size();
         let is_worth_it = match op.form {
+            // These gather each element of a factor anyway.
+            _ if op.precision.rounds(dtype) => true,
             ConvolutionForm::Features => {
                 whole[0] * op.groups >= MIN_PADDED_UNITS && unit_bytes <= MAX_PADDED_BYTES
             }
@@ -69,7 +71,8 @@ impl Lowering<'_> {
         if reads.iter().any(|view| view.count() == 0) {
             return Ok(self.zeros(dtype, &shape));
         }
-        let made = if makes_images {
+        let is_padded = makes_images && !pads_itself;
+        let made = if is_padded {
             padded(shape.clone(), &op.window)
         } else {
             shape.clone()
@@ -82,13 +85,14 @@ impl Lowering<'_> {
             _ if self.target.is_grid() => self.implicit_gemm(op, shard_len, views),
             _ => {
                 let mut op = op.clone();
+                op.precision = op.precision.of(dtype);
                 if !pads_itself {
                     op.window.padding = [[0; 2]; 2];
                 }
                 self.product(Algorithm::Convolution { op, shard_len }, views);
             }
         }
-        Ok(if makes_images {
+        Ok(if is_padded {
             interior(&result, &shape, &op.window)
         } else {
             result

@@ -39,13 +39,22 @@ fn numbers<const N: usize>(words: &[&str]) -> Result<[usize; N]> {
         .map_err(|_| format!("this case takes {N} numbers").into())
 }
 
-fn case(kind: &str, dtype: DType, words: &[&str]) -> Result<Expr> {
+/// In place of a dtype, `bfloat16` and `tf32` name a precision of float32.
+fn case(kind: &str, dtype: &str, words: &[&str]) -> Result<Expr> {
+    let (dtype, precision) = match dtype {
+        "bfloat16" => (DType::Float32, Precision::BFloat16),
+        "tf32" => (DType::Float32, Precision::Tf32),
+        name => (name.parse()?, Precision::Float32),
+    };
     let input = |index, shape: &[usize]| {
         Expr::input(Input::Parameter(index), TensorType::fixed(dtype, shape))
     };
     if let ("product", [layout, lengths @ ..]) = (kind, words) {
         let (op, [m, k, n]) = (
-            Matmul::new(layout.starts_with('t'), layout.ends_with('t')),
+            Matmul {
+                precision,
+                ..Matmul::new(layout.starts_with('t'), layout.ends_with('t'))
+            },
             numbers(lengths)?,
         );
         let a = input(0, &if op.transpose_a { [k, m] } else { [m, k] })?;
@@ -89,7 +98,7 @@ fn case(kind: &str, dtype: DType, words: &[&str]) -> Result<Expr> {
         form,
         window,
         groups,
-        precision: Precision::Float32,
+        precision,
     };
     Ok(Expr::apply(op, &[&input(0, &first)?, &input(1, &second)?])?)
 }
@@ -141,7 +150,7 @@ fn main() -> Result<()> {
                 linker: Linker::Fast,
                 ..Config::default()
             };
-            let result = case(kind, dtype.parse()?, words)?;
+            let result = case(kind, dtype, words)?;
             println!(
                 "{}",
                 time(&mut Executor::new(&config)?, &result, folder.as_ref())?

@@ -21,6 +21,7 @@ mod simd;
 mod sparse;
 mod strided;
 mod team;
+mod tensor_core;
 mod title;
 mod transpose;
 mod tree;

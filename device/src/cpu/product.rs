@@ -12,6 +12,7 @@ use super::{
     matmul,
     memory::{CACHE_LINE, Ptr},
     team::{Team, Workspace},
+    tensor_core::{Contraction, TensorCoreProduct},
 };
 use crate::device::Launch;
 
@@ -52,8 +53,16 @@ impl FusedProduct {
         };
         let factors = [factor(0)?, factor(1)?];
         let is_computed = factors.each_ref().map(|factor| factor.code().is_some());
-        let routine = match &product.algorithm {
-            &Algorithm::Matmul { order } => matmul::compile(views, order, is_computed, tuning)?,
+        let routine: Box<dyn Routine> = match &product.algorithm {
+            &Algorithm::Matmul { order, precision } if !precision.is_full() => {
+                let parts = vec![Contraction::of_matrices(views, order)];
+                Box::new(TensorCoreProduct::new(parts, precision, tuning)?)
+            }
+            &Algorithm::Matmul { order, .. } => matmul::compile(views, order, is_computed, tuning)?,
+            Algorithm::Convolution { op, shard_len } if !op.precision.is_full() => {
+                let parts = Contraction::of_convolution(op, *shard_len, views);
+                Box::new(TensorCoreProduct::new(parts, op.precision, tuning)?)
+            }
             Algorithm::Convolution { op, shard_len } => {
                 convolution::compile(op, *shard_len, views, is_computed[0], tuning)?
             }

@@ -18,7 +18,7 @@ pub(super) use each_register;
 
 /// Lets `read` and `write` take any address. Their unaligned forms check each call in debug builds.
 #[repr(C, packed)]
-struct Unaligned<V>(V);
+pub struct Unaligned<V>(pub V);
 
 /// Every method needs a processor that has these registers, and valid, perhaps unaligned, pointers.
 pub trait Vector: Copy {

@@ -14,6 +14,7 @@ mod graphs;
 mod native;
 mod ops;
 mod planning;
+mod products;
 mod random;
 mod sparse;
 mod windows;
