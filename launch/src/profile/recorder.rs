@@ -6,10 +6,11 @@ use std::{
     fmt::{Debug, Write as _},
     fs::File,
     io::{BufWriter, Write},
-    sync::{Mutex, PoisonError},
+    sync::Mutex,
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
+use croton_graph::lock;
 use tracing::{
     Event, Subscriber,
     field::Field,
@@ -56,7 +57,7 @@ impl Recorder {
 
     fn write(&self, kind: &str, what: &str, began: Instant, [length, bytes, flops]: [u64; 3]) {
         let start = (self.origin_since_epoch + (began - self.origin)).as_nanos();
-        let Log { file, room } = &mut *self.log.lock().unwrap_or_else(PoisonError::into_inner);
+        let Log { file, room } = &mut *lock(&self.log);
         if let Some(left) = room.checked_sub(1) {
             *room = left;
             let what = what.trim_matches('"');

@@ -10,16 +10,18 @@ macro_rules! put {
     };
 }
 
+mod attention;
 mod col2im;
 mod gemm;
 mod generate;
 mod index;
 mod map;
+mod pooling;
 mod reduce;
 mod resources;
 mod scalar;
 mod tensor_cores;
-mod window;
+mod vector;
 
 use croton_compiler::{
     ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass},
@@ -104,12 +106,13 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         &Kernel::Gather { indexing, layout } => code.gather(indexing, layout),
         &Kernel::Scan(scan) => code.scan(scan),
         Kernel::Pooling(op) => code.pooling(op),
+        Kernel::Attention(kernel) => code.attention(kernel),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
         Kernel::ScatterAdd { .. } => return Err(unfit()),
         Kernel::Grid(kernel) => match *kernel {
             GridKernel::StackedProduct => code.stacked_product(),
-            GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
+            GridKernel::PackBools => code.pack_bools(),
             GridKernel::Col2im(ref window) => code.col2im(window),
             GridKernel::ScatterAdd {
                 indexing,
@@ -150,7 +153,6 @@ fn guards(pass: &Pass) -> Vec<Option<(usize, bool)>> {
 }
 
 struct Mask {
-    term: usize,
     read: usize,
     negation: &'static str,
 }
@@ -202,7 +204,6 @@ impl Renderer<'_> {
         };
         let is_small = self.reads[read].distinct() < pass.count / 2;
         is_small.then_some(Mask {
-            term: condition,
             read,
             negation: if arm { "" } else { "!" },
         })
