@@ -241,8 +241,3 @@ impl Job {
 pub fn initial_stream(seed: u64) -> u64 {
     philox::derive("initializer", &[seed])
 }
-
-/// The shards of a training batch on the CPU: the largest power of two up to a 32nd of its rows.
-pub fn default_shards(batch: usize) -> usize {
-    1 << (batch / 32).clamp(1, 64).ilog2()
-}

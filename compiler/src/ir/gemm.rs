@@ -3,19 +3,29 @@
 use super::SumOrder;
 use crate::view::{Axes, Axis, View, coalesce, count};
 
-/// About what keeps a large GPU busy.
-const BUSY_BLOCKS: usize = 120;
-/// A split with fewer terms would not repay the storing of its result.
-const LEAST_SPLIT_TERMS: usize = 128;
+/// The figures below are an H100's. They decide only speed.
+const PROCESSORS: usize = 132;
+/// With so many blocks, more would not make the processors finish together.
+const ENOUGH_BLOCKS: usize = 4 * PROCESSORS;
+/// The registers for a thread's sums and its waiting subtrees. If those need more, they wait in memory.
+const SUM_REGISTERS: usize = 128;
 
-/// From the one that does most for each load, to the one that has most threads.
-const TILINGS: [Tiling; 5] = [
-    Tiling::new([128, 128], [8, 8], 16),
-    Tiling::new([64, 64], [8, 4], 32),
-    Tiling::new([64, 32], [4, 4], 32),
-    Tiling::new([32, 32], [4, 2], 32),
-    Tiling::new([16, 16], [2, 1], 64),
+/// Each with the nanoseconds that a block takes for one term.
+const TILINGS: [(Tiling, f32); 7] = [
+    (Tiling::new([128, 64], [8, 8], 16), 52.0),
+    (Tiling::new([64, 64], [8, 4], 32), 30.0),
+    (Tiling::new([64, 32], [4, 4], 32), 17.5),
+    (Tiling::new([32, 64], [4, 4], 32), 18.0),
+    (Tiling::new([32, 32], [2, 2], 64), 12.0),
+    (Tiling::new([16, 16], [2, 1], 128), 5.0),
+    (Tiling::new([8, 16], [1, 1], 128), 3.2),
 ];
+/// In nanoseconds: to wait for a slab, to launch the sum of the splits, and for each of their elements.
+const SLAB_TIME: f32 = 400.0;
+const LAUNCH_TIME: f32 = 1000.0;
+const SPLIT_ELEMENT_TIME: f32 = 0.003;
+/// To set a chain's sums aside in memory takes as long as this many terms.
+const SPILL_TERMS: usize = 16;
 
 /// A matrix product whose indices may each stand for several axes. So a convolution is one, with no
 /// im2col in memory.
@@ -49,8 +59,13 @@ impl Tiling {
         }
     }
 
+    /// Of a thread.
+    fn sums(self) -> usize {
+        self.thread[0] * self.thread[1]
+    }
+
     pub fn threads(self) -> usize {
-        self.block[0] / self.thread[0] * self.block[1] / self.thread[1]
+        self.block[0] * self.block[1] / self.sums()
     }
 }
 
@@ -60,22 +75,67 @@ impl Gemm {
             operands: operands.map(|axes| axes.map(coalesce)),
             order,
             split_slots: 1,
-            tiling: TILINGS[0],
+            tiling: TILINGS[0].0,
         };
-        let [_, m, _, n] = gemm.lengths();
-        for tiling in TILINGS {
-            (gemm.tiling, gemm.split_slots) = (tiling, order.slots().next_power_of_two());
-            while gemm.blocks() < BUSY_BLOCKS
-                && order.terms_of(0..gemm.split_slots / 2).len() >= LEAST_SPLIT_TERMS
-            {
-                gemm.split_slots /= 2;
-            }
-            let is_filled = m > tiling.block[0] / 2 && n > tiling.block[1] / 2;
-            if is_filled && gemm.blocks() >= BUSY_BLOCKS {
-                break;
+        let mut best = (f32::INFINITY, gemm.tiling, 1);
+        for (tiling, term_time) in TILINGS {
+            gemm.tiling = tiling;
+            for level in (0..=order.slots().next_power_of_two().ilog2()).rev() {
+                gemm.split_slots = 1 << level;
+                let time = gemm.time(term_time);
+                if time < best.0 {
+                    best = (time, tiling, gemm.split_slots);
+                }
+                if gemm.blocks() >= ENOUGH_BLOCKS {
+                    break;
+                }
             }
         }
+        (_, gemm.tiling, gemm.split_slots) = best;
         gemm
+    }
+
+    /// About how many nanoseconds it takes.
+    fn time(&self, term_time: f32) -> f32 {
+        let ([batch, m, _, n], chain) = (self.lengths(), self.order.block_len);
+        let (terms, depth) = (
+            self.order.terms_of(0..self.split_slots).len(),
+            self.depth(4),
+        );
+        let chains = terms.div_ceil(chain);
+        let slabs = (chains * chain.div_ceil(depth)).min(terms.div_ceil(depth) + chains - 1);
+        let spills = if self.waits_in_registers(4) {
+            0
+        } else {
+            chains
+        };
+        // To start and to store take longer, the more sums a thread has.
+        let steps = slabs * depth + spills * SPILL_TERMS + self.tiling.sums() / 4;
+        let busy = self.blocks().div_ceil(PROCESSORS) as f32 * steps as f32 * term_time;
+        let summing = match self.splits() {
+            1 => 0.0,
+            splits => LAUNCH_TIME + splits as f32 * (batch * m * n) as f32 * SPLIT_ELEMENT_TIME,
+        };
+        busy.max(slabs as f32 * SLAB_TIME) + summing
+    }
+
+    /// The terms of a slab, given the bytes that each takes: no more than a chain has, and enough for
+    /// each thread to fetch one.
+    pub fn depth(&self, size: usize) -> usize {
+        let Tiling { block, depth, .. } = self.tiling;
+        let least = (self.tiling.threads() / block[0].min(block[1])).max(8);
+        let most = depth * 4 / size.max(4);
+        self.order
+            .block_len
+            .next_power_of_two()
+            .min(most)
+            .max(least)
+    }
+
+    /// Whether a thread has the registers for its waiting subtrees, given the bytes of an element.
+    pub fn waits_in_registers(&self, size: usize) -> bool {
+        let levels = self.split_slots.ilog2() as usize;
+        (levels + 1) * self.tiling.sums() * size.div_ceil(4) <= SUM_REGISTERS
     }
 
     /// From views whose last two axes are the rows and the columns.

@@ -81,8 +81,9 @@ impl Lowering<'_> {
     pub(super) fn rounded(&mut self, input: Value, precision: Precision) -> Result<Option<View>> {
         let (ty, exact) = (self.graph.ty(input), [self.elements(input)]);
         let shape = ty.fixed_shape()?;
+        let rounds = precision.rounds(ty.dtype) && self.target.is_grid();
         let round = || self.apply(Formula::Round(precision), &exact, ty.dtype, &shape);
-        Ok((precision.rounds(ty.dtype) && self.target.is_grid()).then(round))
+        Ok(rounds.then(round))
     }
 
     /// Dense, aligned and rounded. The backward pass shares the forward pass's copy.

@@ -149,7 +149,7 @@ fn sums_that_are_cut_into_pieces() -> Result<()> {
 }
 
 #[test]
-fn a_product_that_is_large_enough_for_a_library() -> Result<()> {
+fn a_wide_product_of_few_terms() -> Result<()> {
     let case = with_gradients(&[&[1025, 3], &[3, 1024]], Precision::Float32, |x| {
         x[0].matmul(&x[1])
     })?;

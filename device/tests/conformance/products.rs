@@ -73,10 +73,18 @@ fn long_sums_follow_the_tree_over_blocks_and_then_over_shards() {
 #[test]
 fn results_of_every_size_keep_their_shards_apart() {
     let (executors, random) = (&mut executors(Linker::Fast), &mut Random::new(42));
-    for [m, n] in [[1412, 1400], [700, 724], [260, 1000], [380, 364], [50, 44]] {
-        let (mut case, k) = (Case::default(), 20);
+    for [m, n] in [
+        [1020, 1020],
+        [700, 724],
+        [260, 1000],
+        [28, 8000],
+        [380, 332],
+        [150, 180],
+        [50, 44],
+    ] {
+        let (mut case, k) = (Case::default(), 76);
         let factors = [m, n].map(|len| case.input(random.array(DType::Float32, &[k, len])));
-        case.output(in_shards(BY_WEIGHTS, k, 8), &factors);
+        case.output(in_shards(BY_WEIGHTS, k, 32), &factors);
         let factors = [m, n].map(|len| case.input(random.array(DType::Float32, &[len, k])));
         case.output(Matmul::new(false, true), &factors);
         case.check_if_sampled(executors);

@@ -11,11 +11,12 @@ use croton_graph::{
 use super::{
     names::{check_name, check_written},
     phase::{DEFAULT_BATCH_ROWS, declared, next_value},
+    shards::default_shards,
     variables::{Variables, graph_of},
 };
 use crate::{
     Accumulator, After, Goal, Job, JobSpec, Keep, Phase, PhaseSpec, Role, Term, When,
-    check_columns, check_rows, default_shards, find_dataset,
+    check_columns, check_rows, find_dataset,
     limits::MAX_PHASES,
     model::rewrite::{Rewriter, needs_batch},
     refusal::{Checked, Under, require},
@@ -85,6 +86,7 @@ impl JobSpec<'_> {
             seed,
             epochs,
             precision,
+            shards,
             datasets,
             ..
         } = self;
@@ -101,6 +103,11 @@ impl JobSpec<'_> {
             schema: Default::default(),
         };
         settle_graphs(&mut job, precision)?;
+        for phase in &mut job.phases {
+            if shards.is_none() && phase.is_lockstep() {
+                phase.shards = default_shards(&phase.graph, phase.batch);
+            }
+        }
         Ok(job)
     }
 
@@ -245,11 +252,7 @@ impl JobSpec<'_> {
             batches: rows
                 .div_ceil(batch)
                 .min(settings.steps.unwrap_or(usize::MAX)),
-            shards: if updates {
-                self.shards.unwrap_or(default_shards(batch))
-            } else {
-                1
-            },
+            shards: if updates { self.shards.unwrap_or(1) } else { 1 },
             shuffle: settings.shuffle,
             graph,
             roles,

@@ -5,6 +5,7 @@ mod names;
 mod optimizer;
 mod phase;
 mod settings;
+mod shards;
 mod starts;
 mod variables;
 

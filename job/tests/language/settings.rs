@@ -123,6 +123,33 @@ fn batches_and_shards_have_defaults() {
 }
 
 #[test]
+fn long_rows_get_shards_by_their_work() {
+    let shards = |batch: usize, length: usize, precision: &str| {
+        let graph = "loss = mean(linear(x.reshape(-1, x.shape[1], 1), 4, name='fc'))";
+        let phase = "minimize = 'loss'\noptimizer = { kind = 'sgd', lr = 0.1 }";
+        let overrides = [
+            format!("phase.0.batch={batch}"),
+            format!("data.d.x='{length}'"),
+            format!("precision='{precision}'"),
+        ];
+        let overrides = overrides.each_ref().map(String::as_str);
+        compile(&HERE, &job_text(graph, phase), &overrides)
+            .job
+            .phases[0]
+            .shards
+    };
+    for precision in ["float32", "bfloat16"] {
+        assert_eq!(shards(16, 1024, precision), 8);
+        assert_eq!(shards(64, 128, precision), 4);
+        assert_eq!(shards(2, 65536, precision), 2);
+        assert_eq!(shards(64, 1024, precision), 8);
+        assert_eq!(shards(256, 1024, precision), 32);
+    }
+    assert_eq!(shards(256, 2, "float32"), 8);
+    assert_eq!(shards(256, 2, "bfloat16"), 1);
+}
+
+#[test]
 fn overrides_take_toml_or_bare_strings() {
     let settings = [
         "epochs = 3",

@@ -9,7 +9,7 @@ use croton_compiler::{
 use croton_graph::{DType, ops::BinaryOp};
 
 use super::{
-    Renderer, comes_in_fours, position,
+    Dialect, Renderer, comes_in_fours, position,
     scalar::{binary, formula, type_name},
 };
 
@@ -17,8 +17,6 @@ use super::{
 const GROUP: usize = 4;
 /// Added to a row in shared memory, so that a column falls in different banks.
 const PADDING: usize = 4;
-/// The registers for a thread's sums and its waiting subtrees. If those need more, they wait in memory.
-const SUM_REGISTERS: usize = 128;
 
 /// One factor, as a block fetches it. `x` counts along `m` or `n`, and `k` along the terms.
 struct Factor<'a> {
@@ -142,17 +140,14 @@ fn enumeration(prefix: &str, constants: &[(&str, usize)]) -> String {
     format!("enum {{ {} }};", Vec::from_iter(each).join(", "))
 }
 
-/// The terms of a slab: no more than a chain has, and enough for each thread to fetch one.
-fn slab_depth(Gemm { tiling, order, .. }: &Gemm, dtype: DType) -> usize {
-    let most = tiling.depth * 4 / dtype.size().max(4);
-    let least = (tiling.threads() / tiling.block[0].min(tiling.block[1])).max(8);
-    order.block_len.next_power_of_two().min(most).max(least)
-}
-
 impl Renderer<'_> {
     pub(super) fn gemm(&mut self, pass: &Pass, gemm: &Gemm, views: &[View; 3]) -> &'static str {
         let (dtype, threads) = (views[2].dtype, gemm.tiling.threads());
-        let depth = slab_depth(gemm, dtype);
+        // OpenCL promises only 32 KiB of shared memory, where CUDA has 48.
+        let depth = match self.dialect {
+            Dialect::Cuda => gemm.depth(dtype.size()),
+            Dialect::OpenCl => gemm.depth(2 * dtype.size().max(4)),
+        };
         let factors = [0, 1].map(|at| Factor::new(gemm, at, &views[at], depth));
         let [_, m, k, n] = gemm.lengths();
         self.grid = [gemm.blocks(), threads];
@@ -193,8 +188,7 @@ impl Renderer<'_> {
     fn declare_gemm(&mut self, gemm: &Gemm, dtype: DType, factors: &[Factor<'_>], depth: usize) {
         let (order, span, tiling) = (gemm.order, gemm.split_slots, gemm.tiling);
         let levels = span.ilog2() as usize;
-        let registers = tiling.thread[0] * tiling.thread[1] * dtype.size().div_ceil(4);
-        let in_registers = (levels + 1) * registers <= SUM_REGISTERS;
+        let in_registers = gemm.waits_in_registers(dtype.size());
         let filled = order.subtrees(0..order.slots(), span).count();
         let constants = [
             ("DEPTH", depth),
