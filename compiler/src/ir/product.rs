@@ -2,7 +2,7 @@
 
 use croton_graph::ops::{Convolution, ConvolutionForm, Precision};
 
-use super::{Gemm, SumOrder};
+use super::{Gemm, ImplicitGemm, SumOrder};
 use crate::view::View;
 
 /// Cores read a factor straight from memory, without packing it, if the result has a shorter side.
@@ -29,6 +29,8 @@ pub enum Algorithm {
     Convolution { op: Convolution, shard_len: usize },
     /// For a grid.
     Gemm(Box<Gemm>),
+    /// For a grid, in bfloat16 and TF32. Its factors come straight from memory, already rounded.
+    Implicit(Box<ImplicitGemm>),
 }
 
 impl Product {
@@ -42,6 +44,7 @@ impl Product {
                 return (factor == 0 && is_features && op.precision.is_full()).then_some(1);
             }
             Algorithm::Matmul { precision, .. } if !precision.is_full() => return None,
+            Algorithm::Implicit(_) => return None,
             Algorithm::Gemm(gemm) => {
                 let [batch, m, k, n] = gemm.lengths();
                 (batch * k * [m, n][factor], [m, n])

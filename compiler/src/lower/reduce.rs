@@ -1,4 +1,4 @@
-//! Lowers reductions and scans.
+//! Lowers reductions.
 
 use croton_graph::{Array, Node, Result, ops::ReduceOp, with_element};
 
@@ -6,7 +6,7 @@ use super::Lowering;
 use crate::{
     draft::{Draft, Item},
     expand::Sharded,
-    ir::{Domain, Formula, Kernel, Level, Reduce, Scan},
+    ir::{Domain, Formula, Level, Reduce},
     view::View,
 };
 
@@ -51,20 +51,5 @@ impl Lowering<'_> {
             };
             self.reduce(op, subtrees, &totals, result);
         }
-    }
-
-    pub(super) fn scan(&mut self, scan: Scan, axis: usize, node: &Node) -> Result<View> {
-        let x = self.dense(node.inputs[0])?;
-        let shape = x.shape();
-        let folded = [
-            shape[..axis].iter().product(),
-            shape[axis],
-            shape[axis + 1..].iter().product(),
-        ];
-        let x = View {
-            offset: x.offset,
-            ..View::dense(x.buffer, x.dtype, &folded)
-        };
-        self.kernel_for(node, Kernel::Scan(scan), vec![x])
     }
 }

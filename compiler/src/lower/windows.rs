@@ -39,11 +39,10 @@ impl Lowering<'_> {
         sharded: &Sharded<'_>,
     ) -> Result<View> {
         let (dtype, shape) = (node.types[0].dtype, node.types[0].fixed_shape()?);
-        let mut reads = Vec::new();
-        for &input in &node.inputs {
-            let rounded = self.rounded(input, op.precision)?;
-            reads.push(rounded.map_or_else(|| self.dense(input), Ok)?);
+        if self.target.is_grid() && op.precision.rounds(dtype) {
+            return self.tensor_core_convolution(op, node, sharded);
         }
+        let mut reads = self.dense_inputs(node)?;
         let makes_images = matches!(op.form, ConvolutionForm::Images(_));
         let whole = padded(reads[0].shape(), &op.window);
         let unit_bytes = whole[1..].iter().product::<usize>() / op.groups * dtype.size();

@@ -8,6 +8,7 @@
 mod api;
 mod attention;
 mod case;
+mod functions;
 mod fusion;
 mod gpu;
 mod graphs;
@@ -18,5 +19,6 @@ mod planning;
 mod products;
 mod random;
 mod sparse;
+mod tensor_cores;
 mod vectors;
 mod windows;
