@@ -353,12 +353,7 @@ impl Case {
     /// Asserts that each executor does what the reference does, its errors included.
     #[track_caller]
     pub fn check(&self, executors: &mut [Executor]) {
-        let mut expected = self.expected();
-        if let ([gpu], true) = (&mut *executors, expected.is_ok())
-            && !gpu.device().is_cpu()
-        {
-            expected = self.outcome_of(|graph, inputs, peers| gpu.expected(graph, inputs, peers));
-        }
+        let expected = self.expected();
         for executor in executors {
             let outcome = self.run(executor);
             if let (Ok(got), Ok(expected)) = (&outcome, &expected) {
