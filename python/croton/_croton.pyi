@@ -24,6 +24,16 @@ def with_running_updates(
 ) -> list[Tensor]: ...
 
 @final
+class Loop:
+    def __new__(
+        cls, carry: list[Tensor], xs: list[Tensor], length: int | None, reverse: bool
+    ) -> Loop: ...
+    def arguments(self) -> tuple[list[Tensor], list[Tensor]]: ...
+    def finish(
+        self, carry: list[Tensor], ys: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]: ...
+
+@final
 class Device:
     def __new__(cls, device: _Device = None) -> Device: ...
     @staticmethod

@@ -13,6 +13,7 @@ macro_rules! put {
 mod attention;
 mod col2im;
 mod cumulative;
+mod dynamic;
 mod functions;
 mod gemm;
 mod generate;
@@ -24,6 +25,7 @@ mod reduce;
 mod resources;
 mod scalar;
 mod scatter;
+mod sort;
 mod vector;
 
 use croton_compiler::{
@@ -122,6 +124,9 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         &Kernel::Scan(Scan::Arg { largest }) => code.arg_extreme(largest),
         Kernel::Scan(Scan::Cumsum) => code.cumsum(),
         Kernel::Pooling(op) => code.pooling(op),
+        Kernel::DynamicSlice => code.dynamic_slice(),
+        Kernel::DynamicUpdate => code.dynamic_update(),
+        Kernel::Sort { .. } => return Err(unfit()),
         Kernel::Attention(kernel) => code.attention(kernel),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
@@ -138,6 +143,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
                 shard,
             } => code.sorted_scatter(step, layout, shard),
             GridKernel::CheckIndices { indexing, choices } => code.check_indices(indexing, choices),
+            GridKernel::SortRuns { descending, run } => code.rank_in_runs(descending, run),
             GridKernel::Custom(ref source) => code.custom(source),
         },
     };
