@@ -268,19 +268,12 @@ impl Case {
     }
 
     pub fn expected(&self) -> Result<Outcome> {
-        self.outcome_of(reference::evaluate)
-    }
-
-    fn outcome_of(
-        &self,
-        evaluate: impl FnOnce(&Graph, &[Array], &mut dyn Exchange) -> Result<Vec<Array>>,
-    ) -> Result<Outcome> {
         let mut peers = Peers {
             tensors: &self.exchanged,
             events: Vec::new(),
         };
         let (mut returned, mut inputs) = (Vec::new(), self.arrays());
-        for (output, array) in evaluate(&self.graph(), &self.arrays(), &mut peers)?
+        for (output, array) in reference::evaluate(&self.graph(), &self.arrays(), &mut peers)?
             .into_iter()
             .enumerate()
         {
