@@ -12,6 +12,7 @@ use super::{
     matmul,
     memory::{CACHE_LINE, Ptr},
     team::{Team, Workspace},
+    tensor_core::{Contraction, TensorCoreProduct},
 };
 use crate::device::Launch;
 
@@ -52,12 +53,20 @@ impl FusedProduct {
         };
         let factors = [factor(0)?, factor(1)?];
         let is_computed = factors.each_ref().map(|factor| factor.code().is_some());
-        let routine = match &product.algorithm {
-            &Algorithm::Matmul { order } => matmul::compile(views, order, is_computed, tuning)?,
+        let routine: Box<dyn Routine> = match &product.algorithm {
+            &Algorithm::Matmul { order, precision } if !precision.is_full() => {
+                let parts = vec![Contraction::of_matrices(views, order)];
+                Box::new(TensorCoreProduct::new(parts, precision, tuning)?)
+            }
+            &Algorithm::Matmul { order, .. } => matmul::compile(views, order, is_computed, tuning)?,
+            Algorithm::Convolution { op, shard_len } if !op.precision.is_full() => {
+                let parts = Contraction::of_convolution(op, *shard_len, views);
+                Box::new(TensorCoreProduct::new(parts, op.precision, tuning)?)
+            }
             Algorithm::Convolution { op, shard_len } => {
                 convolution::compile(op, *shard_len, views, is_computed[0], tuning)?
             }
-            Algorithm::Gemm(_) => unreachable!("only a grid gets one"),
+            Algorithm::Gemm(_) | Algorithm::Implicit(_) => unreachable!("only a grid gets one"),
         };
         let is_bare = matches!(pass.stores[..], [store] if pass.terms[store.term].formula == Formula::Product);
         let code = || Code::new(launch, pass, Level::Element, pass.count, tuning.simd);

@@ -11,11 +11,12 @@ use croton_graph::{
 use super::{
     names::{check_name, check_written},
     phase::{DEFAULT_BATCH_ROWS, declared, next_value},
+    shards::default_shards,
     variables::{Variables, graph_of},
 };
 use crate::{
     Accumulator, After, Goal, Job, JobSpec, Keep, Phase, PhaseSpec, Role, Term, When,
-    check_columns, check_rows, default_shards, find_dataset,
+    check_columns, check_rows, find_dataset,
     limits::MAX_PHASES,
     model::rewrite::{Rewriter, needs_batch},
     refusal::{Checked, Under, require},
@@ -80,11 +81,12 @@ impl JobSpec<'_> {
             .as_ref()
             .map(|(goal, score)| self.keep(*goal, score, &mut variables));
         let keep = keep.transpose().under("keep")?;
-        let (variables, names_shards) = (variables.list, self.shards.is_some());
+        let variables = variables.list;
         let Self {
             seed,
             epochs,
             precision,
+            shards,
             datasets,
             ..
         } = self;
@@ -96,11 +98,15 @@ impl JobSpec<'_> {
             phases,
             stop,
             keep,
-            names_shards,
             gpu: None,
             schema: Default::default(),
         };
         settle_graphs(&mut job, precision)?;
+        for phase in &mut job.phases {
+            if shards.is_none() && phase.is_lockstep() {
+                phase.shards = default_shards(&phase.graph, phase.batch);
+            }
+        }
         Ok(job)
     }
 
@@ -245,11 +251,7 @@ impl JobSpec<'_> {
             batches: rows
                 .div_ceil(batch)
                 .min(settings.steps.unwrap_or(usize::MAX)),
-            shards: if updates {
-                self.shards.unwrap_or(default_shards(batch))
-            } else {
-                1
-            },
+            shards: if updates { self.shards.unwrap_or(1) } else { 1 },
             shuffle: settings.shuffle,
             graph,
             roles,

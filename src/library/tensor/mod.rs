@@ -5,6 +5,7 @@ mod call;
 mod gradient;
 mod index;
 mod initializer;
+mod loops;
 mod methods;
 mod operators;
 mod running_updates;
@@ -19,12 +20,14 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+pub(crate) use apply::results;
 pub use call::Call;
 pub(crate) use call::standard_ops;
 use croton_graph::{Len, ensure, show_shape};
 pub use gradient::{grad, grads};
 pub use index::Index;
 pub use initializer::Initializer;
+pub use loops::{Loop, scan};
 pub use methods::Axes;
 use ndarray::{ArrayD, ArrayRef, Dimension};
 pub use running_updates::with_running_updates;

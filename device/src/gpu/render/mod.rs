@@ -13,9 +13,11 @@ macro_rules! put {
 mod attention;
 mod col2im;
 mod cumulative;
+mod dynamic;
 mod functions;
 mod gemm;
 mod generate;
+mod implicit_gemm;
 mod index;
 mod map;
 mod pooling;
@@ -23,7 +25,7 @@ mod reduce;
 mod resources;
 mod scalar;
 mod scatter;
-mod tensor_cores;
+mod sort;
 mod vector;
 
 use croton_compiler::{
@@ -69,6 +71,17 @@ pub struct Rendered {
 }
 
 impl Rendered {
+    /// A kernel that is written out, and whose caller chooses its grid.
+    pub fn of_text(name: &str, text: &str) -> Self {
+        Self {
+            name: name.into(),
+            text: text.into(),
+            blocks: 0,
+            threads: 0,
+            resources: Resources::default(),
+        }
+    }
+
     pub fn uses_float64(&self) -> bool {
         let (_, unnamed) = self.text.split_once(&self.name).unwrap_or_default();
         unnamed
@@ -102,6 +115,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
             Domain::Map => code.map(pass),
             Domain::Reduce(reduce) => code.reduce(pass, reduce),
             Domain::Product(product) => match &product.algorithm {
+                Algorithm::Implicit(gemm) => code.implicit_gemm(pass, gemm),
                 Algorithm::Gemm(gemm) => code.gemm(pass, gemm, &product.views),
                 _ => return Err(unfit()),
             },
@@ -110,6 +124,9 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
         &Kernel::Scan(Scan::Arg { largest }) => code.arg_extreme(largest),
         Kernel::Scan(Scan::Cumsum) => code.cumsum(),
         Kernel::Pooling(op) => code.pooling(op),
+        Kernel::DynamicSlice => code.dynamic_slice(),
+        Kernel::DynamicUpdate => code.dynamic_update(),
+        Kernel::Sort { .. } => return Err(unfit()),
         Kernel::Attention(kernel) => code.attention(kernel),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
@@ -117,7 +134,6 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
             indexing, layout, ..
         } => code.scatter_add(indexing, layout),
         Kernel::Grid(kernel) => match *kernel {
-            GridKernel::StackedProduct => code.stacked_product(),
             GridKernel::PackBools => code.pack_bools(),
             GridKernel::Col2im(ref window) => code.col2im(window),
             GridKernel::BlockTotals => code.block_totals(),
@@ -127,6 +143,7 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
                 shard,
             } => code.sorted_scatter(step, layout, shard),
             GridKernel::CheckIndices { indexing, choices } => code.check_indices(indexing, choices),
+            GridKernel::SortRuns { descending, run } => code.rank_in_runs(descending, run),
             GridKernel::Custom(ref source) => code.custom(source),
         },
     };
