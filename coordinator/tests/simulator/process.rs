@@ -3,6 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use croton_coordinator::core::Time;
+use croton_graph::{Conformance, Gpu};
 use croton_job::Job;
 use croton_proto::{Hello, Slice, Welcome};
 use croton_worker::core::{Core, Effect, Event, Next, NextRead, Parting, Settings};
@@ -197,7 +198,12 @@ impl Worker {
             name: format!("worker {}", self.process),
             address: self.process.to_string(),
             device: "model".into(),
-            gpu: None,
+            // While one of these is there, the others are left out, perhaps with work to hand over.
+            gpu: (self.process % 7 == 5).then(|| Gpu {
+                model: "a card".into(),
+                units: 100,
+                conformance: Conformance::Full,
+            }),
             memory: u64::MAX,
             ops: Vec::new(),
         }))
