@@ -1,0 +1,84 @@
+"""How far a small GPT's loss in bfloat16 strays from float32's, beside PyTorch's autocast."""
+
+import argparse
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .harness import ROOT, peer, print_table, run_together
+from .models import Bench
+from .peers.model_sizes import Size
+
+CONSTANTS = {"layers": 8, "width": 192, "heads": 3, "vocabulary": 256}
+PRECISIONS = "float32", "bfloat16"
+LEARNING_RATE = 3e-4
+LAST_STEPS = 100
+Losses = NDArray[np.float64]
+
+
+def write_text(size: Size, seed: int, file: Path) -> None:
+    """Windows of the manual's bytes."""
+    pages = sorted((ROOT / "docs").glob("*.md"))
+    text = np.frombuffer(b"".join(page.read_bytes() for page in pages), np.uint8)
+    rows = size.batch * size.steps
+    starts = np.random.default_rng(seed).integers(len(text) - size.length - 1, size=(rows, 1))
+    file.parent.mkdir()
+    np.save(file, text[starts + np.arange(size.length + 1)].astype(np.int32))
+
+
+def croton_losses(bench: Bench, size: Size) -> Losses:
+    rows = "mean(cross_entropy(logits, tokens[:, 1:], axis=-1), axis=1)"
+    settings = [
+        "init=start.safetensors",
+        "phase.0.shuffle=false",
+        f"phase.0.optimizer.lr={LEARNING_RATE}",
+        f'phase.0.write={{"losses.npy" = "{rows}"}}',
+    ]
+    with tempfile.TemporaryDirectory() as out:
+        run_together([bench.command(size, out, *settings)])
+        losses: Losses = np.load(Path(out) / "losses.npy").reshape(size.steps, -1).mean(1, float)
+    return losses
+
+
+def rows_of_seed(croton: Path, device: str, size: Size, seed: int) -> list[list[str]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        tokens, start = folder / size.name / "tokens.npy", folder / "start.safetensors"
+        write_text(size, seed, tokens)
+        command = peer("precision_torch", size, device, seed, LEARNING_RATE, tokens, start)
+        report = run_together([command]).report
+        ours = [croton_losses(Bench(croton, folder, device, own, 1), size) for own in PRECISIONS]
+    theirs = [np.array(report[precision]) for precision in PRECISIONS]
+    return [
+        [
+            str(seed),
+            system,
+            *(f"{losses[-LAST_STEPS:].mean():.4f}" for losses in (full, mixed)),
+            f"{np.abs(mixed - full).mean():.1e}",
+            f"{np.abs(mixed - full).max():.1e}",
+        ]
+        for system, (full, mixed) in [("Croton", ours), ("PyTorch", theirs)]
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benches.precision", description=__doc__)
+    parser.add_argument("croton", type=Path, help="the binary")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=500)
+    arguments = parser.parse_args()
+    size = Size("gpt2", batch=16, steps=arguments.steps, length=128, constants=CONSTANTS)
+    of_seed = partial(rows_of_seed, arguments.croton.resolve(), arguments.device, size)
+    with ThreadPoolExecutor() as pool:
+        rows = [row for both in pool.map(of_seed, range(arguments.seeds)) for row in both]
+    last = [f"{precision}, last {LAST_STEPS} steps" for precision in PRECISIONS]
+    print_table(["seed", "system", *last, "mean gap", "largest gap"], rows)
+
+
+if __name__ == "__main__":
+    main()
