@@ -17,7 +17,16 @@ from statistics import median
 from typing import Any
 
 from . import card, hardware
-from .harness import ROOT, BenchError, Settings, peer, print_table, run_together, take_turns
+from .harness import (
+    ROOT,
+    BenchError,
+    Command,
+    Settings,
+    peer,
+    print_table,
+    run_together,
+    take_turns,
+)
 from .peers.model_sizes import NAMES, Size, flops, usual_size, write_columns
 
 SMALL = {"mlp": "fashion-mlp.toml", "convnet": "fashion-convnet.toml", "gpt": "gpt.toml"}
@@ -58,12 +67,26 @@ def passes_in(out: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
 
 
-def time_croton(bench: Bench, size: Size, env: dict[str, str]) -> Timing:
+def time_job_file(bench: Bench, size: Size, env: dict[str, str]) -> Timing:
+    return _time_croton(bench, size, env, partial(bench.command, size))
+
+
+def time_fit(bench: Bench, size: Size, env: dict[str, str]) -> Timing:
+    """It needs the Python package, as `scripts/python --release` builds it."""
+    arguments = size, bench.device, bench.precision, bench.epochs, bench.data_dir
+    env = env | {"PYTHONPATH": str(ROOT / "python")}
+    timing = _time_croton(bench, size, env, partial(peer, "model_fit", *arguments))
+    return replace(timing, system="Croton, ct.fit")
+
+
+def _time_croton(
+    bench: Bench, size: Size, env: dict[str, str], command_for: Callable[[str], Command]
+) -> Timing:
     """Over all passes but the first, with their commits."""
     watching = nullcontext([0]) if bench.device == "cpu" else card.watching_memory()
     with tempfile.TemporaryDirectory() as out, watching as card_bytes:
         # The first progress line with a loss is that of the first pass.
-        done = run_together([bench.command(size, out)], env, awaited=b"loss")
+        done = run_together([command_for(out)], env, awaited=b"loss")
         _, *timed = passes_in(out)
     ms = 1000 * sum(one["seconds"] for one in timed) / (len(timed) * size.steps)
     first_step_seconds = (done.awaited_seconds or done.seconds) - (size.steps - 1) * ms / 1000
@@ -82,6 +105,9 @@ def time_pytorch(bench: Bench, size: Size, env: dict[str, str]) -> Timing:
     return Timing(report["ms"][mode], report["first_step_at"] - started, peak, system)
 
 
+SYSTEMS = {"croton": time_job_file, "fit": time_fit, "pytorch": time_pytorch}
+
+
 def speed(
     bench: Bench,
     sizes: Sequence[Size],
@@ -90,15 +116,13 @@ def speed(
     peak_flops: float | None,
     cache_dir: Path | None = None,
 ) -> None:
-    timers: dict[str, Callable[[Bench, Size, dict[str, str]], Timing]]
-    timers = {"croton": time_croton, "pytorch": time_pytorch}
     rows = []
     for size in sizes:
         write_columns(size, bench.data_dir)
         with tempfile.TemporaryDirectory() as empty:
             caches = "CROTON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
             env = {name: str(Path(cache_dir or empty) / name.lower()) for name in caches}
-            contenders = {name: partial(timers[name], bench, size, env) for name in systems}
+            contenders = {name: partial(SYSTEMS[name], bench, size, env) for name in systems}
             runs = take_turns(contenders, rounds)
         times = {name: median(one.ms for one in runs[name]) for name in systems}
         for name, ms in times.items():
@@ -197,7 +221,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--device", default="cuda")
     add("--precision", choices=LOSS_TOLERANCES, help="default: bfloat16, or float32 on the CPU")
-    add("--systems", default="croton,pytorch", help="which to time (default: %(default)s)")
+    add("--systems", default="croton,pytorch", help="and `fit` (default: %(default)s)")
     add("--rounds", type=int, default=1, help="runs of each system")
     add("--epochs", type=int, help="passes; the first is not timed (default: 3; for digests, 1)")
     add("--batch", type=int)
@@ -213,8 +237,8 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     known = [*NAMES, *SMALL] if arguments.part == "digests" else NAMES
     for name in set(arguments.workloads) - set(known):
         parser.error(f"there is no workload `{name}`; choose from: {', '.join(known)}")
-    for name in set(arguments.systems.split(",")) - {"croton", "pytorch"}:
-        parser.error(f"there is no system `{name}`; choose from: croton, pytorch")
+    for name in set(arguments.systems.split(",")) - SYSTEMS.keys():
+        parser.error(f"there is no system `{name}`; choose from: {', '.join(SYSTEMS)}")
     if arguments.part == "data" and not arguments.data_dir:
         parser.error("`data` needs --data-dir")
     if arguments.part == "speed" and arguments.epochs is not None and arguments.epochs < 2:
