@@ -10,7 +10,7 @@ use croton_graph::{
     },
 };
 
-use crate::target::Target;
+use crate::{ir::Attention, target::Target};
 
 /// The most columns of a factor that a warp can keep in its registers.
 const WIDEST_HEAD: usize = 128;
@@ -108,7 +108,7 @@ pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
             (_, Some(cut)) => vec![cut.expand(&mut expansion.graph, &inputs, origin)?],
             (Op::Attention(attention), _) => {
                 let types = graph.input_types(node);
-                match attention.is_blocked(&types) {
+                match Attention::dtype_on(target, *attention, &types).is_some() {
                     true => expansion.graph.push(op.clone(), inputs, origin.clone())?,
                     false => expansion.inline(&attention.definition(&types)?, &inputs, origin)?,
                 }

@@ -1,12 +1,21 @@
-//! The kernels of a blocked attention, which keep its scores out of memory.
+//! The kernels of an attention, which keep its scores out of memory.
 
-use croton_graph::ops::{self, BlockedSoftmax};
+use croton_graph::{
+    DType, TensorType,
+    ops::{self, BlockedSoftmax},
+};
 
 use crate::{target::Target, view::View};
 
-/// Its factors and results are bfloat16 stacks `[outer, inner, rows, width]`. Their rows are dense and
-/// start on 16 bytes, and their other strides are positive. A query's statistics are two float32s: its
-/// log-sum-exp, and what rounding took from that.
+/// Cores take float32 op by op where their vectors, which run across queries, or their threads, which
+/// take a head of the keys each, would be mostly idle.
+const LEAST_QUERIES: usize = 48;
+const LEAST_KEY_HEADS: usize = 8;
+
+/// Its factors and results are stacks `[outer, inner, rows, width]`, in bfloat16 if it is blocked, and
+/// else in float32. Their rows are dense and start on 16 bytes, and their other strides are positive.
+/// A query's statistics are two float32s: if it is blocked, its log-sum-exp and what rounding took from
+/// that, and else its highest score and its total.
 ///
 /// Every part reads the query, the key and the value first. Last it reads any mask, which has the
 /// scores' shape and any strides, and then any seeds. On tensor cores a mask of bools comes packed.
@@ -37,6 +46,24 @@ impl Attention {
     pub const WORKSPACE_WIDTH: usize = 4;
     /// Of shared memory, beside the tiles.
     pub const SPARE_BYTES: usize = 3072;
+
+    /// The dtype of the stacks, if the target has kernels for this op.
+    pub fn dtype_on(target: &Target, op: ops::Attention, inputs: &[&TensorType]) -> Option<DType> {
+        if op.is_blocked(inputs) {
+            return Some(DType::BFloat16);
+        }
+        let [query, key, value] = [0, 1, 2].map(|at| inputs[at].fixed_shape().ok());
+        let (query, key, value, stack) = (query?, key?, value?, inputs[0].rank() - 2);
+        let fits = !target.is_grid()
+            && inputs[0].dtype == DType::Float32
+            && op.precision.is_full()
+            && query[stack] >= LEAST_QUERIES
+            && key[..stack].iter().product::<usize>() >= LEAST_KEY_HEADS
+            && [query, value]
+                .iter()
+                .all(|shape| (1..=BlockedSoftmax::WIDEST).contains(&shape[stack + 1]));
+        fits.then_some(DType::Float32)
+    }
 
     /// The positions of the mask and the seeds among so many reads.
     pub fn mask_and_seeds(&self, reads: usize) -> (Option<usize>, Option<usize>) {

@@ -1,4 +1,4 @@
-//! Lowers a blocked attention. Its result and its gradients share their kernels.
+//! Lowers an attention that has kernels. Its result and its gradients share their kernels.
 
 use std::collections::HashMap;
 
@@ -19,7 +19,7 @@ const CHUNK: usize = 8;
 /// What the nodes of one attention share.
 #[derive(Default)]
 pub(super) struct Shared {
-    stacks: HashMap<(View, Vec<usize>), View>,
+    stacks: HashMap<(View, Vec<usize>, DType), View>,
     packed_masks: HashMap<View, View>,
     /// By the forward kernel's reads, the result and its statistics.
     results: HashMap<(ops::Attention, Vec<View>), [View; 2]>,
@@ -69,8 +69,10 @@ impl Lowering<'_> {
         if node.inputs.iter().any(|&x| self.elements(x).count() == 0) {
             return Ok(self.zeros(DType::Float32, &shape));
         }
+        let dtype = Attention::dtype_on(self.target, op, &self.graph.input_types(node));
+        let dtype = dtype.expect("`expand` has replaced the others");
         let factors = node.inputs[..op.form.inputs_before_mask()].iter();
-        let factors = factors.map(|&factor| self.stack(factor));
+        let factors = factors.map(|&factor| self.stack(factor, dtype));
         let factors = factors.collect::<Result<Vec<_>>>()?;
         let (mask, seeds) = op.mask_and_seeds(&node.inputs);
         let mask = mask.map(|&mask| self.strided(mask)).transpose()?;
@@ -157,33 +159,36 @@ impl Lowering<'_> {
         later.any(|other| other.op == wanted && other.inputs == node.inputs)
     }
 
-    /// A factor where it lies, or else a copy in bfloat16, with zeros to fill its rows' last 16 bytes.
-    fn stack(&mut self, factor: Value) -> Result<View> {
-        let elements = self.elements(self.unwidened(factor));
-        let key = (elements, self.graph.ty(factor).fixed_shape()?);
-        let (elements, shape) = &key;
+    /// A factor where it lies, or else a copy, with zeros to fill its rows to whole chunks.
+    fn stack(&mut self, factor: Value, dtype: DType) -> Result<View> {
+        let elements = match dtype {
+            DType::BFloat16 => self.elements(self.unwidened(factor)),
+            _ => self.elements(factor),
+        };
+        let key = (elements, self.graph.ty(factor).fixed_shape()?, dtype);
+        let (elements, shape, _) = &key;
         let in_place = elements.reshape(shape).as_ref().and_then(as_stack);
-        let in_place = in_place.filter(|view| view.dtype == DType::BFloat16);
+        let in_place = in_place.filter(|view| view.dtype == dtype);
         if let Some(known) = in_place.or_else(|| self.made.attention.stacks.get(&key).cloned()) {
             return Ok(known);
         }
         let (stack, matrix) = shape.split_at(shape.len() - 2);
         let (width, padded) = (matrix[1], matrix[1].next_multiple_of(CHUNK));
         let heads = stack.iter().product();
-        let copy = self.temporary(DType::BFloat16, &[1, heads, matrix[0], padded]);
+        let copy = self.temporary(dtype, &[1, heads, matrix[0], padded]);
         let (own, filling) = (
             copy.slice(3, 0, 1, width),
             copy.slice(3, width, 1, padded - width),
         );
-        match elements.dtype {
-            DType::BFloat16 => self.copy(elements, &own),
-            _ => {
-                let cast = Formula::Apply(Elementwise::Cast(DType::BFloat16));
+        match elements.dtype == dtype {
+            true => self.copy(elements, &own),
+            false => {
+                let cast = Formula::Apply(Elementwise::Cast(dtype));
                 self.apply_into(cast, std::slice::from_ref(elements), &own);
             }
         }
         if width < padded {
-            let zeros = self.zeros(DType::BFloat16, &filling.shape());
+            let zeros = self.zeros(dtype, &filling.shape());
             self.copy(&zeros, &filling);
         }
         self.made.attention.stacks.insert(key, copy.clone());
@@ -194,7 +199,7 @@ impl Lowering<'_> {
     fn stack_like(&mut self, model: &View, width: usize) -> View {
         let mut shape = model.shape();
         shape[3] = width;
-        self.temporary_like(model, DType::BFloat16, &shape)
+        self.temporary_like(model, model.dtype, &shape)
     }
 
     /// The parts of one projection get parts of one gradient.
@@ -204,7 +209,7 @@ impl Lowering<'_> {
             return factors.iter().map(like).collect();
         };
         let [outer, rows] = [0, 2].map(|axis| factors[0].axes[axis].len);
-        let whole = self.temporary(DType::BFloat16, &[outer, rows, row]);
+        let whole = self.temporary(factors[0].dtype, &[outer, rows, row]);
         let start = factors.iter().map(|factor| factor.offset).min();
         let part = |factor: &View| {
             let (mut axes, offset) = (factor.axes.clone(), factor.offset - start.unwrap_or(0));
@@ -221,7 +226,7 @@ impl Lowering<'_> {
     /// The node's value, from a stack that may have filled rows.
     fn widened(&mut self, stack: &View, shape: &[usize]) -> View {
         let own = stack.slice(3, 0, 1, shape[shape.len() - 1]);
-        if self.is_only_narrowed() {
+        if own.dtype == DType::Float32 || self.is_only_narrowed() {
             return own;
         }
         let cast = Formula::Apply(Elementwise::Cast(DType::Float32));

@@ -194,18 +194,27 @@ fn many_heads() -> Result<()> {
     Ok(())
 }
 
+/// Puts a number into each stack, in another head for each, and by turns near its end and its start.
+fn spoil(case: &mut Case, odd: f32) {
+    let stacks = case
+        .inputs
+        .iter_mut()
+        .filter(|input| input.1.shape().len() == 4);
+    for (head, (_, input)) in stacks.enumerate() {
+        let (mut elements, [rows, width]) =
+            (input.to_vec::<f32>(), [2, 3].map(|at| input.shape()[at]));
+        elements[(head * rows + [rows - 4, 5][head % 2]) * width + 3] = odd;
+        *input = Array::new(input.shape(), elements);
+    }
+}
+
 #[test]
 fn numbers_that_are_huge_or_not_finite() -> Result<()> {
     let executors = &mut executors(Linker::Fast);
     for (is_causal, mask) in [(true, Mask::Nothing), (false, Mask::Bias)] {
         let mut case = case([70, 70, 8, 8], is_causal, mask, None)?;
-        // Each input has them in another head.
         for odd in [f32::NAN, f32::INFINITY, -3e38, 1e15] {
-            for (head, (_, input)) in case.inputs.iter_mut().enumerate() {
-                let mut elements = input.to_vec::<f32>();
-                elements[(head * 70 + [66, 5][head % 2]) * 8 + 3] = odd;
-                *input = Array::new(input.shape(), elements);
-            }
+            spoil(&mut case, odd);
             case.check(executors);
         }
     }
@@ -251,7 +260,53 @@ fn the_parts_of_a_projection_and_their_gradients_are_never_copied() -> Result<()
     Ok(())
 }
 
-/// In float32, cores keep the forward pass's weights for the gradients: six products in all.
+/// Cores have a kernel for it, which must give the bits of the plain ops.
+#[test]
+fn float32_with_its_scores_in_cache() -> Result<()> {
+    let executors = &mut executors(Linker::Fast);
+    // The heads in a group, the queries, the keys, the widths, and whether it is causal.
+    let all = [
+        ([1, 64, 64, 64, 64], true),
+        ([1, 131, 77, 20, 37], true),
+        ([2, 50, 150, 8, 80], false),
+        // Several chains of a key's queries, of which one ends inside a block; and of a query's keys.
+        ([3, 700, 5, 3, 2], true),
+        ([1, 48, 2100, 2, 1], false),
+    ];
+    for (nth, ([group, queries, keys, width, value_width], is_causal)) in
+        all.into_iter().enumerate()
+    {
+        let shapes: [&[usize]; 4] = [
+            &[4, 2 * group, queries, width],
+            &[4, 2, keys, width],
+            &[4, 2, keys, value_width],
+            &[queries, keys],
+        ];
+        let sees = (0..queries * keys).map(|at| Bool::from(at % 3 != 0 && at / keys != 7));
+        let sees = Expr::constant(Array::new([queries, keys], sees.collect()))?;
+        for inputs in [3, 4].into_iter().take(if nth < 3 { 2 } else { 1 }) {
+            let mut case = with_gradients(&shapes[..inputs], Precision::Float32, |x| {
+                let options = Attention {
+                    mask: x.get(3).or(Some(&sees).filter(|_| nth % 2 == 1)).cloned(),
+                    is_causal,
+                    scale: [None, Some(-9.0)][nth / 2 % 2],
+                    dropout: (nth % 3 != 0).then_some((Dropout::new(0.2)?, 7)),
+                    enable_gqa: true,
+                };
+                scaled_dot_product_attention(&x[0], &x[1], &x[2], &options)
+            })?;
+            assert!(products(&case, &CORES)?.is_empty());
+            case.check_if_sampled(executors);
+            if nth == 1 {
+                spoil(&mut case, f32::INFINITY);
+                case.check_if_sampled(executors);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// With few queries, cores keep the forward pass's weights for the gradients: six products in all.
 #[test]
 fn the_gradients_do_not_make_the_weights_again() -> Result<()> {
     let graph = case([20, 30, 8, 8], true, Mask::Padding, None)?.graph();

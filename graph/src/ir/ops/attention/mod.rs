@@ -87,7 +87,10 @@ impl Attention {
 
     /// Its plain ops, on parameters of these types, which [`super::Op::infer`] has accepted.
     pub fn definition(self, inputs: &[&TensorType]) -> Result<Graph> {
-        Graph::new(&[self.define(&parameters(inputs.iter().copied())?)?])
+        // With no -0 in it, a kernel may leave out the terms that a causal mask makes zero.
+        Graph::new(&[self
+            .define(&parameters(inputs.iter().copied())?)?
+            .add(0.0)?])
     }
 
     pub(super) fn composite(self, inputs: &[&TensorType]) -> Result<Composite> {

@@ -1,0 +1,147 @@
+//! Small float32 products that lie in cache, and need no packing.
+
+// Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
+#![allow(clippy::needless_range_loop)]
+
+use std::marker::PhantomData;
+
+use super::task::VECTOR;
+use crate::cpu::{
+    memory::Ptr,
+    simd::{Loop, LoopFn, Simd},
+    vector::{Vector, each_register},
+};
+
+/// `sums = left @ right`, by fused multiply-adds in the order of the terms.
+pub struct Product<'a> {
+    /// Rows, terms, and columns, which are a multiple of [`VECTOR`].
+    pub lengths: [usize; 3],
+    /// With the strides between its rows, and between its terms.
+    pub left: (&'a [f32], [usize; 2]),
+    /// Dense, as the sums are.
+    pub right: &'a [f32],
+    /// Whether the chains carry on from the sums, or start from zero.
+    pub resumes: bool,
+}
+
+impl Product<'_> {
+    pub fn sum_into(self, sums: &mut [f32], simd: Simd) {
+        #[cfg(target_arch = "x86_64")]
+        use std::arch::x86_64::{__m256, __m512};
+        let ([rows, terms, columns], (left, strides)) = (self.lengths, self.left);
+        assert!((rows - 1) * strides[0] + (terms - 1) * strides[1] < left.len());
+        assert!(terms * columns <= self.right.len() && rows * columns <= sums.len());
+        assert!(columns.is_multiple_of(VECTOR));
+        let multiply: LoopFn<Pointers> = match simd.min(Simd::widest()) {
+            #[cfg(target_arch = "x86_64")]
+            Simd::Avx512 => Multiply::<__m512, 4>::avx512,
+            #[cfg(target_arch = "x86_64")]
+            Simd::Avx2 => Multiply::<__m256, 2>::avx2,
+            _ => Multiply::<[f32; 4], 4>::portable,
+        };
+        let pointers = Pointers {
+            lengths: self.lengths,
+            left: left.as_ptr(),
+            strides,
+            right: Ptr::at(self.right.as_ptr()),
+            sums: Ptr::of(sums),
+            resumes: self.resumes,
+        };
+        // SAFETY: the slices were just found to hold their matrices, and the processor has this width.
+        unsafe { multiply(&pointers) }
+    }
+}
+
+/// A [`Product`] whose lengths are checked.
+struct Pointers {
+    lengths: [usize; 3],
+    left: *const f32,
+    strides: [usize; 2],
+    right: Ptr,
+    sums: Ptr,
+    resumes: bool,
+}
+
+struct Multiply<V, const VECTORS: usize>(PhantomData<V>);
+
+impl<V: Vector<Element = f32>, const VECTORS: usize> Loop for Multiply<V, VECTORS> {
+    type Args = Pointers;
+
+    #[inline(always)]
+    unsafe fn run(of: &Pointers) {
+        let (columns, mut column) = (of.lengths[2], 0);
+        // SAFETY: each strip lies within the columns, which are whole vectors.
+        unsafe {
+            while column + VECTORS * V::LANES <= columns {
+                strip::<V, VECTORS>(of, column);
+                column += VECTORS * V::LANES;
+            }
+            while column < columns {
+                strip::<V, 1>(of, column);
+                column += V::LANES;
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The product must have so many vectors from `column`, and the processor such vectors.
+#[inline(always)]
+unsafe fn strip<V: Vector<Element = f32>, const VECTORS: usize>(of: &Pointers, column: usize) {
+    let mut row = 0;
+    while row < of.lengths[0] {
+        // SAFETY: each tile lies within the rows, and the caller vouches for the columns.
+        row += unsafe {
+            match of.lengths[0] - row {
+                8 | 4 | 5 => tile::<V, 4, VECTORS>(of, row, column),
+                6.. => tile::<V, 6, VECTORS>(of, row, column),
+                _ => tile::<V, 1, VECTORS>(of, row, column),
+            }
+        };
+    }
+}
+
+/// Makes `ROWS` rows of a strip, and gives that number.
+///
+/// # Safety
+/// As for [`strip`], and the product must have those rows.
+#[inline(always)]
+unsafe fn tile<V: Vector<Element = f32>, const ROWS: usize, const VECTORS: usize>(
+    of: &Pointers,
+    top: usize,
+    column: usize,
+) -> usize {
+    let ([_, terms, columns], [down, along]) = (of.lengths, of.strides);
+    let place = |matrix: Ptr, row: usize, vector: usize| {
+        matrix + (row * columns + column) * size_of::<f32>() + vector * size_of::<V>()
+    };
+    // SAFETY: the caller keeps the tile within the sums, and `sum_into` has checked the terms.
+    unsafe {
+        let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+        if of.resumes {
+            each_register!(
+                row < ROWS,
+                at < VECTORS,
+                sums[row][at] = V::load(place(of.sums, top + row, at))
+            );
+        }
+        for term in 0..terms {
+            let mut right = [V::splat(0.0); VECTORS];
+            for at in 0..VECTORS {
+                right[at] = V::load(place(of.right, term, at));
+            }
+            for row in 0..ROWS {
+                let left = V::splat(*of.left.add((top + row) * down + term * along));
+                for at in 0..VECTORS {
+                    sums[row][at] = left.multiply_add(right[at], sums[row][at]);
+                }
+            }
+        }
+        each_register!(
+            row < ROWS,
+            at < VECTORS,
+            sums[row][at].store(place(of.sums, top + row, at))
+        );
+    }
+    ROWS
+}
