@@ -11,6 +11,7 @@ use crate::{target::Target, view::View};
 /// take a head of the keys each, would be mostly idle.
 const LEAST_QUERIES: usize = 48;
 const LEAST_KEY_HEADS: usize = 8;
+const MOST_QUERIES_IN_ONE_PASS: usize = 1024;
 
 /// Its factors and results are stacks `[outer, inner, rows, width]`, in bfloat16 if it is blocked, and
 /// else in float32. Their rows are dense and start on 16 bytes, and their other strides are positive.
@@ -39,6 +40,9 @@ pub enum AttentionPart {
     /// For a grid. Reads the result's gradient, that workspace and the statistics. Writes the gradients
     /// by the key and the value.
     ToKeys,
+    /// For Hopper, in place of those two. Reads what the first does, and writes the three gradients and
+    /// a workspace: a float32 for each of 64 columns of a head's queries, on each multiprocessor.
+    OnePass,
 }
 
 impl Attention {
@@ -81,6 +85,16 @@ impl Attention {
     /// The shared memory that a block of rows takes.
     pub fn tile_bytes(width: usize) -> usize {
         BlockedSoftmax::BLOCK * width.next_multiple_of(64) * size_of::<u16>()
+    }
+
+    /// Whether a multiprocessor should take a whole head, and make its weights only once. That needs
+    /// enough heads, and queries whose sums stay in the cache.
+    pub fn suits_one_pass(target: &Target, shape: AttentionShape) -> bool {
+        target.has_wgmma
+            && shape.group == 1
+            && shape.width.max(shape.value_width) <= BlockedSoftmax::BLOCK
+            && shape.queries <= MOST_QUERIES_IN_ONE_PASS
+            && 10 * shape.heads >= 7 * shape.heads.next_multiple_of(target.processors)
     }
 
     /// Whether there is room for the three tiles that a warpgroup keeps, and two stages of two.

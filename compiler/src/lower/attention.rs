@@ -9,7 +9,7 @@ use croton_graph::{
 
 use super::Lowering;
 use crate::{
-    ir::{Attention, AttentionPart, Formula, GridKernel, Kernel},
+    ir::{Attention, AttentionPart, AttentionShape, Formula, GridKernel, Kernel},
     view::{Axis, View, coalesce},
 };
 
@@ -86,7 +86,10 @@ impl Lowering<'_> {
         };
         let launch = |own: &mut Self, part, further: &[&View], writes: Vec<View>| {
             let mask = mask.as_ref().map(|mask| match mask.dtype {
-                DType::Bool if fits => own.packed_mask(mask, part == AttentionPart::ToKeys),
+                DType::Bool if fits => own.packed_mask(
+                    mask,
+                    matches!(part, AttentionPart::ToKeys | AttentionPart::OnePass),
+                ),
                 _ => mask.clone(),
             });
             let reads = factors[..3].iter().chain(further.iter().copied());
@@ -127,8 +130,15 @@ impl Lowering<'_> {
                     made.push(self.temporary(DType::Float32, &mask.shape()));
                 }
                 let saved = [arriving, &result, &statistics];
-                if self.target.is_grid() {
-                    let rows = outer * inner * queries.next_multiple_of(BlockedSoftmax::BLOCK);
+                let rows = queries.next_multiple_of(BlockedSoftmax::BLOCK);
+                if made.len() == 3
+                    && Attention::suits_one_pass(self.target, AttentionShape::of(&factors))
+                {
+                    let carries = [self.target.processors, rows, BlockedSoftmax::BLOCK];
+                    let writes = [&made[..], &[self.temporary(DType::Float32, &carries)]].concat();
+                    launch(self, AttentionPart::OnePass, &saved, writes);
+                } else if self.target.is_grid() {
+                    let rows = outer * inner * rows;
                     let space = self.temporary(DType::Float32, &[rows, Attention::WORKSPACE_WIDTH]);
                     let writes = [&made[0], &space].into_iter().chain(made.get(3));
                     launch(

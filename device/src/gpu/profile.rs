@@ -74,7 +74,8 @@ fn work_of(launch: &Launch) -> (Vec<usize>, u64) {
         let terms = match kernel.part {
             AttentionPart::Forward => shape.width + shape.value_width,
             AttentionPart::ToQueries => 2 * shape.width + shape.value_width,
-            _ => 2 * (shape.width + shape.value_width),
+            AttentionPart::ToKeys => 2 * (shape.width + shape.value_width),
+            _ => 3 * shape.width + 2 * shape.value_width,
         };
         let (lengths, flops) = product(&[shape.heads, shape.queries, shape.keys, terms]);
         return (lengths, flops >> u8::from(kernel.op.is_causal));

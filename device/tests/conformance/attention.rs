@@ -177,16 +177,28 @@ fn dropout_and_grouped_keys_in_every_precision() -> Result<()> {
     Ok(())
 }
 
-/// More heads than a GPU has room for, so that each thread block takes several turns.
+/// With more heads than a GPU has room for, each thread block takes several turns. With these, Hopper
+/// also makes all three gradients in one pass.
 #[test]
 fn many_heads() -> Result<()> {
     let executors = &mut executors(Linker::Fast);
-    for (shape, is_causal) in [([1100, 3, 8], false), ([550, 66, 8], true)] {
+    // The heads, the queries and the keys; whether it is causal, and has a mask of bools or of floats.
+    for ([heads, queries, keys], is_causal, mask) in [
+        ([1100, 3, 3], false, None),
+        ([200, 66, 66], true, None),
+        ([100, 130, 130], true, None),
+        ([100, 9, 270], true, Some(DType::Float32)),
+        ([200, 5, 200], false, Some(DType::Bool)),
+    ] {
+        let masks = mask.map(|dtype| Random::new(3).array(dtype, &[queries, keys]));
         let options = Attention {
+            mask: masks.map(Expr::constant).transpose()?,
             is_causal,
+            dropout: mask.and(Some((Dropout::new(0.1)?, 7))),
             ..Attention::default()
         };
-        let case = with_gradients(&[&shape[..]; 3], Precision::BFloat16, |x| {
+        let shapes: [&[usize]; 3] = [&[heads, queries, 8], &[heads, keys, 8], &[heads, keys, 8]];
+        let case = with_gradients(&shapes, Precision::BFloat16, |x| {
             scaled_dot_product_attention(&x[0], &x[1], &x[2], &options)
         })?;
         case.check_if_sampled(executors);

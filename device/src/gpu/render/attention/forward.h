@@ -4,7 +4,7 @@
 FUNCTION void attention(Stack query, Stack key, Stack value, const Mask* mask, const u32* seeds, Stack result, f32* statistics) {
     Sweep sweep(
         [&](u32 to, u32 barrier, u32 matrix, u32 block) { copy_tile<QUERIES, WIDTH>(to, barrier, query, matrix, block); },
-        [&](u32 to, u32 barrier, u32 matrix, u32 block) {
+        [&](u32 to, u32 barrier, u32 matrix, u32 block, u32) {
             copy_tile<KEYS, WIDTH>(to, barrier, key, matrix, block);
             copy_tile<KEYS, VALUE_WIDTH>(to + VALUE_TILE, barrier, value, matrix, block);
         });
@@ -44,20 +44,20 @@ FUNCTION void attention(Stack query, Stack key, Stack value, const Mask* mask, c
             EACH(n, 8) EACH(i, 4) scores.at[n][i] = weight(fma(scores.at[n][i], SHRINK, ceilings[i / 2] * -SHRINK));
             Fragment weights[4];
             narrow(weights, scores);
-            if constexpr (ONES_BYTES == 0) EACH(k, 4) mma(totals, weights[k], 0x3f803f80u, 0x3f803f80u);
+            if constexpr (!HAS_ONES) EACH(k, 4) mma(totals, weights[k], 0x3f803f80u, 0x3f803f80u);
             if constexpr (HAS_DROPOUT) {
                 EACH(n, 8) EACH(i, 4) if (!draws.keeps(n, i)) scores.at[n][i] = 0;
                 narrow(weights, scores);
                 draws.advance();
             }
             pin(weights), pin(sums);
-            if constexpr (ONES_BYTES > 0) pin_four(totals);
+            if constexpr (HAS_ONES) pin_four(totals);
             begin_products();
 #if IS_HOPPER
-            if constexpr (ONES_BYTES > 0) multiply_add_and_total(sums[0], totals, weights, stage + VALUE_TILE, sweep.ones());
+            if constexpr (HAS_ONES) multiply_add_and_total(sums[0], totals, weights, stage + VALUE_TILE, sweep.spare());
 #endif
             EACH(panel, VALUE_PANELS) {
-                if (panel > 0 || ONES_BYTES == 0) multiply_add(sums[panel], weights, stage + VALUE_TILE + panel * PANEL_BYTES);
+                if (panel > 0 || !HAS_ONES) multiply_add(sums[panel], weights, stage + VALUE_TILE + panel * PANEL_BYTES);
             }
             commit_products();
         }

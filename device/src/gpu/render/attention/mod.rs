@@ -1,6 +1,7 @@
 //! Blocked attention. Tensor cores get the kernels of `tiled`, and any other GPU those of `emulated`.
 
 mod emulated;
+mod geometry;
 mod tiled;
 
 use croton_compiler::{

@@ -60,12 +60,13 @@ struct Masking {
             const f32 bias = rows[i / 2][(COLUMNS % 64 ? min(column, COLUMNS - 1) : column) * MASK_STRIDE];
             scores.at[n][i] = fma(scores.at[n][i], SCALE, bias);
         }
-        const bool is_edge = !KEEPS_KEYS && KEYS % 64 != 0 && block == KEY_BLOCKS - 1;
+        // Keys past the last matter only to a query's sums.
+        const bool is_edge = (!KEEPS_KEYS || IS_ONE_PASS) && KEYS % 64 != 0 && (KEEPS_KEYS ? top / 64 : block) == KEY_BLOCKS - 1;
         const bool is_diagonal = IS_CAUSAL && block == top / 64;
         if (!is_edge && !is_diagonal && (!HAS_BITS || __all_sync(ALL_LANES, (seen[0] & seen[1]) == ~0ul))) return;
         EACH(half, 2) {
             const u32 row = top % 64 + row_of(2 * half);
-            if (is_edge) seen[half] &= (1ul << KEYS % 64) - 1;
+            if (is_edge) seen[half] &= !KEEPS_KEYS ? (1ul << KEYS % 64) - 1 : row < KEYS % 64 ? ~0ul : 0;
             if (is_diagonal) seen[half] &= KEEPS_KEYS ? ~0ul << row : ~0ul >> (63 - row);
             seen[half] >>= column_of(0, 0);
         }
@@ -83,4 +84,24 @@ FUNCTION u32 blocks_seen(u32 own_block) {
 FUNCTION f32 weight_gradient(f32 arriving, f32 mean, bool is_kept) {
     if constexpr (HAS_DROPOUT) return fma(is_kept ? arriving : 0.0f, KEPT_SCALE, -mean);
     return arriving - mean;
+}
+
+// For the upper or the lower of a thread's rows, the mean of the gradients by its weights: the product of
+// the result and its gradient, from the diagonal of a small matrix.
+FUNCTION f32 mean_gradient(u32 arriving, u32 result, u32 half) {
+    f32 square[4] = {};
+    EACH(k, div_ceil(VALUE_WIDTH, 16)) {
+        const Fragment a = own_fragment(arriving, k), b = own_fragment(result, k);
+        mma(square, a, half ? b.at[1] : b.at[0], half ? b.at[3] : b.at[2]);
+    }
+    const f32 even = half ? square[2] : square[0], odd = half ? square[3] : square[1];
+    return __shfl_sync(ALL_LANES, LANE / 4 % 2 ? odd : even, LANE / 4 * 4 + LANE / 8);
+}
+
+// What keys need of a block of queries. For each two, a plane has their shifts and their means, and a
+// second one their rests and their seeds.
+FUNCTION void describe_query(f32* planes, u32 row, f32 shift, f32 rest, f32 mean, u32 seed) {
+    f32* to = planes + row / 2 * 4 + row % 2;
+    to[0] = shift, to[2] = mean;
+    if (PLANES == 2) to[128] = rest, to[130] = float_from_bits(seed);
 }

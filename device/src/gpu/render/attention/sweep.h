@@ -4,7 +4,8 @@
 constexpr u32 QUERY_BLOCKS = div_ceil(QUERIES, 64), KEY_BLOCKS = div_ceil(KEYS, 64);
 constexpr u32 OWN_BLOCKS = KEEPS_KEYS ? KEY_BLOCKS : QUERY_BLOCKS, TILES = div_ceil(OWN_BLOCKS, WARPGROUPS);
 // Under a causal mask, a long turn and a short one make a unit, so that all units take as long.
-constexpr u32 UNIT_TURNS = IS_CAUSAL && TILES > 1 ? 2 : 1, MATRIX_UNITS = div_ceil(TILES, UNIT_TURNS);
+// In one pass, a unit is a whole head.
+constexpr u32 UNIT_TURNS = IS_ONE_PASS ? TILES : IS_CAUSAL && TILES > 1 ? 2 : 1, MATRIX_UNITS = div_ceil(TILES, UNIT_TURNS);
 constexpr u32 UNITS = (KEEPS_KEYS ? HEADS / GROUP : HEADS) * SLICES * MATRIX_UNITS;
 // The query heads that pass in one turn.
 constexpr u32 ROUNDS = KEEPS_KEYS ? GROUP : 1;
@@ -18,7 +19,7 @@ struct Turn {
         const u32 place = unit() % MATRIX_UNITS;
         matrix = unit() / MATRIX_UNITS / SLICES;
         slice = unit() / MATRIX_UNITS % SLICES;
-        tile = index % UNIT_TURNS == KEEPS_KEYS ? TILES - 1 - place : place;
+        tile = IS_ONE_PASS ? index % TILES : index % UNIT_TURNS == KEEPS_KEYS ? TILES - 1 - place : place;
         // Keys that no query sees still meet the last block, and skip it.
         first = IS_CAUSAL && KEEPS_KEYS ? min(tile * WARPGROUPS, QUERY_BLOCKS - 1) : 0;
         end = KEEPS_KEYS ? QUERY_BLOCKS : IS_CAUSAL ? min((tile + 1) * WARPGROUPS, KEY_BLOCKS) : KEY_BLOCKS;
@@ -30,11 +31,11 @@ struct Turn {
     METHOD u32 steps() const { return (end - first) * ROUNDS; }
 };
 
-// `copy_own(to, barrier, matrix, block)` and `copy_stage(to, barrier, matrix, block)` say what is copied.
+// `copy_own(to, barrier, matrix, block)` and `copy_stage(to, barrier, matrix, block, tile)` say what is copied.
 template <class CopyOwn, class CopyStage> struct Sweep {
     static constexpr u32 STAGE_SPACE = div_ceil(STAGE_BYTES, 1024) * 1024;
     // A stage is filled again this many steps after its use, so warpgroups may drift that far apart.
-    static constexpr u32 LAG = STAGES > 6 ? 3 : STAGES > 3 ? 2 : 1;
+    static constexpr u32 LAG = IS_ONE_PASS ? 1 : STAGES > 6 ? 3 : STAGES > 3 ? 2 : 1;
 
     CopyOwn copy_own;
     CopyStage copy_stage;
@@ -45,14 +46,15 @@ template <class CopyOwn, class CopyStage> struct Sweep {
     METHOD u32 group() const { return warp / 4; }
     METHOD u32 own_buffer() const { return turns_taken % OWN_BUFFERS * WARPGROUPS + group(); }
     METHOD u32 own_tiles(u32 buffer) const { return base + STAGES * STAGE_SPACE + buffer * OWN_BYTES; }
-    METHOD u32 ones() const { return own_tiles(OWN_BUFFERS * WARPGROUPS); }
-    METHOD u32 full(u32 at) const { return ones() + ONES_BYTES + 8 * at; }
+    // The forward pass keeps ones here.
+    METHOD u32 spare() const { return own_tiles(OWN_BUFFERS * WARPGROUPS); }
+    METHOD u32 full(u32 at) const { return spare() + SPARE_BYTES + 8 * at; }
     METHOD u32 empty(u32 at) const { return full(STAGES + at); }
     METHOD u32 own_full(u32 buffer) const { return full(2 * STAGES + buffer); }
 
     // Every other turn has the warpgroups in reverse, which evens out what a causal mask leaves them.
     METHOD u32 own_block(const Turn& turn) const {
-        return turn.tile * WARPGROUPS + (turn.index % 2 ? WARPGROUPS - 1 - group() : group());
+        return turn.tile * WARPGROUPS + (turn.index % 2 && !IS_ONE_PASS ? WARPGROUPS - 1 - group() : group());
     }
     METHOD u32 top_row(const Turn& turn) const { return own_block(turn) * 64 + warp % 4 * 16; }
 
@@ -60,7 +62,7 @@ template <class CopyOwn, class CopyStage> struct Sweep {
         extern __shared__ ALIGNED(1024) u32 space[];
         base = shared_address(space);
         if (THREAD < 2 * STAGES + OWN_BUFFERS * WARPGROUPS) barrier_init(full(THREAD), THREAD / STAGES == 1 ? WARPS : COPYING_LANES);
-        for (u32 at = THREAD; at < ONES_BYTES / 4; at += 32 * WARPS) space[(ones() - base) / 4 + at] = 0x3f803f80u;
+        for (u32 at = THREAD; HAS_ONES && at < SPARE_BYTES / 4; at += 32 * WARPS) space[(spare() - base) / 4 + at] = 0x3f803f80u;
         publish_to_copies();
         BARRIER;
         const Turn turn(0);
@@ -81,7 +83,7 @@ template <class CopyOwn, class CopyStage> struct Sweep {
     }
 
     METHOD void release_own(const Turn& turn) {
-        sync_warpgroup(group());
+        if (IS_ONE_PASS) BARRIER; else sync_warpgroup(group());
         fetch_own(OWN_BUFFERS == 2 ? turn.next().next() : turn.next(), own_buffer());
         turns_taken++;
     }
@@ -94,8 +96,9 @@ template <class CopyOwn, class CopyStage> struct Sweep {
             const u32 matrix = KEEPS_KEYS ? turn.matrix * GROUP + round : turn.matrix / GROUP;
             if (turn.exists()) {
                 barrier_wait(empty(at), step / STAGES % 2 ^ 1);
-                copy_together(full(at), STAGE_BYTES, [&] {
-                    copy_stage(base + at * STAGE_SPACE, full(at), matrix, turn.first + ahead_step - round * len);
+                // One pass reads the result only in a head's first turn.
+                copy_together(full(at), STAGE_BYTES - (IS_ONE_PASS && turn.tile > 0 ? PANEL_BYTES : 0), [&] {
+                    copy_stage(base + at * STAGE_SPACE, full(at), matrix, turn.first + ahead_step - round * len, turn.tile);
                 });
             }
         }

@@ -10,46 +10,8 @@ use croton_graph::{
     ops::{BlockedSoftmax, Dropout},
 };
 
-use super::{Renderer, layout, literal, mask_layout};
+use super::{Renderer, geometry::Geometry, layout, literal, mask_layout};
 use crate::gpu::render::{Resources, TensorMap};
-
-const BLOCK: usize = BlockedSoftmax::BLOCK;
-const MOST_STAGES: usize = 8;
-/// What the driver takes of a multiprocessor's shared memory for each thread block.
-const RESERVED_BYTES: usize = 1024;
-const BARRIER_BYTES: usize = 256;
-/// Sixteen rows of ones, by which Hopper totals the weights in the product with the values.
-const ONES_BYTES: usize = 2048;
-/// One plane of statistics about a block of queries.
-const PLANE_BYTES: usize = 512;
-
-/// How a kernel shares out a multiprocessor. None of it changes a bit.
-#[derive(Clone, Copy)]
-struct Occupancy {
-    /// Thread blocks at once, and the warpgroups of each.
-    blocks: usize,
-    warpgroups: usize,
-    /// With two, a warpgroup's next tiles arrive while it works on its own.
-    own_buffers: usize,
-}
-
-impl Occupancy {
-    /// From the fastest to the smallest. Registers bound the warpgroups.
-    fn choices(part: AttentionPart, is_narrow: bool, is_short: bool) -> Vec<Self> {
-        let best: &[[usize; 3]] = match (part, is_narrow, is_short) {
-            (AttentionPart::Forward, true, true) => &[[4, 1, 2]],
-            (AttentionPart::Forward, true, false) => &[[2, 2, 2]],
-            (_, _, true) => &[[2, 1, 2]],
-            _ => &[],
-        };
-        let choices = best.iter().chain(&[[1, 2, 2], [1, 2, 1], [1, 1, 1]]);
-        Vec::from_iter(choices.map(|&[blocks, warpgroups, own_buffers]| Self {
-            blocks,
-            warpgroups,
-            own_buffers,
-        }))
-    }
-}
 
 fn tensor_map(view: usize, stack: &View) -> TensorMap {
     let axes = [3, 2, 1, 0].map(|axis| stack.axes[axis]);
@@ -71,58 +33,17 @@ impl Renderer<'_> {
         let (reads, writes, part) = (self.reads, self.writes, kernel.part);
         let (shape, softmax) = (AttentionShape::of(reads), kernel.softmax(reads));
         let (mask, seeds) = kernel.mask_and_seeds(reads.len());
-        let (keeps_keys, is_causal) = (part == AttentionPart::ToKeys, kernel.op.is_causal);
-
-        let [tile, value_tile] = [shape.width, shape.value_width].map(Attention::tile_bytes);
-        let planes = if softmax.has_bias || seeds.is_some() {
-            2
-        } else {
-            1
+        let keeps_keys = matches!(part, AttentionPart::ToKeys | AttentionPart::OnePass);
+        let geometry = Geometry::new(kernel, shape, softmax.has_bias, target);
+        self.grid = geometry.grid(kernel, shape, target);
+        let stacks = match part {
+            AttentionPart::Forward => 3,
+            AttentionPart::ToKeys => 4,
+            _ => 5,
         };
-        let (stacks, own_bytes, stage_bytes) = match part {
-            AttentionPart::Forward => (3, tile, tile + value_tile),
-            AttentionPart::ToKeys => (
-                4,
-                tile + value_tile,
-                tile + value_tile + planes * PLANE_BYTES,
-            ),
-            _ => (5, tile + 2 * value_tile, tile + value_tile),
-        };
-        let has_ones = part == AttentionPart::Forward && target.has_wgmma && seeds.is_none();
-        let (ones_bytes, stage_space) = (
-            ONES_BYTES * usize::from(has_ones),
-            stage_bytes.next_multiple_of(1024),
-        );
-        let beside_stages = |choice: &Occupancy| {
-            choice.warpgroups * choice.own_buffers * own_bytes + ones_bytes + BARRIER_BYTES
-        };
-        let stages = |choice: &Occupancy| {
-            let room = (target.shared_bytes + RESERVED_BYTES) / choice.blocks - RESERVED_BYTES;
-            (room.saturating_sub(beside_stages(choice)) / stage_space).min(MOST_STAGES)
-        };
-        let panels = shape.width.max(shape.value_width).div_ceil(64);
-        let choices = Occupancy::choices(
-            part,
-            panels == 1,
-            shape.queries.max(shape.keys) <= 4 * BLOCK,
-        );
-        // `Attention::fits_tensor_cores` has found room for the last.
-        let choice = choices.iter().find(|choice| stages(choice) >= 2);
-        let choice = choice.unwrap_or(&choices[choices.len() - 1]);
-
-        let (matrices, rows, slices) = match keeps_keys {
-            true => (shape.heads / shape.group, shape.keys, panels.div_ceil(2)),
-            false => (shape.heads, shape.queries, 1),
-        };
-        let tiles = rows.div_ceil(BLOCK * choice.warpgroups);
-        let units = matrices * slices * tiles.div_ceil(if is_causal { 2 } else { 1 });
-        self.grid = [
-            units.min(target.processors * choice.blocks),
-            128 * choice.warpgroups,
-        ];
         let maps = (0..stacks).filter(|_| target.has_wgmma);
         let resources = Resources {
-            shared_bytes: stages(choice) * stage_space + beside_stages(choice),
+            shared_bytes: geometry.shared_bytes(target),
             tensor_maps: maps.map(|at| tensor_map(at, &reads[at])).collect(),
         };
         self.fill_processors(resources, 1);
@@ -139,19 +60,21 @@ impl Renderer<'_> {
             ("KEYS", shape.keys),
             ("WIDTH", shape.width),
             ("VALUE_WIDTH", shape.value_width),
-            ("WARPGROUPS", choice.warpgroups),
-            ("OWN_BUFFERS", choice.own_buffers),
-            ("OWN_BYTES", own_bytes),
-            ("STAGES", stages(choice)),
-            ("STAGE_BYTES", stage_bytes),
-            ("ONES_BYTES", ones_bytes),
-            ("SLICES", slices),
-            ("PLANES", planes),
+            ("WARPGROUPS", geometry.warpgroups),
+            ("OWN_BUFFERS", geometry.own_buffers),
+            ("OWN_BYTES", geometry.own_bytes),
+            ("STAGES", geometry.stages(target)),
+            ("STAGE_BYTES", geometry.stage_bytes),
+            ("SPARE_BYTES", geometry.spare_bytes),
+            ("SLICES", geometry.slices),
+            ("PLANES", geometry.planes),
             ("MULTIPLIER", Dropout::MULTIPLIER as usize),
             ("THRESHOLD", softmax.threshold as usize),
         ];
         let flags = [
-            ("IS_CAUSAL", is_causal),
+            ("IS_CAUSAL", kernel.op.is_causal),
+            ("IS_ONE_PASS", part == AttentionPart::OnePass),
+            ("HAS_ONES", geometry.has_ones),
             ("KEEPS_KEYS", keeps_keys),
             ("HAS_BITS", has_bits),
             ("HAS_BIAS", softmax.has_bias),
@@ -180,7 +103,7 @@ impl Renderer<'_> {
              typedef {} Mask; typedef i64 pos;\n\
              constexpr pos MASK_STRIDE = {};\n\
              FUNCTION pos mask_position(u32 head, u32 row) {{ return {start} + (pos)row * {}; }}\n",
-            choice.blocks,
+            geometry.residents,
             u8::from(target.has_wgmma),
             if softmax.has_bias { "f32" } else { "u64" },
             strides[1],
@@ -210,6 +133,14 @@ impl Renderer<'_> {
                 "attention_to_keys",
                 include_str!("to_keys.h"),
                 format!("r4, {mask}, {}, {}", written(0), written(1)),
+            ),
+            AttentionPart::OnePass => (
+                "attention_gradients",
+                concat!(include_str!("to_keys.h"), include_str!("one_pass.h")),
+                format!(
+                    "r5, {mask}, {seeds}, {}, w3",
+                    [0, 1, 2].map(written).join(", ")
+                ),
             ),
             _ => {
                 let to_mask = writes.get(2).map_or("nullptr", |_| "w2");

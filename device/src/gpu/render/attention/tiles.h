@@ -194,15 +194,14 @@ FUNCTION void pin(Sums& sums) { EACH(n, 8) pin_four(sums.at[n]); }
 FUNCTION void pin(Fragment (&left)[4]) { EACH(k, 4) EACH(i, 4) asm volatile("" : "+r"(left[k].at[i]) :: "memory"); }
 template <int PANELS> FUNCTION void pin(Sums (&sums)[PANELS]) { EACH(panel, PANELS) pin(sums[panel]); }
 
-// Stores a warp's 16 rows of one panel, each times its factor. Lanes trade pairs, to store 16 bytes each.
+// Stores 32 columns of a warp's 16 rows, each row times its factor. Lanes trade pairs, to store 16 bytes each.
 template <u32 ROWS, u32 COLUMNS>
-FUNCTION void store_panel(const Stack& to, u32 matrix, u32 top, u32 panel, const Sums& sums, f32 upper, f32 lower) {
-    EACH(half, 2) EACH(side, 2) {
+FUNCTION void store_columns(const Stack& to, u32 matrix, u32 top, u32 left, const f32 (*sums)[4], f32 upper, f32 lower) {
+    EACH(half, 2) {
         const f32 factor = half ? lower : upper;
         u32 pairs[4];
         EACH(n, 4) {
-            const f32* pair = sums.at[4 * side + n] + 2 * half;
-            pairs[n] = narrow_pair(pair[0] * factor, pair[1] * factor);
+            pairs[n] = narrow_pair(sums[n][2 * half] * factor, sums[n][2 * half + 1] * factor);
             // x * -0 + x turns -0 into 0, and an infinity into NaN.
             asm("fma.rn.bf16x2 %0, %0, %1, %0;" : "+r"(pairs[n]) : "r"(0x80008000u));
         }
@@ -214,9 +213,14 @@ FUNCTION void store_panel(const Stack& to, u32 matrix, u32 top, u32 panel, const
             pairs[n] = is_odd ? traded : pairs[n];
             pairs[n + bit] = is_odd ? pairs[n + bit] : traded;
         }
-        const u32 row = top + row_of(2 * half), column = panel * 64 + side * 32 + LANE % 4 * 8;
+        const u32 row = top + row_of(2 * half), column = left + LANE % 4 * 8;
         if (row < ROWS && column < COLUMNS) {
             *(uint4*)(to.row(matrix, row) + column) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
         }
     }
+}
+
+template <u32 ROWS, u32 COLUMNS>
+FUNCTION void store_panel(const Stack& to, u32 matrix, u32 top, u32 panel, const Sums& sums, f32 upper, f32 lower) {
+    EACH(side, 2) store_columns<ROWS, COLUMNS>(to, matrix, top, panel * 64 + side * 32, sums.at + 4 * side, upper, lower);
 }

@@ -1,7 +1,6 @@
 // The gradient by the queries, and by a float mask. Each warpgroup keeps a block of queries.
 
-// `planes` gets, for each two queries, their shifts and their means; and in a second plane their
-// rests and their seeds. `to_mask` may be null.
+// `planes` gets a description of each block of queries. `to_mask` may be null.
 FUNCTION void attention_to_queries(Stack query, Stack key, Stack value, Stack arriving, Stack result, const f32* statistics,
                                    const Mask* mask, const u32* seeds, Stack to_query, f32* planes, f32* to_mask) {
     Sweep sweep(
@@ -10,7 +9,7 @@ FUNCTION void attention_to_queries(Stack query, Stack key, Stack value, Stack ar
             copy_tile<QUERIES, VALUE_WIDTH>(to + VALUE_TILE, barrier, arriving, matrix, block);
             copy_tile<QUERIES, VALUE_WIDTH>(to + AFTER_TILES, barrier, result, matrix, block);
         },
-        [&](u32 to, u32 barrier, u32 matrix, u32 block) {
+        [&](u32 to, u32 barrier, u32 matrix, u32 block, u32) {
             copy_tile<KEYS, WIDTH>(to, barrier, key, matrix, block);
             copy_tile<KEYS, VALUE_WIDTH>(to + VALUE_TILE, barrier, value, matrix, block);
         });
@@ -24,16 +23,9 @@ FUNCTION void attention_to_queries(Stack query, Stack key, Stack value, Stack ar
             saved[half] = row < QUERIES ? ((const float2*)statistics)[(u64)turn.matrix * QUERIES + row] : make_float2(INFINITE, 0);
         }
         const u32 own = sweep.await_own();
-
-        // The means are the diagonal of a product.
-        f32 squares[2][4] = {}, means[2], shifts[2], rests[2];
-        EACH(k, div_ceil(VALUE_WIDTH, 16)) {
-            const Fragment a = own_fragment(own + VALUE_TILE, k), b = own_fragment(own + AFTER_TILES, k);
-            EACH(half, 2) mma(squares[half], a, b.at[half], b.at[half + 2]);
-        }
+        f32 means[2], shifts[2], rests[2];
         EACH(half, 2) {
-            const f32 candidate = LANE / 4 % 2 ? squares[half][2 * half + 1] : squares[half][2 * half];
-            means[half] = __shfl_sync(ALL_LANES, candidate, LANE / 4 * 4 + LANE / 8);
+            means[half] = mean_gradient(own + VALUE_TILE, own + AFTER_TILES, half);
             shifts[half] = saved[half].x * -SHRINK, rests[half] = saved[half].y;
         }
 
@@ -78,10 +70,8 @@ FUNCTION void attention_to_queries(Stack query, Stack key, Stack value, Stack ar
         EACH(half, 2) {
             const u32 row = top + row_of(2 * half);
             if (LANE % 4 == 0 && top / 64 < QUERY_BLOCKS) {
-                f32* to = planes + ((u64)turn.matrix * QUERY_BLOCKS + top / 64) * PLANES * 128 + row % 64 / 2 * 4 + row % 2;
-                to[0] = shifts[half], to[2] = means[half];
-                if (PLANES == 2) to[128] = rests[half];
-                if (PLANES == 2) ((u32*)to)[130] = HAS_DROPOUT && row < QUERIES ? seeds[(u64)turn.matrix * QUERIES + row] : 0;
+                const u32 seed = HAS_DROPOUT && row < QUERIES ? seeds[(u64)turn.matrix * QUERIES + row] : 0;
+                describe_query(planes + ((u64)turn.matrix * QUERY_BLOCKS + top / 64) * PLANES * 128, row % 64, shifts[half], rests[half], means[half], seed);
             }
             if (WRITES_MASK && row < QUERIES) {
                 for (u32 column = blocks * 64 + LANE % 4; column < KEYS; column += 4) to_mask[((u64)turn.matrix * QUERIES + row) * KEYS + column] = 0;
