@@ -194,11 +194,11 @@ impl Cpu {
             Kernel::ScatterAdd {
                 indexing,
                 layout,
-                chain,
+                shard,
             } => Box::new(index::ScatterAdd::new(
                 indexing,
                 layout,
-                chain,
+                shard,
                 result.dtype,
                 tuning,
             )?),

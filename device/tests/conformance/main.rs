@@ -8,6 +8,7 @@
 mod api;
 mod attention;
 mod case;
+mod functions;
 mod fusion;
 mod gpu;
 mod graphs;
@@ -17,5 +18,6 @@ mod ops;
 mod planning;
 mod random;
 mod sparse;
+mod tensor_cores;
 mod vectors;
 mod windows;

@@ -12,6 +12,7 @@ mod broadcast;
 mod class_loss;
 mod comparison;
 mod creation;
+mod elementary;
 mod images;
 mod indexing;
 mod layers;
@@ -21,6 +22,7 @@ mod padding;
 mod random;
 mod reduction;
 mod shape;
+mod signs_and_bits;
 mod stable_log;
 mod standardize;
 mod statistics;
@@ -62,6 +64,8 @@ impl Registry {
 fn register_all(registry: &mut Registry) {
     arithmetic::register(registry.section("Arithmetic, comparison and logic"));
     unary::register(registry.section("Functions of one element"));
+    elementary::register(registry.section("Trigonometric and other functions"));
+    signs_and_bits::register(registry.section("Signs and bits"));
     reduction::register(registry.section("Reductions"));
     statistics::register(registry.section("Statistics"));
     shape::register(registry.section("Shapes"));
