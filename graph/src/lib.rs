@@ -11,6 +11,7 @@ pub mod autodiff;
 mod dtype;
 mod element;
 mod error;
+mod gpu;
 pub mod interrupt;
 mod ir;
 mod length;
@@ -29,6 +30,7 @@ pub use array::Array;
 pub use dtype::{DType, Kind};
 pub use element::{Bool, Complex64, Complex128, Element, Scalar, bf16, f16};
 pub use error::{Error, ErrorKind, Result};
+pub use gpu::{Conformance, Gpu};
 pub use ir::{
     Application, Expr, Graph, Node, NodeBudget, Operand, Origin, Value, ops, ops::tensor_core,
 };

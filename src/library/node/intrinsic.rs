@@ -9,6 +9,7 @@ use croton_job::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::loops::LoopPart;
 use crate::Result;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,6 +27,7 @@ pub(crate) enum Intrinsic {
     /// With each update's decay. Its operands are their cause, and then each one's variable and
     /// addend. It gives the cause.
     RunningUpdates(Vec<f64>),
+    Loop(LoopPart),
 }
 
 /// One item between square brackets.
@@ -65,6 +67,7 @@ impl Intrinsic {
             Self::Length { .. } => "length",
             Self::Result(_) => "result",
             Self::RunningUpdates(_) => "running_updates",
+            Self::Loop(_) => "scan",
         }
     }
 
@@ -84,6 +87,7 @@ impl Intrinsic {
                 x.shape()[resolve_axis(*axis, x.rank())?].clone().into()
             }
             Self::Result(nth) => operands[0].outputs()[*nth].clone(),
+            Self::Loop(part) => part.apply(model, &exprs()?)?,
             Self::RunningUpdates(decays) => {
                 let all = exprs()?;
                 for (&decay, pair) in decays.iter().zip(all[1..].chunks_exact(2)) {

@@ -46,8 +46,6 @@ const TARGET: Target = Target {
     ..super::TARGET
 };
 
-/// The detail names all that a result's bits depend on. Jobs store it,
-/// so its wording is part of their format.
 fn description(index: usize, card: &Card, compiler: &Compiler, is_exact: bool) -> Description {
     let Card {
         name, processors, ..
@@ -58,6 +56,8 @@ fn description(index: usize, card: &Card, compiler: &Compiler, is_exact: bool) -
             "{name}, {processors} multiprocessors, NVRTC {}",
             compiler.version
         ),
+        model: name.clone(),
+        units: *processors as usize,
         memory_bytes: card.memory_bytes,
         conformance: if is_exact {
             Conformance::Full

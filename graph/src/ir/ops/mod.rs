@@ -6,6 +6,7 @@ mod composite;
 mod convolution;
 mod custom;
 mod dot;
+mod dynamic;
 mod elementwise;
 mod index;
 mod matmul;
@@ -14,6 +15,8 @@ mod placed;
 mod pooling;
 mod precision;
 mod reduce;
+mod scan;
+mod sort;
 mod source;
 pub mod tensor_core;
 mod window;
@@ -27,6 +30,7 @@ pub use custom::{
     Attribute, Attributes, Custom, CustomDefinition, KernelSource, Linked, Unfilled, custom_op_id,
     guarded,
 };
+pub use dynamic::Dynamic;
 pub use elementwise::Elementwise;
 pub use index::{Index, IndexLayout, Indexing};
 pub use matmul::{Matmul, swapped};
@@ -35,7 +39,9 @@ pub use placed::{Channel, PerShard, Placed};
 pub use pooling::{Pooling, PoolingForm, beats};
 pub use precision::Precision;
 pub use reduce::{CUMSUM_BLOCK, REDUCE_BLOCK, REDUCE_CHAIN, Reduction};
+pub use scan::{Loop, Scan, ScanOutput};
 use serde::{Deserialize, Serialize};
+pub use sort::Sort;
 pub use source::{Input, Part, Source};
 pub use window::Window;
 
@@ -141,6 +147,9 @@ families!(
     Convolution,
     Pooling,
     Index,
+    Sort,
+    Dynamic,
+    Scan,
     Composite,
     Custom,
     Placed,
@@ -216,6 +225,17 @@ impl Op {
         }
     }
 
+    pub(super) fn uses_tensor_cores(&self) -> bool {
+        match self {
+            Self::Matmul(op) => !op.precision.is_full(),
+            Self::Convolution(op) => !op.precision.is_full(),
+            Self::Attention(op) => !op.precision.is_full(),
+            Self::Composite(op) => op.body.uses_tensor_cores(),
+            Self::Placed(Placed::PerShard(cut)) => cut.op.uses_tensor_cores(),
+            _ => false,
+        }
+    }
+
     /// Runs the reference rule.
     pub fn evaluate(&self, inputs: &[&Array]) -> Result<Vec<Array>> {
         let types: Vec<_> = inputs.iter().map(|input| input.ty()).collect();
@@ -240,6 +260,11 @@ impl Op {
             }
             .into(),
             Self::Attention(op) => Attention { precision, ..*op }.into(),
+            Self::Scan(op) => Scan {
+                body: Arc::new(op.body.with_precision(precision)),
+                ..op.clone()
+            }
+            .into(),
             Self::Composite(op) => {
                 let inner = |graph: &Arc<Graph>| Arc::new(graph.with_precision(precision));
                 let (body, gradient) = (inner(&op.body), op.gradient.as_ref().map(inner));
@@ -255,8 +280,10 @@ impl Op {
     }
 
     pub fn bind(&self, value_of: &dyn Fn(&Symbol) -> Option<Len>) -> Result<Self> {
-        if let Self::Composite(composite) = self {
-            return composite.bind(value_of).map(Self::Composite);
+        match self {
+            Self::Composite(composite) => return composite.bind(value_of).map(Self::Composite),
+            Self::Scan(scan) => return scan.bind(value_of).map(Self::Scan),
+            _ => {}
         }
         let mut bound = self.clone();
         bound
