@@ -67,18 +67,14 @@ FUNCTION void attention_gradients(Stack query, Stack key, Stack value, Stack arr
             if (2 * turn.tile >= met) continue;
 
             if (2 * turn.tile + side < met) {
-                sums.add(stage, planes, masking, block, [] {}, [&](const Fragment* left) {
-                    store_fragments(crossing + side * PANEL_BYTES, left);
-                    async_fence();
-                });
+                sums.add(stage, planes, masking, block, [] {}, [&](const Fragment* left) { store_fragments(crossing + side * PANEL_BYTES, left); });
             }
+            async_fence();
             BARRIER;
             EACH(n, 4) pin_four(chains[n]);
-            begin_products();
-            multiply_add_transposed(chains, crossing, keys);
-            commit_products();
-            if (2 * turn.tile + 1 < met) {
-                multiply_add_transposed(chains, crossing + PANEL_BYTES, keys + OWN_BYTES);
+            EACH(half, 2) if (half == 0 || 2 * turn.tile + 1 < met) {
+                begin_products();
+                multiply_add_transposed(chains, crossing + half * PANEL_BYTES, keys + half * OWN_BYTES);
                 commit_products();
             }
             sums.await();

@@ -215,7 +215,9 @@ FUNCTION void store_columns(const Stack& to, u32 matrix, u32 top, u32 left, cons
         }
         const u32 row = top + row_of(2 * half), column = left + LANE % 4 * 8;
         if (row < ROWS && column < COLUMNS) {
-            *(uint4*)(to.row(matrix, row) + column) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+            // In C++, the compiler would split it into four stores.
+            asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};"
+                :: "l"(to.row(matrix, row) + column), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
         }
     }
 }
