@@ -56,7 +56,7 @@ fn cuts_into_runs(graph: &Graph, node: &Node, cut: &PerShard) -> bool {
 }
 
 /// Replaces by plain ops each attention and each [`PerShard`] that has no kernel.
-pub fn expand<'a>(graph: &'a Graph) -> Result<Cow<'a, Graph>> {
+pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
         if let Op::Placed(Placed::PerShard(cut)) = Sharded::of(graph, node).op {
             Some(cut)

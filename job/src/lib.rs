@@ -14,6 +14,7 @@ mod inputs;
 mod language;
 pub mod limits;
 pub mod model;
+pub mod model_graph;
 mod refusal;
 pub mod registry;
 mod schedule;
@@ -253,9 +254,4 @@ impl Job {
 /// The random stream that the initializers of a job with this seed draw from.
 pub fn initial_stream(seed: u64) -> u64 {
     philox::derive("initializer", &[seed])
-}
-
-/// The shards of a training batch on the CPU: the largest power of two up to a 32nd of its rows.
-pub fn default_shards(batch: usize) -> usize {
-    1 << (batch / 32).clamp(1, 64).ilog2()
 }

@@ -10,6 +10,7 @@ mod function;
 mod interpreter;
 mod job;
 mod loops;
+mod model;
 mod network;
 mod session;
 mod settings;
@@ -31,6 +32,7 @@ mod _croton {
         interpreter::{command, host, note_fork},
         job::{Job, Optimizer, Outcome, Phase, RunningJob},
         loops::Loop,
+        model::Model,
         network::{Network, Scope},
         session::{Session, submit_locally},
         state::{Accumulator, Shared, with_running_updates},

@@ -24,6 +24,7 @@ mod sort;
 mod sparse;
 mod strided;
 mod team;
+mod tensor_core;
 mod title;
 mod transpose;
 mod tree;
