@@ -29,8 +29,12 @@ impl KernelCost {
         let bytes = |view: &View| (view.distinct() * view.dtype.size()) as u64;
         let largest = reads.iter().chain(writes).map(bytes).max().unwrap_or(0);
         let dtypes = |views: &[View]| {
-            let large = views.iter().filter(|view| bytes(view) * 32 >= largest);
-            String::from_iter(large.map(|view| format!(" {}", view.dtype)))
+            let large = Vec::from_iter(views.iter().filter(|view| bytes(view) * 32 >= largest));
+            let runs = large.chunk_by(|a, b| a.dtype == b.dtype);
+            String::from_iter(runs.map(|run| match run.len() {
+                1 => format!(" {}", run[0].dtype),
+                count => format!(" {count} {}", run[0].dtype),
+            }))
         };
         let (lengths, flops) = work_of(launch);
         let (label, hash) = name.rsplit_once('_').unwrap_or((name, ""));
