@@ -1,15 +1,12 @@
 //! Lowers matrix products.
 
-use croton_graph::{
-    Node, Result, Value,
-    ops::{Matmul, Precision},
-};
+use croton_graph::{Node, Result, Value, ops::Matmul};
 
 use super::Lowering;
 use crate::{
     draft::{Draft, Item},
     expand::Sharded,
-    ir::{Algorithm, Formula, Gemm, SumOrder},
+    ir::{Algorithm, Gemm, SumOrder},
     view::View,
 };
 
@@ -33,8 +30,7 @@ impl Lowering<'_> {
         }
         let (result, rank) = (self.temporary(dtype, &shape), shape.len());
         let mut factor = |input: Value, is_transposed: bool| -> Result<View> {
-            let rounded = self.rounded(input, op.precision)?;
-            let mut view = rounded.map_or_else(|| self.strided(input), Ok)?;
+            let mut view = self.strided(input)?;
             if is_transposed {
                 view.axes.swap(rank - 2, rank - 1);
             }
@@ -46,11 +42,12 @@ impl Lowering<'_> {
         );
         let views = [&a, &b, &result];
         let k = a.axes[rank - 1].len;
-        let order = SumOrder::new(k, sharded.shard_len(k), op.precision.of(dtype).block_len());
+        let precision = op.precision.of(dtype);
+        let order = SumOrder::new(k, sharded.shard_len(k), precision.block_len());
         if self.target.is_grid() {
             self.gemm(Gemm::of_matrices(views, order), views);
         } else {
-            self.product(Algorithm::Matmul { order }, views);
+            self.product(Algorithm::Matmul { order, precision }, views);
         }
         Ok(result)
     }
@@ -64,13 +61,5 @@ impl Lowering<'_> {
         self.split_sum(gemm.splits(), result, |own, sums| {
             own.product(Algorithm::Gemm(gemm.into()), [a, b, sums]);
         });
-    }
-
-    /// A dense copy of a product's input, if this precision changes it.
-    pub(super) fn rounded(&mut self, input: Value, precision: Precision) -> Result<Option<View>> {
-        let (ty, exact) = (self.graph.ty(input), [self.elements(input)]);
-        let shape = ty.fixed_shape()?;
-        let round = || self.apply(Formula::Round(precision), &exact, ty.dtype, &shape);
-        Ok(precision.rounds(ty.dtype).then(round))
     }
 }

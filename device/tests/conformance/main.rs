@@ -18,6 +18,7 @@ mod native;
 mod ops;
 mod planning;
 mod positions;
+mod products;
 mod random;
 mod sparse;
 mod tensor_cores;
