@@ -269,11 +269,12 @@ def main(words: Sequence[str] | None = None) -> None:
     sizes = [size_of(name, arguments) for name in arguments.workloads if name in NAMES]
     precision = arguments.precision or ("float32" if device == "cpu" else "bfloat16")
     epochs = arguments.epochs or (1 if part == "digests" else 3)
+    # A constant goes only to the workloads that have it, with their sizes.
+    constants = {f"constants.{key}" for size in sizes for key in size.constants}
+    overrides = [setting for setting in arguments.set if setting.split("=")[0] not in constants]
     with tempfile.TemporaryDirectory() as scratch:
         data_dir = Path(arguments.data_dir or scratch).resolve()
-        bench = Bench(
-            arguments.croton.resolve(), data_dir, device, precision, epochs, arguments.set
-        )
+        bench = Bench(arguments.croton.resolve(), data_dir, device, precision, epochs, overrides)
         if part == "speed":
             peak = card.peak_flops() if (device, precision) == ("cuda", "bfloat16") else None
             print(f"Croton is {bench.croton}" + (f", on {card.name()}" if device == "cuda" else ""))
