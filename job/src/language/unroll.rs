@@ -8,7 +8,10 @@ use super::{
     plain::{Integers, is_simple},
     syntax::{Loop, StatementKind, Target},
 };
-use crate::registry::{Argument, List};
+use crate::{
+    Term,
+    registry::{Argument, List},
+};
 
 /// What a `return` gave, if one ran.
 type Returned = Option<Argument>;
@@ -54,6 +57,22 @@ impl Items {
     }
 }
 
+/// The text that a block is sure to run, with its loops over `range(NUMBER)`.
+fn least_bytes(block: &[Statement]) -> usize {
+    let bytes = block.iter().map(|statement| {
+        let own = statement.span.bytes();
+        if let StatementKind::For(header, body) = &statement.kind
+            && let SyntaxKind::Call { op, arguments, .. } = &header.items.kind
+            && let ("range", [(None, only)]) = (op.as_str(), &arguments[..])
+            && let SyntaxKind::Literal(Argument::Term(Term::Int(count @ 1..))) = &only.kind
+        {
+            return (own.saturating_add(least_bytes(body))).saturating_mul(*count as usize);
+        }
+        own
+    });
+    bytes.fold(0, usize::saturating_add)
+}
+
 impl Interpreter<'_> {
     /// Runs a statement that is in no block. If it fails, so does each use of a name that it assigns.
     pub fn execute(&mut self, statement: &Statement) -> Located<()> {
@@ -87,8 +106,7 @@ impl Interpreter<'_> {
                 }
             }
             StatementKind::For(header, body) => {
-                let bytes = body.iter().map(|statement| statement.span.bytes()).sum();
-                return self.repeat(header, bytes, &mut |this| this.block(body));
+                return self.repeat(header, least_bytes(body), &mut |this| this.block(body));
             }
             StatementKind::If(branches) => {
                 for (condition, body) in branches {
@@ -174,7 +192,7 @@ impl Interpreter<'_> {
     ) -> Located<Returned> {
         let (items, span) = (self.items_of(&header.items)?, header.span);
         let (count, names) = (items.count(), header.target.names());
-        self.check_room(count.saturating_mul(span.bytes() + bytes))
+        self.check_room(count.saturating_mul(bytes.saturating_add(span.bytes())))
             .map_err(|limit| limit.within(format_args!("this loop runs {count} times")))
             .at(span)?;
         for nth in 0..count {

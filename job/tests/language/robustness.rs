@@ -1,7 +1,14 @@
 //! No job text panics, hangs or overflows the stack.
 
-use croton_graph::{ErrorKind, philox};
-use croton_job::{Job, limits::MAX_EXPRESSION_DEPTH, registry::Registry};
+use croton_graph::{DType, ErrorKind, Expr, Len, TensorType, ops::Input, philox, reference};
+use croton_job::{
+    Job, SavedModel, SavedVariable, functions,
+    limits::MAX_EXPRESSION_DEPTH,
+    model::Model,
+    model_graph::{ModelGraph, Structure},
+    registry::Registry,
+    stored::{Manifest, read_model},
+};
 
 use crate::{
     harness::{column, job_text, run},
@@ -121,6 +128,61 @@ fn mutated_blocks_compile_or_are_refused() {
         }));
     }
     assert!(accepted > 30, "only {accepted} mutations were accepted");
+}
+
+/// A model file's hashes catch accidents. This is for one that has the right hashes all the same.
+#[test]
+fn mutated_models_are_applied_or_refused() -> croton_graph::Result<()> {
+    let ty = TensorType::new(DType::Float32, [Len::batch(), Len::new(2)]);
+    let (mut model, x) = (
+        Model::default(),
+        Expr::input(Input::Parameter(0), ty.clone())?,
+    );
+    let normal = functions::batch_norm(&mut model, "norm", &x, 1e-5, 0.1, None)?;
+    let outputs = vec![functions::dropout(1, &normal, 0.5, None)?];
+    let (mut types, mut variables) = (Vec::new(), Vec::new());
+    for declared in model.variables() {
+        types.push((declared.name.clone(), declared.value.ty().clone()));
+        variables.push(SavedVariable {
+            name: declared.name.clone(),
+            ties: Vec::new(),
+            value: reference::value_of(&declared.initial)?,
+            is_trainable: declared.is_trainable,
+            schema: Default::default(),
+        });
+    }
+    let structure = Structure::Named(vec![("y".into(), Structure::Tensor(0))]);
+    let graph = ModelGraph::trace(&model, vec![("x".into(), ty)], types, outputs, structure)?;
+    let saved = SavedModel { graph, variables };
+    let whole = Manifest::of(&saved)?;
+    assert_eq!(read_model(&whole)?, saved);
+
+    let mut applied = 0;
+    for seed in 0..rounds(3000) {
+        let (mut roll, mut cbor) = (dice(seed), whole.cbor.to_vec());
+        let at = roll(cbor.len());
+        cbor[at] ^= 1 << roll(if seed % 2 == 0 { 2 } else { 8 });
+        let manifest = Manifest {
+            cbor: cbor.into(),
+            ..whole.clone()
+        };
+        let apply = || {
+            let SavedModel { graph, variables } = read_model(&manifest)?;
+            let values = variables
+                .into_iter()
+                .map(|variable| Expr::constant(variable.value));
+            let values = values.collect::<Result<Vec<_>, _>>()?;
+            graph.apply(
+                &mut Model::default(),
+                std::slice::from_ref(&x),
+                &values,
+                Some(true),
+            )
+        };
+        applied += u64::from(assert_survives(&format!("seed {seed}"), || apply().is_ok()));
+    }
+    assert!(applied > 0, "no mutation reached the call");
+    Ok(())
 }
 
 fn is_small(job: &Job) -> bool {

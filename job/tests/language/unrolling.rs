@@ -235,6 +235,10 @@ fn programs_that_would_not_end_are_refused() {
         ("for r in zeros([10 ** 9]): pass", "slices of a tensor"),
         (
             "for i in range(999):\n for j in range(999):\n  for k in range(999): pass",
+            "this loop runs 999 times",
+        ),
+        (
+            "for i in range(9999):\n for j in range(i): pass",
             "MiB of text",
         ),
         (
