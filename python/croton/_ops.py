@@ -13,22 +13,24 @@ if TYPE_CHECKING:
     from ._tensor import Tensor
 
 __all__ = [
-    "abs", "add", "all", "any", "arange", "argmax", "argmin", "array", "astype", "avg_pool2d",
-    "batch_norm", "binary_cross_entropy_with_logits", "bitwise_and", "bitwise_or", "bitwise_xor",
-    "broadcast_to", "cast", "ceil", "clip", "concat", "concatenate", "confusion", "conv2d",
-    "convolution", "cos", "cov", "cross_entropy", "cumsum", "divide", "dot", "dropout", "elu",
-    "embedding", "equal", "erf", "example_wise_mean", "exp", "expand_dims", "expm1", "eye",
-    "flatten", "flip", "floor", "floor_divide", "full", "full_like", "gelu", "greater",
-    "greater_equal", "histogram", "huber_loss", "invert", "isfinite", "isinf", "isnan", "l1_loss",
+    "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "array", "asin",
+    "asinh", "astype", "atan", "atan2", "atanh", "avg_pool2d", "batch_norm",
+    "binary_cross_entropy_with_logits", "bitwise_and", "bitwise_left_shift", "bitwise_or",
+    "bitwise_right_shift", "bitwise_xor", "broadcast_to", "cast", "ceil", "clip", "concat",
+    "concatenate", "confusion", "conv2d", "convolution", "copysign", "cos", "cosh", "cov",
+    "cross_entropy", "cumsum", "divide", "dot", "dropout", "elu", "embedding", "equal", "erf",
+    "erfc", "example_wise_mean", "exp", "exp2", "expand_dims", "expm1", "eye", "flatten", "flip",
+    "floor", "floor_divide", "fmod", "full", "full_like", "gelu", "greater", "greater_equal",
+    "histogram", "huber_loss", "hypot", "invert", "isfinite", "isinf", "isnan", "l1_loss",
     "layer_norm", "leaky_relu", "less", "less_equal", "linear", "load", "log", "log10", "log1p",
-    "log2", "log_softmax", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp",
-    "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mod", "moveaxis",
-    "mse_loss", "multiply", "negative", "normal", "not_equal", "one_hot", "ones", "ones_like",
-    "outer", "pad", "pow", "power", "prod", "relu", "reshape", "round",
-    "scaled_dot_product_attention", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt",
-    "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tanh", "transpose", "tril", "triu", "uniform", "var", "where", "zeros",
-    "zeros_like",
+    "log2", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mod",
+    "moveaxis", "mse_loss", "multiply", "negative", "normal", "not_equal", "one_hot", "ones",
+    "ones_like", "outer", "pad", "pow", "power", "prod", "reciprocal", "relu", "reshape", "round",
+    "rsqrt", "scaled_dot_product_attention", "sigmoid", "sign", "signbit", "silu", "sin", "sinh",
+    "softmax", "softplus", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract",
+    "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "transpose", "tril", "triu",
+    "trunc", "uniform", "var", "where", "zeros", "zeros_like",
 ]
 
 
@@ -259,6 +261,21 @@ def erf(x: Operand) -> Tensor:
     return _calls.call("erf", x)
 
 
+def erfc(x: Operand) -> Tensor:
+    """`1 - erf(x)`, accurate where that is small."""
+    return _calls.call("erfc", x)
+
+
+def reciprocal(x: Operand) -> Tensor:
+    """`1 / x`, always a float."""
+    return _calls.call("reciprocal", x)
+
+
+def rsqrt(x: Operand) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return _calls.call("rsqrt", x)
+
+
 def isnan(x: Operand) -> Tensor:
     """Whether it is NaN."""
     return _calls.call("isnan", x)
@@ -282,6 +299,101 @@ def cast(x: Operand, dtype: DTypeLike) -> Tensor:
 def astype(x: Operand, dtype: DTypeLike) -> Tensor:
     """`cast`, under NumPy's name."""
     return _calls.call("astype", x, dtype)
+
+
+def tan(x: Operand) -> Tensor:
+    """The tangent, of radians."""
+    return _calls.call("tan", x)
+
+
+def asin(x: Operand) -> Tensor:
+    """The inverse sine, in radians."""
+    return _calls.call("asin", x)
+
+
+def acos(x: Operand) -> Tensor:
+    """The inverse cosine, in radians."""
+    return _calls.call("acos", x)
+
+
+def atan(x: Operand) -> Tensor:
+    """The inverse tangent, in radians."""
+    return _calls.call("atan", x)
+
+
+def atan2(y: Operand, x: Operand) -> Tensor:
+    """The angle of the point `(x, y)`, from -π to π."""
+    return _calls.call("atan2", y, x)
+
+
+def sinh(x: Operand) -> Tensor:
+    """The hyperbolic sine."""
+    return _calls.call("sinh", x)
+
+
+def cosh(x: Operand) -> Tensor:
+    """The hyperbolic cosine."""
+    return _calls.call("cosh", x)
+
+
+def asinh(x: Operand) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return _calls.call("asinh", x)
+
+
+def acosh(x: Operand) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return _calls.call("acosh", x)
+
+
+def atanh(x: Operand) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return _calls.call("atanh", x)
+
+
+def exp2(x: Operand) -> Tensor:
+    """2 to the power `x`."""
+    return _calls.call("exp2", x)
+
+
+def hypot(a: Operand, b: Operand) -> Tensor:
+    """`sqrt(a * a + b * b)`, without overflow."""
+    return _calls.call("hypot", a, b)
+
+
+def logaddexp(a: Operand, b: Operand) -> Tensor:
+    """`log(exp(a) + exp(b))`, without overflow."""
+    return _calls.call("logaddexp", a, b)
+
+
+def trunc(x: Operand) -> Tensor:
+    """Rounds toward zero."""
+    return _calls.call("trunc", x)
+
+
+def fmod(a: Operand, b: Operand) -> Tensor:
+    """The remainder of `a / b`, with the sign of `a`."""
+    return _calls.call("fmod", a, b)
+
+
+def signbit(x: Operand) -> Tensor:
+    """Whether it is negative or -0. A NaN is neither."""
+    return _calls.call("signbit", x)
+
+
+def copysign(a: Operand, b: Operand) -> Tensor:
+    """The magnitude of `a`, with the sign of `b`."""
+    return _calls.call("copysign", a, b)
+
+
+def bitwise_left_shift(x: Operand, count: Operand) -> Tensor:
+    """An integer's bits, moved up by `count`. A count that is negative or too large gives 0."""
+    return _calls.call("bitwise_left_shift", x, count)
+
+
+def bitwise_right_shift(x: Operand, count: Operand) -> Tensor:
+    """An integer's bits, moved down by `count`. Its sign fills those that are left."""
+    return _calls.call("bitwise_right_shift", x, count)
 
 
 def sum(
@@ -676,11 +788,15 @@ def scaled_dot_product_attention(
     attn_mask: Operand | None = None,
     is_causal: bool = False,
     scale: Any = None,
+    dropout_p: Any = 0.0,
+    enable_gqa: bool = False,
+    training: Operand | None = None,
 ) -> Tensor:
     """`softmax(query @ key.mT * scale) @ value`, where the scale is by default one over the square
     root of the width. A bool mask says which keys each query sees, and a float one is added to the
-    scores. With `is_causal`, query `i` sees keys up to `i`. A query that sees no key gives
-    zeros."""
+    scores. With `is_causal`, query `i` sees keys up to `i`. A query that sees no key gives zeros.
+    While training, `dropout_p` drops weights as `dropout` does. With `enable_gqa`, neighbouring
+    heads of the query, on axis -3, share a key's and a value's."""
     return _calls.call(
         "scaled_dot_product_attention",
         query,
@@ -689,6 +805,9 @@ def scaled_dot_product_attention(
         attn_mask=attn_mask,
         is_causal=is_causal,
         scale=scale,
+        dropout_p=dropout_p,
+        enable_gqa=enable_gqa,
+        training=training,
     )
 
 

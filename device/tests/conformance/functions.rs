@@ -31,8 +31,13 @@ type OfTwo = fn(f64, f64) -> f64;
 
 /// Each has the same name in Croton and in C.
 const OF_ONE: [(&str, OfOne); 19] = {
+    use libm::*;
+    /// `libm` gives a number for some large negative arguments.
+    fn acosh(x: f64) -> f64 {
+        if x < 1.0 { f64::NAN } else { libm::acosh(x) }
+    }
     macro_rules! named {
-        ($($name:ident),+) => { [$((stringify!($name), libm::$name)),+] };
+        ($($name:ident),+) => { [$((stringify!($name), $name)),+] };
     }
     named!(
         exp, expm1, exp2, log, log1p, erf, erfc, sin, cos, tan, asin, acos, atan, sinh, cosh, tanh,
