@@ -1,9 +1,10 @@
 //! Fusion, for every device. It starts from a pass for each op.
 //!
 //! ```text
-//! prune -> inline -> prune -> merge -> prune
+//! prune -> inline -> prune -> hoist (on a grid) -> merge -> prune
 //! ```
 
+mod hoist;
 mod inline;
 mod merge;
 
@@ -39,7 +40,11 @@ pub fn fuse(
     let prune = |items| prune(items, &holders, &delivered, target);
     let mut items = prune(items);
     inline::inline(&mut items, tensors, &delivered, target);
-    prune(merge::merge(prune(items), &holders, updates, target))
+    let mut items = prune(items);
+    if target.is_grid() {
+        items = hoist::hoist(items, &holders, updates);
+    }
+    prune(merge::merge(items, &holders, updates, target))
 }
 
 /// Drops the kernels and the stores that nothing needs. `holders` has each tensor's outermost one.
