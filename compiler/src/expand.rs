@@ -7,6 +7,8 @@ use croton_graph::{
     ops::{ConvolutionForm, Index, Input, Movement, Op, PerShard, Placed, ReduceOp, Reduction},
 };
 
+use crate::{ir::Attention, target::Target};
+
 /// An op as a kernel runs it.
 pub struct Sharded<'a> {
     pub op: &'a Op,
@@ -54,7 +56,7 @@ fn cuts_into_runs(graph: &Graph, node: &Node, cut: &PerShard) -> bool {
 }
 
 /// Replaces by plain ops each attention and each [`PerShard`] that has no kernel.
-pub fn expand<'a>(graph: &'a Graph) -> Result<Cow<'a, Graph>> {
+pub fn expand<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let opaque = |node: &'a Node| {
         if let Op::Placed(Placed::PerShard(cut)) = Sharded::of(graph, node).op {
             Some(cut)
@@ -78,7 +80,7 @@ pub fn expand<'a>(graph: &'a Graph) -> Result<Cow<'a, Graph>> {
             (_, Some(cut)) => vec![cut.expand(&mut expansion.graph, &inputs, origin)?],
             (Op::Attention(attention), _) => {
                 let types = graph.input_types(node);
-                match attention.is_blocked(&types) {
+                match Attention::dtype_on(target, *attention, &types).is_some() {
                     true => expansion.graph.push(op.clone(), inputs, origin.clone())?,
                     false => expansion.inline(&attention.definition(&types)?, &inputs, origin)?,
                 }

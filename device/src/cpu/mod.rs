@@ -24,6 +24,7 @@ mod sort;
 mod sparse;
 mod strided;
 mod team;
+mod tensor_core;
 mod title;
 mod transpose;
 mod tree;
@@ -102,6 +103,8 @@ impl Tuning {
         Description {
             name: BACK_END.name.into(),
             detail,
+            model: BACK_END.name.into(),
+            units: threads,
             memory_bytes,
             conformance: Conformance::Full,
         }
