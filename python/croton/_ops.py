@@ -13,23 +13,28 @@ if TYPE_CHECKING:
     from ._tensor import Tensor
 
 __all__ = [
-    "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "array", "asin",
-    "asinh", "astype", "atan", "atan2", "atanh", "avg_pool2d", "batch_norm",
-    "binary_cross_entropy_with_logits", "bitwise_and", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "broadcast_to", "cast", "ceil", "clip", "concat",
-    "concatenate", "confusion", "conv2d", "convolution", "copysign", "cos", "cosh", "cov",
-    "cross_entropy", "cumsum", "divide", "dot", "dropout", "elu", "embedding", "equal", "erf",
-    "erfc", "example_wise_mean", "exp", "exp2", "expand_dims", "expm1", "eye", "flatten", "flip",
-    "floor", "floor_divide", "fmod", "full", "full_like", "gelu", "greater", "greater_equal",
-    "histogram", "huber_loss", "hypot", "invert", "isfinite", "isinf", "isnan", "l1_loss",
+    "abs", "acos", "acosh", "adaptive_avg_pool", "adaptive_max_pool", "add", "all", "any", "arange",
+    "argmax", "argmin", "argsort", "array", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "binary_cross_entropy_with_logits",
+    "bitwise_and", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "broadcast_to", "cast", "categorical", "ceil", "clip", "concat", "concatenate", "confusion",
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "convolution", "convolution_transpose", "copysign", "cos", "cosh", "cov", "cross_entropy",
+    "cumsum", "divide", "dot", "dropout", "dynamic_slice", "dynamic_update_slice", "einsum", "elu",
+    "embedding", "equal", "erf", "erfc", "example_wise_mean", "exp", "exp2", "expand_dims", "expm1",
+    "eye", "flatten", "flip", "floor", "floor_divide", "fmod", "full", "full_like", "gelu",
+    "greater", "greater_equal", "group_norm", "gru", "gru_layer", "histogram", "huber_loss",
+    "hypot", "index_put", "interpolate", "invert", "isfinite", "isinf", "isnan", "l1_loss",
     "layer_norm", "leaky_relu", "less", "less_equal", "linear", "load", "log", "log10", "log1p",
     "log2", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
-    "logsumexp", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum", "mod",
-    "moveaxis", "mse_loss", "multiply", "negative", "normal", "not_equal", "one_hot", "ones",
-    "ones_like", "outer", "pad", "pow", "power", "prod", "reciprocal", "relu", "reshape", "round",
-    "rsqrt", "scaled_dot_product_attention", "sigmoid", "sign", "signbit", "silu", "sin", "sinh",
-    "softmax", "softplus", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract",
-    "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "transpose", "tril", "triu",
+    "logsumexp", "lstm", "lstm_layer", "matmul", "max", "max_pool1d", "max_pool2d", "max_pool3d",
+    "maximum", "mean", "min", "minimum", "mod", "moveaxis", "mse_loss", "multiply", "negative",
+    "nll_loss", "normal", "normalize_groups", "normalize_layer", "normalize_rms", "not_equal",
+    "one_hot", "ones", "ones_like", "outer", "pad", "pow", "power", "prod", "reciprocal", "relu",
+    "reshape", "rms_norm", "rnn_layer", "round", "rsqrt", "scaled_dot_product_attention", "scatter",
+    "scatter_add", "sigmoid", "sign", "signbit", "silu", "sin", "sinh", "softmax", "softplus",
+    "sort", "sqrt", "square", "squeeze", "stack", "std", "stop_gradient", "subtract", "sum",
+    "swapaxes", "take", "take_along_axis", "tan", "tanh", "topk", "transpose", "tril", "triu",
     "trunc", "uniform", "var", "where", "zeros", "zeros_like",
 ]
 
@@ -633,6 +638,72 @@ def one_hot(labels: Operand, num_classes: Any, dtype: DTypeLike = "float32") -> 
     return _calls.call("one_hot", labels, num_classes, dtype=dtype)
 
 
+def scatter(
+    x: Operand,
+    indices: Operand,
+    src: Operand,
+    axis: Any = -1,
+    reduce: Any = None,
+    include_self: bool = True,
+) -> Tensor:
+    """`x` with each element of `src` put where `indices` says along an axis, as PyTorch's `scatter`
+    does. Where several meet, the last stays. With `reduce` as `"sum"`, `"prod"`, `"mean"`, `"amax"`
+    or `"amin"` they are combined, and with the element of `x` if `include_self`."""
+    return _calls.call(
+        "scatter",
+        x,
+        indices,
+        src,
+        axis=axis,
+        reduce=reduce,
+        include_self=include_self,
+    )
+
+
+def scatter_add(x: Operand, indices: Operand, src: Operand, axis: Any = -1) -> Tensor:
+    """`scatter` with `reduce="sum"`."""
+    return _calls.call("scatter_add", x, indices, src, axis=axis)
+
+
+def index_put(
+    x: Operand,
+    positions: Iterable[Operand],
+    src: Operand,
+    accumulate: bool = False,
+) -> Tensor:
+    """`x` after `x[positions] = src`, where `positions` lists integers for its first axes. Where
+    several meet, the last stays; or with `accumulate`, all are added to `x`."""
+    return _calls.call("index_put", x, positions, src, accumulate=accumulate)
+
+
+def dynamic_slice(x: Operand, start: Operand, size: Any, axis: Any = 0) -> Tensor:
+    """`size` indices of an axis, from one that a tensor gives. As in JAX, a negative `start` counts
+    from the end, and one that would leave the axis is moved until the slice fits."""
+    return _calls.call("dynamic_slice", x, start, size, axis=axis)
+
+
+def dynamic_update_slice(x: Operand, update: Operand, start: Operand, axis: Any = 0) -> Tensor:
+    """`x` with `update` in place of what `dynamic_slice` would give. On a carry of `scan`, it
+    writes in place."""
+    return _calls.call("dynamic_update_slice", x, update, start, axis=axis)
+
+
+def sort(x: Operand, axis: Any = -1, descending: bool = False) -> Tensor:
+    """The elements in order along an axis. Equal ones keep their order, and NaN is the largest."""
+    return _calls.call("sort", x, axis=axis, descending=descending)
+
+
+def argsort(x: Operand, axis: Any = -1, descending: bool = False) -> Tensor:
+    """The indices that `sort` takes the elements from."""
+    return _calls.call("argsort", x, axis=axis, descending=descending)
+
+
+def topk(x: Operand, k: Any, axis: Any = -1, largest: bool = True) -> tuple[Tensor, ...]:
+    """Two results: the `k` largest elements along an axis, in order, and their indices. Of equal
+    ones, the earliest come first."""
+    return _calls.call_all("topk", x, k, axis=axis, largest=largest)
+
+
 def matmul(a: Operand, b: Operand) -> Tensor:
     """`a @ b`. A vector is taken as a row on the left and a column on the right; the leading axes
     of stacks of matrices broadcast."""
@@ -647,6 +718,12 @@ def dot(a: Operand, b: Operand) -> Tensor:
 def outer(a: Operand, b: Operand) -> Tensor:
     """The matrix of each element of `a` times each element of `b`."""
     return _calls.call("outer", a, b)
+
+
+def einsum(equation: Any, *operands: Any) -> Tensor:
+    """Sums products as the equation says, as in `einsum("bij,bjk->bik", [a, b])`. It takes `...`,
+    and repeated letters for diagonals. Operands are multiplied from left to right."""
+    return _calls.call("einsum", equation, operands)
 
 
 def zeros(shape: Any, dtype: DTypeLike = "float32") -> Tensor:
@@ -723,6 +800,12 @@ def normal(
 ) -> Tensor:
     """Normally distributed numbers: anew for each batch, or once inside `shared`."""
     return _calls.call("normal", shape, mean=mean, std=std, dtype=dtype)
+
+
+def categorical(logits: Operand, axis: Any = -1) -> Tensor:
+    """Draws a class for each row, with the probabilities `softmax(logits)`. The draw depends on the
+    row's place in the whole batch, and not on the other rows."""
+    return _calls.call("categorical", logits, axis=axis)
 
 
 def dropout(x: Operand, p: Any = 0.5, training: Operand | None = None) -> Tensor:
@@ -817,11 +900,15 @@ def cross_entropy(
     axis: Any = None,
     reduction: Any = "none",
     ignore_index: Any = None,
+    weight: Operand | None = None,
+    label_smoothing: Any = 0.0,
 ) -> Tensor:
     """Minus the log of the probability that `softmax(logits)` gives each label: one loss for each,
     unless `reduction` is `"mean"` or `"sum"`. Labels are classes from 0, or probabilities shaped
     like the logits. Above rank 2 it needs `axis`. A label that equals `ignore_index` has a loss of
-    0, and `"mean"` leaves it out; the mean of none is 0."""
+    0, and `"mean"` leaves it out; the mean of none is 0. `weight` has a factor for each class, and
+    the mean over classes as labels then divides by their weights. `label_smoothing` is the share of
+    each label that is spread over all classes."""
     return _calls.call(
         "cross_entropy",
         logits,
@@ -829,6 +916,28 @@ def cross_entropy(
         axis=axis,
         reduction=reduction,
         ignore_index=ignore_index,
+        weight=weight,
+        label_smoothing=label_smoothing,
+    )
+
+
+def nll_loss(
+    input: Operand,
+    labels: Operand,
+    axis: Any = None,
+    reduction: Any = "mean",
+    ignore_index: Any = None,
+    weight: Operand | None = None,
+) -> Tensor:
+    """`cross_entropy` of classes, from log-probabilities in place of logits. It takes the mean."""
+    return _calls.call(
+        "nll_loss",
+        input,
+        labels,
+        axis=axis,
+        reduction=reduction,
+        ignore_index=ignore_index,
+        weight=weight,
     )
 
 
@@ -906,6 +1015,192 @@ def batch_norm(
     return _calls.call("batch_norm", x, name, eps=eps, momentum=momentum, training=training)
 
 
+def rms_norm(x: Operand, normalized_shape: Any = None, *, name: str, eps: Any = None) -> Tensor:
+    """Divides by the root mean square over the last axis, or the last axes given by their lengths,
+    then applies `NAME.weight`. `eps` is by default that of float32."""
+    return _calls.call("rms_norm", x, normalized_shape=normalized_shape, name=name, eps=eps)
+
+
+def group_norm(x: Operand, num_groups: Any, name: str, eps: Any = 1e-5) -> Tensor:
+    """Standardises each row's groups of channels, which are on axis 1, then applies `NAME.weight`
+    and `NAME.bias` to each channel."""
+    return _calls.call("group_norm", x, num_groups, name, eps=eps)
+
+
+def normalize_layer(
+    x: Operand,
+    normalized_shape: Any,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: Any = 1e-5,
+) -> Tensor:
+    """`layer_norm` with any tensors as its weight and bias, or none."""
+    return _calls.call("normalize_layer", x, normalized_shape, weight=weight, bias=bias, eps=eps)
+
+
+def normalize_rms(
+    x: Operand,
+    normalized_shape: Any,
+    weight: Operand | None = None,
+    eps: Any = None,
+) -> Tensor:
+    """`rms_norm` with any tensor as its weight, or none."""
+    return _calls.call("normalize_rms", x, normalized_shape, weight=weight, eps=eps)
+
+
+def normalize_groups(
+    x: Operand,
+    num_groups: Any,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: Any = 1e-5,
+) -> Tensor:
+    """`group_norm` with any tensors as its weight and bias, or none."""
+    return _calls.call("normalize_groups", x, num_groups, weight=weight, bias=bias, eps=eps)
+
+
+def lstm(
+    x: Operand,
+    hidden_size: Any,
+    name: str,
+    num_layers: Any = 1,
+    bias: bool = True,
+    bidirectional: bool = False,
+) -> tuple[Tensor, ...]:
+    """An LSTM over `[batch, time, features]`, from states of zero. Three results: each step's
+    output, and the last `h` and `c`, which are [layers * directions, batch, hidden_size]. Its
+    variables are PyTorch's: `NAME.weight_ih_l0`, `NAME.bias_hh_l0_reverse` and so on."""
+    return _calls.call_all(
+        "lstm",
+        x,
+        hidden_size,
+        name,
+        num_layers=num_layers,
+        bias=bias,
+        bidirectional=bidirectional,
+    )
+
+
+def gru(
+    x: Operand,
+    hidden_size: Any,
+    name: str,
+    num_layers: Any = 1,
+    bias: bool = True,
+    bidirectional: bool = False,
+) -> tuple[Tensor, ...]:
+    """As `lstm`, for a GRU. Two results: each step's output, and the last `h`."""
+    return _calls.call_all(
+        "gru",
+        x,
+        hidden_size,
+        name,
+        num_layers=num_layers,
+        bias=bias,
+        bidirectional=bidirectional,
+    )
+
+
+def lstm_layer(
+    x: Operand,
+    h0: Operand | None,
+    c0: Operand | None,
+    weight_ih: Operand,
+    weight_hh: Operand,
+    bias_ih: Operand | None = None,
+    bias_hh: Operand | None = None,
+    weight_hr: Operand | None = None,
+    reverse: bool = False,
+) -> tuple[Tensor, ...]:
+    """One layer and direction of `lstm`, with any tensors as its weights. Its states are [batch,
+    hidden], and one that is `None` starts at zero. `weight_hr` projects the output."""
+    return _calls.call_all(
+        "lstm_layer",
+        x,
+        h0,
+        c0,
+        weight_ih,
+        weight_hh,
+        bias_ih=bias_ih,
+        bias_hh=bias_hh,
+        weight_hr=weight_hr,
+        reverse=reverse,
+    )
+
+
+def gru_layer(
+    x: Operand,
+    h0: Operand | None,
+    weight_ih: Operand,
+    weight_hh: Operand,
+    bias_ih: Operand | None = None,
+    bias_hh: Operand | None = None,
+    reverse: bool = False,
+) -> tuple[Tensor, ...]:
+    """As `lstm_layer`, for a GRU."""
+    return _calls.call_all(
+        "gru_layer",
+        x,
+        h0,
+        weight_ih,
+        weight_hh,
+        bias_ih=bias_ih,
+        bias_hh=bias_hh,
+        reverse=reverse,
+    )
+
+
+def rnn_layer(
+    x: Operand,
+    h0: Operand | None,
+    weight_ih: Operand,
+    weight_hh: Operand,
+    bias_ih: Operand | None = None,
+    bias_hh: Operand | None = None,
+    nonlinearity: Any = "tanh",
+    reverse: bool = False,
+) -> tuple[Tensor, ...]:
+    """As `gru_layer`, for a plain recurrent layer with `"tanh"` or `"relu"`."""
+    return _calls.call_all(
+        "rnn_layer",
+        x,
+        h0,
+        weight_ih,
+        weight_hh,
+        bias_ih=bias_ih,
+        bias_hh=bias_hh,
+        nonlinearity=nonlinearity,
+        reverse=reverse,
+    )
+
+
+def conv1d(
+    x: Operand,
+    out_channels: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    bias: bool = True,
+    *,
+    name: str,
+) -> Tensor:
+    """`conv2d` for `[n, channels, length]`."""
+    return _calls.call(
+        "conv1d",
+        x,
+        out_channels,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        bias=bias,
+        name=name,
+    )
+
+
 def conv2d(
     x: Operand,
     out_channels: Any,
@@ -936,6 +1231,122 @@ def conv2d(
     )
 
 
+def conv3d(
+    x: Operand,
+    out_channels: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    bias: bool = True,
+    *,
+    name: str,
+) -> Tensor:
+    """`conv2d` for `[n, channels, depth, height, width]`."""
+    return _calls.call(
+        "conv3d",
+        x,
+        out_channels,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        bias=bias,
+        name=name,
+    )
+
+
+def conv_transpose1d(
+    x: Operand,
+    out_channels: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    bias: bool = True,
+    dilation: Any = 1,
+    *,
+    name: str,
+) -> Tensor:
+    """`conv_transpose2d` for `[n, channels, length]`."""
+    return _calls.call(
+        "conv_transpose1d",
+        x,
+        out_channels,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        groups=groups,
+        bias=bias,
+        dilation=dilation,
+        name=name,
+    )
+
+
+def conv_transpose2d(
+    x: Operand,
+    out_channels: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    bias: bool = True,
+    dilation: Any = 1,
+    *,
+    name: str,
+) -> Tensor:
+    """The transpose of `conv2d`, which spreads each pixel over a window. `NAME.weight` has the
+    shape [channels, out_channels / groups, kernel height, kernel width]. `output_padding` lengthens
+    the result at its ends."""
+    return _calls.call(
+        "conv_transpose2d",
+        x,
+        out_channels,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        groups=groups,
+        bias=bias,
+        dilation=dilation,
+        name=name,
+    )
+
+
+def conv_transpose3d(
+    x: Operand,
+    out_channels: Any,
+    kernel_size: Any,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    bias: bool = True,
+    dilation: Any = 1,
+    *,
+    name: str,
+) -> Tensor:
+    """`conv_transpose2d` for `[n, channels, depth, height, width]`."""
+    return _calls.call(
+        "conv_transpose3d",
+        x,
+        out_channels,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        groups=groups,
+        bias=bias,
+        dilation=dilation,
+        name=name,
+    )
+
+
 def convolution(
     x: Operand,
     weight: Operand,
@@ -944,8 +1355,8 @@ def convolution(
     dilation: Any = 1,
     groups: Any = 1,
 ) -> Tensor:
-    """`conv2d` with any tensor as its weight, and no bias. As in PyTorch, the filters are not
-    flipped."""
+    """`conv1d`, `conv2d` or `conv3d` with any tensor as its weight, and no bias. As in PyTorch, the
+    filters are not flipped."""
     return _calls.call(
         "convolution",
         x,
@@ -954,6 +1365,28 @@ def convolution(
         padding=padding,
         dilation=dilation,
         groups=groups,
+    )
+
+
+def convolution_transpose(
+    x: Operand,
+    weight: Operand,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Tensor:
+    """A transposed convolution over 1 to 3 axes, with any tensor as its weight, and no bias."""
+    return _calls.call(
+        "convolution_transpose",
+        x,
+        weight,
+        stride=stride,
+        padding=padding,
+        output_padding=output_padding,
+        groups=groups,
+        dilation=dilation,
     )
 
 
@@ -995,4 +1428,116 @@ def avg_pool2d(
         padding=padding,
         ceil_mode=ceil_mode,
         count_include_pad=count_include_pad,
+    )
+
+
+def max_pool1d(
+    x: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`max_pool2d` for `[n, channels, length]`."""
+    return _calls.call(
+        "max_pool1d",
+        x,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
+
+
+def avg_pool1d(
+    x: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """`avg_pool2d` for `[n, channels, length]`."""
+    return _calls.call(
+        "avg_pool1d",
+        x,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+    )
+
+
+def max_pool3d(
+    x: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`max_pool2d` for `[n, channels, depth, height, width]`."""
+    return _calls.call(
+        "max_pool3d",
+        x,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+    )
+
+
+def avg_pool3d(
+    x: Operand,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """`avg_pool2d` for `[n, channels, depth, height, width]`."""
+    return _calls.call(
+        "avg_pool3d",
+        x,
+        kernel_size,
+        stride=stride,
+        padding=padding,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+    )
+
+
+def adaptive_avg_pool(x: Operand, output_size: Any) -> Tensor:
+    """Means over windows that bring the 1 to 3 axes after `[n, channels]` to `output_size`."""
+    return _calls.call("adaptive_avg_pool", x, output_size)
+
+
+def adaptive_max_pool(x: Operand, output_size: Any) -> Tensor:
+    """As `adaptive_avg_pool`, with the largest value of each window."""
+    return _calls.call("adaptive_max_pool", x, output_size)
+
+
+def interpolate(
+    x: Operand,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: Any = "nearest",
+    align_corners: bool = False,
+    antialias: bool = False,
+) -> Tensor:
+    """Resizes the 1 to 3 axes after `[n, channels]`, as PyTorch does. The modes are `nearest`,
+    `nearest-exact`, `linear`, `bilinear`, `trilinear`, `bicubic` and `area`. Given both, `size`
+    sets the lengths and `scale_factor` the spacing."""
+    return _calls.call(
+        "interpolate",
+        x,
+        size=size,
+        scale_factor=scale_factor,
+        mode=mode,
+        align_corners=align_corners,
+        antialias=antialias,
     )
