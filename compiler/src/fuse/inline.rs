@@ -17,6 +17,8 @@ use crate::{
 /// An op has three operands at most, so these bound the pass that it becomes.
 const MAX_TERMS: usize = 48;
 const MAX_LOADS: usize = 9;
+/// A grid has more views, and a sum of two normalised tensors takes ten.
+const MAX_GRID_LOADS: usize = 14;
 /// The most simple ops that are worth doing again for each reader, and in a prologue for each of at
 /// most so many readings.
 const MAX_SIMPLE_OPS: usize = 4;
@@ -95,10 +97,9 @@ pub fn inline(items: &mut [Item], tensors: &[Tensor], delivered: &[&View], targe
             && own.writers == 1
             && tensor.is_covered_by(made)
             && draft.pass.terms.len() <= MAX_TERMS
-            && draft.reads.len() <= MAX_LOADS
             && match target.is_grid() {
-                true => !narrows(draft),
-                false => !draft.is_transposition(),
+                true => draft.reads.len() <= MAX_GRID_LOADS && !narrows(draft),
+                false => draft.reads.len() <= MAX_LOADS && !draft.is_transposition(),
             };
         if !is_movable {
             continue;

@@ -198,12 +198,9 @@ impl Merger<'_> {
 
     /// For a small update, or the last step of a reduction, the latest places with the same loops.
     fn small_alike(&self, place: usize, draft: &Draft) -> Vec<usize> {
-        let is_small = |draft: &Draft| {
-            draft.pass.count <= SMALL_PASS
-                && match &draft.pass.domain {
-                    Domain::Reduce(reduce) => reduce.finishes,
-                    _ => self.overwritten(draft).next().is_some(),
-                }
+        let is_small = |draft: &Draft| match &draft.pass.domain {
+            Domain::Reduce(reduce) => reduce.finishes,
+            _ => draft.pass.count <= SMALL_PASS && self.overwritten(draft).next().is_some(),
         };
         if !self.target.is_grid() || !is_small(draft) {
             return Vec::new();

@@ -1,5 +1,7 @@
 //! Which elements a reduction combines, and in what order. That is the reference evaluator's.
 
+use std::ops::Range;
+
 use croton_graph::ops::{REDUCE_BLOCK, REDUCE_CHAIN};
 
 use crate::view::{Axes, coalesce, count, row_major};
@@ -21,6 +23,8 @@ pub struct Reduce {
 /// A block takes this many leaves of a result, unless it can take them all.
 const LEAVES_IN_A_BLOCK: usize = 16;
 const MOST_CHAINS_IN_A_BLOCK: usize = 32;
+/// For so many chains of a result, blocks take fewer each, so that there are enough blocks.
+const FEWER_CHAINS: Range<usize> = 33..4096;
 /// With so many rows, each of up to so many leaves gets a block to itself.
 const ROWS_FOR_A_GPU: usize = 64;
 const MOST_LEAVES_OF_A_ROW: usize = 256;
@@ -86,7 +90,7 @@ impl Reduce {
         let per_block = match self.folds {
             true if results >= ROWS_FOR_A_GPU && leaves <= MOST_LEAVES_OF_A_ROW => leaves,
             true => leaves.min(LEAVES_IN_A_BLOCK),
-            false if self.finishes || leaves <= MOST_CHAINS_IN_A_BLOCK => {
+            false if self.finishes || !FEWER_CHAINS.contains(&leaves) => {
                 leaves.next_power_of_two().min(MOST_CHAINS_IN_A_BLOCK)
             }
             false => LEAVES_IN_A_BLOCK,

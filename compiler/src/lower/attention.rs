@@ -107,8 +107,20 @@ impl Lowering<'_> {
         let [outer, inner, queries] = [0, 1, 2].map(|axis| factors[0].axes[axis].len);
         let known = self.made.attention.results.get(&key).cloned();
         let [result, statistics] = known.unwrap_or_else(|| {
+            // A rotary embedding makes the queries anew, while the values show the projections' layout.
+            let values = &factors[2];
+            let has_layout = values.axes[1].len > 1 && values.distinct() == values.count();
+            let model = if factors[0].is_dense() && has_layout {
+                values
+            } else {
+                &factors[0]
+            };
             let made = [
-                self.stack_like(&factors[0], value_width),
+                self.temporary_like(
+                    model,
+                    DType::BFloat16,
+                    &[outer, inner, queries, value_width],
+                ),
                 self.temporary(DType::Float32, &[outer * inner, queries, 2]),
             ];
             launch(self, AttentionPart::Forward, &[], made.to_vec());

@@ -73,9 +73,10 @@ fn a_cross_entropy_over_an_odd_number_of_classes() -> Result<()> {
         })?;
         check(&case, 128 * classes);
         let kernels = list_kernels(DeviceKind::Cuda, &case.graph(), &[])?;
-        let over_logits = kernels
-            .iter()
-            .filter(|own| own.source.contains("= exp_f32("));
+        let over_logits = kernels.iter().filter(|kernel| {
+            let (cost, is_gather) = (&kernel.cost, kernel.name.starts_with("gather"));
+            cost.flops == 0 && cost.bytes >= 2 * 128 * classes as u64 && !is_gather
+        });
         assert_eq!(
             over_logits.count(),
             1,

@@ -8,7 +8,7 @@ use croton_compiler::ir::{Pass, Reduce};
 use super::{
     super::{
         Dialect, Renderer,
-        vector::{Vectors, is_large},
+        vector::{Vectors, Work, is_large},
     },
     Stages, Total, is_exact,
 };
@@ -24,6 +24,14 @@ struct Teams {
     /// Teams for one result, and the leaves that each takes in turn.
     count: usize,
     turns: usize,
+}
+
+/// Where a thread of a team of this size has vector `s`, given how many of its elements are valid.
+fn place(size: usize, width: usize, valid: &str) -> String {
+    format!(
+        "const idx ahead = (s * {size} + lane) * {width}; const pos rest = left - (pos)ahead; \
+         const idx valid = {valid}, outer = o, inner = valid ? begin + ahead : 0;"
+    )
 }
 
 impl Renderer<'_> {
@@ -72,7 +80,6 @@ impl Renderer<'_> {
             }
             let mut loads = self.loads_among(pass, work.terms.iter().copied());
             loads.retain(|load| !resident.contains(load));
-            self.load_vectors(pass, &loads, &vectors);
             let (steps, width) = (vectors.steps, vectors.width);
             for total in &totals {
                 put!(
@@ -82,26 +89,20 @@ impl Renderer<'_> {
                     total.term
                 );
             }
-            let keep = |own: &Total| format!("parts{}[s][e] = v{};", own.term, own.operand);
-            self.compute_vectors(
-                pass,
-                &work,
-                &vectors,
-                &Vec::from_iter(totals.iter().map(keep)),
-            );
-            for total in &totals {
-                let pad = format!(
-                    "if (e >= valid) parts{}[s][e] = {};",
-                    total.term,
-                    total.identity()
-                );
-                put!(self, "if (valid < {width}) {{");
-                put!(
-                    self,
-                    "UNROLL({width}) for (idx e = 0; e < {width}; e++) {pad}"
-                );
-                self.line("}");
+            if turns > 1 && !is_exact(reduce, grid.groups * count * turns, grid.leaf_len) {
+                // Most leaves of a long row are whole, and need not look for its end.
+                let whole = Vectors {
+                    has_tail: false,
+                    place: place(size, width, &width.to_string()),
+                    ..vectors.clone()
+                };
+                put!(self, "if (left >= {}) {{", steps * size * width);
+                self.fill_parts(pass, &loads, &work, &totals, &whole);
+                self.line("} else {");
+            } else {
+                self.line("{");
             }
+            self.fill_parts(pass, &loads, &work, &totals, &vectors);
             self.line("}");
             totals
                 .iter()
@@ -121,6 +122,29 @@ impl Renderer<'_> {
         }
         self.store_results(pass, reduce, "live && team == 0 && lane == 0");
         "reduce_rows"
+    }
+
+    /// Runs a stage on a team's leaf, and keeps what each total takes of it.
+    fn fill_parts(
+        &mut self,
+        pass: &Pass,
+        loads: &[(usize, usize)],
+        work: &Work,
+        totals: &[Total],
+        vectors: &Vectors,
+    ) {
+        self.load_vectors(pass, loads, vectors);
+        let is_valid = if vectors.has_tail {
+            "e < valid"
+        } else {
+            "valid"
+        };
+        let keep = |&Total { term, operand, .. }: &Total, identity: String| {
+            format!("parts{term}[s][e] = {is_valid} ? v{operand} : {identity};")
+        };
+        let each = totals.iter().map(|total| keep(total, total.identity()));
+        self.compute_vectors(pass, work, vectors, &Vec::from_iter(each));
+        self.line("}");
     }
 
     fn deal_rows(&self, pass: &Pass, reduce: &Reduce) -> (Vectors, Teams) {
@@ -160,10 +184,7 @@ impl Renderer<'_> {
             false if vectors.has_tail => format!("rest >= {width} ? {width} : rest > 0 ? rest : 0"),
             false => format!("rest > 0 ? {width} : 0"),
         };
-        let place = format!(
-            "const idx ahead = (s * {size} + lane) * {width}; const pos rest = left - (pos)ahead; \
-             const idx valid = {valid}, outer = o, inner = valid ? begin + ahead : 0;"
-        );
+        let place = place(size, width, &valid);
         (
             Vectors {
                 steps,
