@@ -144,7 +144,11 @@ def test_with_dropout_it_gives_one_digest_alone_and_through_submit(croton, path,
     with Background(croton) as background:
         background.coordinator("--data-root", ".")
         background.worker()
-        runs += [croton.report("submit", "job.toml", "--cluster=state/cluster.json", "--out=far")]
+        runs += [
+            croton.report(
+                "submit", "job.toml", "--cluster=state/cluster.json", "--wait", "--out=far"
+            )
+        ]
     assert len({run["digest"] for run in runs}) == 1
 
     saved(path, rows, dropout=0.25)
@@ -204,9 +208,9 @@ def test_init_takes_bfloat16_shards_with_a_tied_weight_under_both_names(croton, 
 
 
 def test_it_keeps_the_classes_that_it_was_trained_on(croton, scope, path):
-    (croton.folder / "train.csv").write_text("kind,y\nant,1\nbee,2\ncat,3\n")
+    (croton.folder / "train.csv").write_text("kind,y\nant,1.0\nbee,2.0\ncat,3.0\n")
     (croton.folder / "new.csv").write_text("kind\ncat\nbee\n")
-    kind, y = ct.input("kind", "int64", [None]), ct.input("y", "float32", [None])
+    kind, y = ct.input("kind", "int64", [None]), ct.input("y", "float64", [None])
     score = ct.embedding(kind, 3, 1, name="table")[:, 0]
     data = {x: ct.Column(croton.folder / "train.csv", columns=x.name) for x in (kind, y)}
     phase = ct.Phase(data, batch=3, minimize=((score - y) ** 2).sum(), optimizer=ct.sgd(lr=0.5))
