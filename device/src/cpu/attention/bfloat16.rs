@@ -1,16 +1,30 @@
 //! Blocked attention, with the bits of [`BlockedSoftmax`].
 
+use croton_compiler::ir::AttentionShape;
 use croton_graph::{
     ops::{BlockedSoftmax, Precision},
     tensor_core,
 };
 
-use super::task::{BLOCK, Lanes, Queries, Rows, Task, raise_to_highest};
+use super::{
+    room::{BLOCK, Lanes, Room, VECTOR},
+    task::{Queries, Rows, TASK_QUERIES, Task, raise_to_highest},
+};
 use crate::cpu::{
     memory::Ptr,
     team::runs_of,
     tensor_core::{Packed, accumulate},
 };
+
+/// Of the rows of the keys' sums, and of the values'.
+fn strides(shape: AttentionShape) -> [usize; 2] {
+    [shape.width, shape.value_width].map(|width| width.next_multiple_of(VECTOR))
+}
+
+/// The float32s of workspace that either pass takes, at most.
+pub fn room_needed(shape: AttentionShape) -> usize {
+    (shape.keys + TASK_QUERIES + BLOCK) * strides(shape).iter().sum::<usize>()
+}
 
 /// Packs `[lines, terms]` of a matrix with these strides, and rounds them.
 fn pack(into: &mut Packed, elements: &[f32], [lines, terms]: [usize; 2], strides: [usize; 2]) {
@@ -32,7 +46,7 @@ fn by_rows(task: &Task, rows: &Rows) -> Packed {
     let mut packed = empty(task);
     pack(
         &mut packed,
-        &rows.elements,
+        rows.elements,
         [rows.len, rows.width],
         [rows.stride, 1],
     );
@@ -43,7 +57,7 @@ fn by_columns(task: &Task, rows: &Rows) -> Packed {
     let mut packed = empty(task);
     pack(
         &mut packed,
-        &rows.elements,
+        rows.elements,
         [rows.width, rows.len],
         [1, rows.stride],
     );
@@ -76,32 +90,39 @@ fn keys_met(task: &Task, query: usize) -> usize {
     BlockedSoftmax::keys_met(task.plan.kernel.op.is_causal, query, task.plan.shape.keys)
 }
 
-/// A block of queries, as keys pass it. Its sums are transposed.
-struct Running {
+/// A block of queries, as keys pass it.
+struct Running<'a> {
     queries: Queries,
     packed: Packed,
     ceilings: Lanes,
     totals: Lanes,
-    sums: Vec<Lanes>,
+    sums: &'a mut [f32],
 }
 
 #[inline(always)]
-pub fn forward(task: &Task) {
+pub fn forward(task: &Task, mut room: Room) {
     let (shape, softmax, (head, share)) = (task.plan.shape, task.plan.softmax, task.share());
-    let mut blocks = Vec::new();
+    let ([_, stride], mut blocks) = (strides(shape), Vec::new());
     for range in runs_of(BLOCK, share.clone()) {
+        let packed = by_rows(task, &task.read(&mut room.rest(), 0, head, &range));
         blocks.push(Running {
-            packed: by_rows(task, &task.read(0, head, &range)),
+            sums: room.zeros(range.len() * stride),
             queries: task.queries(head, range),
+            packed,
             ceilings: [f32::MIN; BLOCK],
             totals: [0.0; BLOCK],
-            sums: vec![[0.0; BLOCK]; shape.value_width],
         });
     }
     let (mut ones, mut weights, mut scores) = (empty(task), empty(task), [[0.0; BLOCK]; BLOCK]);
     for range in runs_of(BLOCK, 0..keys_met(task, share.end - 1)) {
-        let keys = by_rows(task, &task.read(1, head / shape.group, &range));
-        let values = by_columns(task, &task.read(2, head / shape.group, &range));
+        let keys = by_rows(
+            task,
+            &task.read(&mut room.rest(), 1, head / shape.group, &range),
+        );
+        let values = by_columns(
+            task,
+            &task.read(&mut room.rest(), 2, head / shape.group, &range),
+        );
         pack(&mut ones, &[1.0; BLOCK], [1, range.len()], [BLOCK, 1]);
         let scores = &mut scores[..range.len()];
         for own in &mut blocks {
@@ -110,15 +131,14 @@ pub fn forward(task: &Task) {
             }
             multiply(scores, &keys, &own.packed);
             mask(task, scores, range.start, &own.queries);
-            let (mut tops, mut factors) = ([f32::NEG_INFINITY; BLOCK], [0.0; BLOCK]);
+            let mut tops = [f32::NEG_INFINITY; BLOCK];
             raise_to_highest(&mut tops, scores);
-            for at in 0..BLOCK {
-                factors[at] = softmax.raise(&mut own.ceilings[at], tops[at]);
-            }
-            for row in own.sums.iter_mut().chain([&mut own.totals]) {
-                row.iter_mut()
-                    .zip(factors)
-                    .for_each(|(x, factor)| *x *= factor);
+            for (at, sums) in own.sums.chunks_mut(stride).enumerate() {
+                let factor = softmax.raise(&mut own.ceilings[at], tops[at]);
+                own.totals[at] *= factor;
+                for sum in sums {
+                    *sum *= factor;
+                }
             }
             for row in &mut *scores {
                 for (x, ceiling) in row.iter_mut().zip(&own.ceilings) {
@@ -131,7 +151,7 @@ pub fn forward(task: &Task) {
                 task.drop_out(scores, range.start, &own.queries, 1.0);
                 pack_by_queries(&mut weights, scores, own.queries.range.len());
             }
-            accumulate(&values, &weights, own.sums.as_flattened_mut(), BLOCK);
+            accumulate(&weights, &values, own.sums, stride);
         }
     }
     for own in &blocks {
@@ -140,22 +160,18 @@ pub fn forward(task: &Task) {
             [lses[at], rests[at], factors[at]] = softmax.close(own.ceilings[at], own.totals[at]);
         }
         task.save(&own.queries, [&lses, &rests]);
-        task.write(0, head, &own.queries.range, |query, column| {
-            BlockedSoftmax::finish(own.sums[column][query], factors[query])
-        });
+        let finish = |query: usize, sum| BlockedSoftmax::finish(sum, factors[query]);
+        task.write(0, head, &own.queries.range, own.sums, finish);
     }
 }
 
 #[inline(always)]
-pub fn backward(task: &Task) {
+pub fn backward(task: &Task, mut room: Room) {
     let (shape, softmax) = (task.plan.shape, task.plan.softmax);
-    let (width, value_width) = (shape.width, shape.value_width);
-    let mut blocks = Vec::new();
+    let ([stride, value_stride], mut blocks) = (strides(shape), Vec::new());
     for range in runs_of(BLOCK, 0..shape.keys) {
-        let (keys, values) = (
-            task.read(1, task.index, &range),
-            task.read(2, task.index, &range),
-        );
+        let room = &mut room.rest();
+        let [keys, values] = [1, 2].map(|at| task.read(room, at, task.index, &range));
         blocks.push((
             range,
             by_rows(task, &keys),
@@ -163,13 +179,20 @@ pub fn backward(task: &Task) {
             by_rows(task, &values),
         ));
     }
-    let mut key_sums = vec![0.0; shape.keys * width];
-    let mut value_sums = vec![0.0; shape.keys * value_width];
+    let (key_sums, value_sums) = (
+        room.zeros(shape.keys * stride),
+        room.zeros(shape.keys * value_stride),
+    );
     let ([mut weights, mut gradients], mut factor) = ([[[0.0; BLOCK]; BLOCK]; 2], empty(task));
+    let scaled = |_, sum| BlockedSoftmax::finish(sum, softmax.scale);
     let ranges = |head| runs_of(BLOCK, 0..shape.queries).map(move |range| (head, range));
     for (head, range) in task.heads().flat_map(ranges) {
-        let (queries, len) = (task.queries(head, range.clone()), range.len());
-        let [own, arriving, result] = [0, 3, 4].map(|at| task.read(at, head, &range));
+        let (queries, len, room) = (
+            task.queries(head, range.clone()),
+            range.len(),
+            &mut room.rest(),
+        );
+        let [own, arriving, result] = [0, 3, 4].map(|at| task.read(room, at, head, &range));
         let ([lses, rests], mut means) = (task.saved(&queries), [0.0; BLOCK]);
         for (at, mean) in means[..len].iter_mut().enumerate() {
             *mean =
@@ -177,7 +200,7 @@ pub fn backward(task: &Task) {
         }
         let [query_rows, arrival_rows] = [&own, &arriving].map(|rows| by_rows(task, rows));
         let [query_columns, arrival_columns] = [&own, &arriving].map(|rows| by_columns(task, rows));
-        let mut sums = vec![[0.0; BLOCK]; width];
+        let sums = room.zeros(len * stride);
         for (met, keys, key_columns, values) in
             &blocks[..keys_met(task, range.start).div_ceil(BLOCK)]
         {
@@ -199,27 +222,22 @@ pub fn backward(task: &Task) {
             accumulate(
                 &factor,
                 &arrival_columns,
-                &mut value_sums[met.start * value_width..],
-                value_width,
+                &mut value_sums[met.start * value_stride..],
+                value_stride,
             );
             pack_by_keys(&mut factor, gradients, len);
             accumulate(
                 &factor,
                 &query_columns,
-                &mut key_sums[met.start * width..],
-                width,
+                &mut key_sums[met.start * stride..],
+                stride,
             );
             pack_by_queries(&mut factor, gradients, len);
-            accumulate(key_columns, &factor, sums.as_flattened_mut(), BLOCK);
+            accumulate(&factor, key_columns, sums, stride);
         }
-        task.write(0, head, &range, |query, column| {
-            BlockedSoftmax::finish(sums[column][query], softmax.scale)
-        });
+        task.write(0, head, &range, sums, scaled);
     }
-    task.write(1, task.index, &(0..shape.keys), |key, column| {
-        BlockedSoftmax::finish(key_sums[key * width + column], softmax.scale)
-    });
-    task.write(2, task.index, &(0..shape.keys), |key, column| {
-        BlockedSoftmax::finish(value_sums[key * value_width + column], softmax.kept_scale)
-    });
+    task.write(1, task.index, &(0..shape.keys), key_sums, scaled);
+    let kept = |_, sum| BlockedSoftmax::finish(sum, softmax.kept_scale);
+    task.write(2, task.index, &(0..shape.keys), value_sums, kept);
 }

@@ -1,11 +1,11 @@
-//! Small float32 products that lie in cache, and need no packing.
+//! Small float32 products that lie in cache, and need no packing, and their transposes.
 
 // Indexed loops over fixed arrays are what the compiler reliably keeps in registers.
 #![allow(clippy::needless_range_loop)]
 
 use std::marker::PhantomData;
 
-use super::task::VECTOR;
+use super::room::{BLOCK, Lanes, Room, VECTOR};
 use crate::cpu::{
     memory::Ptr,
     simd::{Loop, LoopFn, Simd},
@@ -144,4 +144,46 @@ unsafe fn tile<V: Vector<Element = f32>, const ROWS: usize, const VECTORS: usize
         );
     }
     ROWS
+}
+
+/// The columns of up to a block of rows, each `stride` long. Lanes past the last row hold zeros.
+pub fn transpose<'a>(room: &mut Room<'a>, rows: &[f32], stride: usize, simd: Simd) -> &'a [Lanes] {
+    let (columns, len) = (room.lanes(stride), rows.len() / stride);
+    assert!(len <= BLOCK && stride.is_multiple_of(VECTOR));
+    let (squares, done): (LoopFn<Squares>, _) = match simd.min(Simd::widest()) {
+        #[cfg(target_arch = "x86_64")]
+        Simd::Avx2 | Simd::Avx512 => (Transpose::<std::arch::x86_64::__m256>::avx2, len / 8 * 8),
+        _ => (Transpose::<[f32; 4]>::portable, len),
+    };
+    // SAFETY: both slices hold these rows, which are whole squares, and the processor has this width.
+    unsafe { squares(&(Ptr::at(rows.as_ptr()), Ptr::of(columns), [done, stride])) };
+    for (at, column) in columns.iter_mut().enumerate().filter(|_| done < BLOCK) {
+        (done..len).for_each(|row| column[row] = rows[row * stride + at]);
+        column[len..].fill(0.0);
+    }
+    columns
+}
+
+/// A dense matrix, room for its columns as [`Lanes`], and its rows and columns, which are whole squares.
+type Squares = (Ptr, Ptr, [usize; 2]);
+
+struct Transpose<V>(PhantomData<V>);
+
+impl<V: Vector<Element = f32>> Loop for Transpose<V> {
+    type Args = Squares;
+
+    #[inline(always)]
+    unsafe fn run(&(from, to, [rows, columns]): &Squares) {
+        const SIZE: usize = size_of::<f32>();
+        for row in (0..rows).step_by(V::SQUARE) {
+            for column in (0..columns).step_by(V::SQUARE) {
+                let (from, to) = (
+                    from + (row * columns + column) * SIZE,
+                    to + (column * BLOCK + row) * SIZE,
+                );
+                // SAFETY: the square lies within both matrices.
+                unsafe { V::transpose(from, (columns * SIZE) as isize, to, BLOCK * SIZE) };
+            }
+        }
+    }
 }

@@ -11,16 +11,11 @@ use croton_graph::{
     ops::{BlockedSoftmax, Dropout},
 };
 
+use super::room::{BLOCK, Lanes, Room, VECTOR};
 use crate::cpu::{memory::Ptr, simd::Simd};
 
-pub const BLOCK: usize = BlockedSoftmax::BLOCK;
 /// The queries that share one copy of the keys and values, in the forward pass.
 pub const TASK_QUERIES: usize = 8 * BLOCK;
-/// The float32s in the widest vector.
-pub const VECTOR: usize = 16;
-
-/// One number for each query of a block.
-pub type Lanes<T = f32> = [T; BLOCK];
 
 pub struct Plan {
     pub kernel: Attention,
@@ -49,14 +44,14 @@ impl Plan {
 }
 
 /// A copy of some rows, in float32. Zeros fill each to whole vectors.
-pub struct Rows {
-    pub elements: Vec<f32>,
+pub struct Rows<'a> {
+    pub elements: &'a [f32],
     pub len: usize,
     pub width: usize,
     pub stride: usize,
 }
 
-impl Rows {
+impl Rows<'_> {
     #[inline(always)]
     pub fn row(&self, at: usize) -> &[f32] {
         &self.elements[at * self.stride..][..self.width]
@@ -78,12 +73,12 @@ pub struct Task<'a> {
     writes: &'a [Ptr],
 }
 
-/// Where a row of a stack starts.
-#[inline(always)]
-fn row_start(view: &View, start: Ptr, matrix: usize, row: usize) -> Ptr {
-    assert!(matrix < view.axes[0].len * view.axes[1].len && row < view.axes[2].len);
-    let skipped = position(&view.axes[..2], matrix) + row as isize * view.axes[2].stride;
-    start.offset(skipped * view.dtype.size() as isize)
+/// Where some rows of a stack start, and the bytes from each to the next.
+fn locate(view: &View, start: Ptr, matrix: usize, rows: &Range<usize>) -> (Ptr, usize) {
+    assert!(matrix < view.axes[0].len * view.axes[1].len && rows.end <= view.axes[2].len);
+    let (size, stride) = (view.dtype.size(), view.axes[2].stride as usize);
+    let skipped = position(&view.axes[..2], matrix) as usize + rows.start * stride;
+    (start + skipped * size, stride * size)
 }
 
 impl<'a> Task<'a> {
@@ -112,24 +107,33 @@ impl<'a> Task<'a> {
     }
 
     #[inline(always)]
-    pub fn read(&self, at: usize, matrix: usize, rows: &Range<usize>) -> Rows {
+    pub fn read<'r>(
+        &self,
+        room: &mut Room<'r>,
+        at: usize,
+        matrix: usize,
+        rows: &Range<usize>,
+    ) -> Rows<'r> {
         let view = &self.plan.reads[at];
         let (len, width) = (rows.len(), view.axes[3].len);
-        let stride = width.next_multiple_of(VECTOR);
-        let mut elements = Vec::with_capacity(len * stride);
-        for row in rows.clone() {
-            let from = row_start(view, self.reads[at], matrix, row);
-            // SAFETY: `row_start` has checked that the view has this row, which is dense.
+        let (stride, (first, step)) = (
+            width.next_multiple_of(VECTOR),
+            locate(view, self.reads[at], matrix, rows),
+        );
+        let elements = room.take(len * stride);
+        for (nth, row) in elements.chunks_exact_mut(stride).enumerate() {
+            let (from, (own, filling)) = (first + nth * step, row.split_at_mut(width));
+            // SAFETY: `locate` has checked that the view has this row, which is dense.
             unsafe {
-                match view.dtype {
-                    DType::Float32 => elements.extend_from_slice(from.slice(width)),
-                    _ => {
-                        let widen = |&bits: &u16| f32::from_bits(u32::from(bits) << 16);
-                        elements.extend(from.slice(width).iter().map(widen));
+                if view.dtype == DType::Float32 {
+                    own.copy_from_slice(from.slice(width));
+                } else {
+                    for (to, &bits) in own.iter_mut().zip(from.slice::<u16>(width)) {
+                        *to = f32::from_bits(u32::from(bits) << 16);
                     }
                 }
             }
-            elements.resize(elements.len() + stride - width, 0.0);
+            filling.fill(0.0);
         }
         Rows {
             elements,
@@ -139,30 +143,32 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// Stores `value(row, column)`, counted from the first of `rows`.
+    /// Stores `finish(row, sum)` for each of these rows' sums, which are filled to whole vectors.
     #[inline(always)]
     pub fn write(
         &self,
         at: usize,
         matrix: usize,
         rows: &Range<usize>,
-        value: impl Fn(usize, usize) -> f32,
+        sums: &[f32],
+        finish: impl Fn(usize, f32) -> f32,
     ) {
         let view = &self.plan.writes[at];
-        for (nth, row) in rows.clone().enumerate() {
-            let (to, width) = (
-                row_start(view, self.writes[at], matrix, row),
-                view.axes[3].len,
-            );
-            // SAFETY: `row_start` has checked that the view has this row, which only this task writes.
+        let (width, (first, step)) = (
+            view.axes[3].len,
+            locate(view, self.writes[at], matrix, rows),
+        );
+        for (nth, sums) in (0..rows.len()).zip(sums.chunks(width.next_multiple_of(VECTOR))) {
+            let to = first + nth * step;
+            // SAFETY: `locate` has checked that the view has this row, which only this task writes.
             unsafe {
                 if view.dtype == DType::Float32 {
-                    for (column, element) in to.slice_mut(width).iter_mut().enumerate() {
-                        *element = value(nth, column);
+                    for (element, &sum) in to.slice_mut(width).iter_mut().zip(sums) {
+                        *element = finish(nth, sum);
                     }
                 } else {
-                    for (column, element) in to.slice_mut(width).iter_mut().enumerate() {
-                        *element = bf16::from_f32(value(nth, column));
+                    for (element, &sum) in to.slice_mut(width).iter_mut().zip(sums) {
+                        *element = bf16::from_f32(finish(nth, sum));
                     }
                 }
             }
@@ -259,13 +265,21 @@ impl<'a> Task<'a> {
                 match (dtype, down) {
                     (DType::Bool, 0) if is_seen(0) => {}
                     (DType::Bool, _) => {
-                        own.for_each(|(at, x)| *x = if is_seen(at) { *x } else { hidden })
+                        for (at, x) in own {
+                            *x = if is_seen(at) { *x } else { hidden };
+                        }
                     }
                     (_, 0) => {
                         let bias = bias(0);
-                        own.for_each(|(_, x)| *x = biased(*x, bias));
+                        for (_, x) in own {
+                            *x = biased(*x, bias);
+                        }
                     }
-                    _ => own.for_each(|(at, x)| *x = biased(*x, bias(at))),
+                    _ => {
+                        for (at, x) in own {
+                            *x = biased(*x, bias(at));
+                        }
+                    }
                 }
             }
         }
