@@ -1,13 +1,12 @@
 """GPT-2 from Hugging Face, beside PyTorch: importing it, fine-tuning it, and generating with it.
 
-    python benches/pretrained.py import|memory|generate [MODEL]
+    PYTHONPATH=python python -m benches.pretrained import|memory|generate [MODEL]
 
 Times are the CPU seconds of one thread. Memory is the peak of the summed PSS of all processes.
 """
 
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -70,14 +69,13 @@ def tune(name: str, how: str) -> None:
         return
     import croton as ct
 
-    with tempfile.TemporaryDirectory() as folder:
-        out = folder if how == "Croton, with out" else None
-        ct.fit(model, data, batch=BATCH, optimizer=ct.adamw(5e-5), out=out)
+    ct.fit(model, data, batch=BATCH, optimizer=ct.adamw(5e-5))
 
 
 def memory(name: str) -> None:
-    for how in "PyTorch", "Croton, in one process", "Croton, with out":
-        child, peak = subprocess.Popen([sys.executable, __file__, "tune", name, how]), [0]
+    for how in "PyTorch", "Croton":
+        command = [sys.executable, "-m", "benches.pretrained", "tune", name, how]
+        child, peak = subprocess.Popen(command), [0]
         while child.poll() is None:
             with suppress(psutil.Error):
                 root = psutil.Process(child.pid)

@@ -11,7 +11,7 @@ from ._job import Job, PathLike, Phase
 from ._optimizer import Optimizer
 from ._outcome import Outcome
 from ._running import RunningJob
-from ._session import Session, local
+from ._session import Session, is_entered, local
 from ._tensor import Tensor
 
 Data = Mapping[str, Any] | Dataset
@@ -43,13 +43,14 @@ def fit(
     a scalar, or else the output's `loss`; or `loss(output, batch)`, written in PyTorch. The model
     may also come from `from_torch` or `load_model`, and `loss` then takes Croton's tensors.
 
-    It runs on `workers` new processes with this `device`, or in `session`, or in the current one.
+    It runs in `session`, or on `workers` new processes with this `device`. With none of those and
+    no `out`, it runs in a session that was entered, or else on one worker.
     `out` is a folder for the results. Unless a `session` is given, it holds the commits too, and
     the same call again resumes; `fresh` discards what it holds.
     """
     if session is not None and (workers is not None or device is not None):
         raise ValueError("`workers` and `device` start a session; leave them out with `session`")
-    if session is None and workers is None and device is None and out is None:
+    if session is None and workers is None and device is None and out is None and is_entered():
         session = Session.current()
     datasets = {"train": _dataset(data)} | ({} if valid is None else {"valid": _dataset(valid)})
     inputs = _inputs(list(data), datasets)

@@ -100,6 +100,10 @@ class Session:
 _default = Session()
 
 
+def is_entered() -> bool:
+    return bool(_entered.sessions)
+
+
 def local(
     workers: int = 1,
     *,

@@ -25,11 +25,11 @@ LIBRARY.define("with_gradient(Tensor[] y, Tensor[] dy, Tensor[] x, Tensor[] dx) 
 LIBRARY.impl("with_gradient", lambda y, *_: list(map(torch.empty_like, y)), "Meta")
 
 # Linear in each of their tensors, given the others; and in all of them at once.
-_IN_EACH = """mul.Tensor div.Tensor matmul addmm linear einsum conv2d conv_transpose2d.input neg view
-expand permute slice.Tensor select.int split.Tensor unbind.int flip roll repeat sum mean cumsum
+_IN_EACH = """mul.Tensor div.Tensor matmul addmm linear einsum conv2d conv_transpose2d.input neg
+view expand permute slice.Tensor select.int split.Tensor unbind.int flip roll repeat sum mean cumsum
 index.Tensor index_select gather"""
-_IN_ALL = """add.Tensor sub.Tensor cat stack where.self masked_fill.Scalar copy index_put scatter.src
-scatter_add slice_scatter pad zeros ones full"""
+_IN_ALL = """add.Tensor sub.Tensor cat stack where.self masked_fill.Scalar copy index_put
+scatter.src scatter_add slice_scatter pad zeros ones full"""
 
 
 @rule("croton::with_gradient")
@@ -72,10 +72,11 @@ class _Context:
     """What a forward pass leaves for its backward pass."""
 
     def __init__(self, needs_input_grad: Sequence[bool]) -> None:
-        self.needs_input_grad, self.saved_tensors = tuple(needs_input_grad), ()
+        self.needs_input_grad = tuple(needs_input_grad)
+        self.saved_tensors: tuple[Any, ...] = ()
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = tensors  # type: ignore[assignment]
+        self.saved_tensors = tensors
 
     def _ignore(self, *_: Any) -> None:
         pass
@@ -132,7 +133,8 @@ def _recomputed(_: Any, function: Callable[..., Any], __: bool, *args: Any) -> A
 
 
 def _subclasses(kind: type) -> set[type]:
-    return {found for own in kind.__subclasses__() for found in (own, *_subclasses(own))}
+    direct: list[type] = kind.__subclasses__()
+    return {found for own in direct for found in (own, *_subclasses(own))}
 
 
 def _replacements(function: Any) -> dict[str, Callable[..., Any]]:

@@ -125,7 +125,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        made = self.builder.call(op, *nested(self.ref, [args, kwargs or {}]), result)
+        made = self.builder.call(op, nested(self.ref, args), nested(self.ref, kwargs or {}), result)
         for fake, ref in zip(leaves(result), leaves(made), strict=True):
             if isinstance(ref, Ref):
                 self.refs[id(fake)] = ref

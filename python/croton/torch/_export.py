@@ -3,13 +3,18 @@
 import contextlib
 import dataclasses
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    statically_known_true,
+    sym_eq,
+)
 
 from .._errors import UnsupportedError
 from .._tensor import Tensor
@@ -84,8 +89,27 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
                 return Leaf(len(outputs) - 1)
             return item if isinstance(item, bool | int | float | str) else None
 
+        tables = [(part._buffers, dict(part._buffers)) for part in self.modules()]
         self.note(mapped(leaf, self.call(self.module, *tensors)))
+        # `torch.export` would drop an assignment to a buffer, so each becomes a write to it.
+        assigned = [
+            (table, name, old, table[name].clone())
+            for table, before in tables
+            for name, old in before.items()
+            if _replaces(table.get(name), old)
+        ]
+        if assigned:
+            outputs = [output.clone() for output in outputs]
+        for table, name, old, new in assigned:
+            table[name] = old.copy_(new)
         return outputs
+
+
+def _replaces(new: Any, old: Any) -> bool:
+    """A buffer that grows, such as a table of positions, is a cache, and need not be kept."""
+    if new is old or new is None or old is None:
+        return False
+    return bool(statically_known_true(sym_eq(new.shape, old.shape)))
 
 
 @contextlib.contextmanager
@@ -116,7 +140,9 @@ def _traced(flat: _Flat, examples: Sequence[Example], training: bool) -> Any:
         for example in examples
     )
     try:
-        with in_mode(flat.module, training), tracing_backward_passes():
+        with in_mode(flat.module, training), tracing_backward_passes(), warnings.catch_warnings():
+            # A recurrent layer lists its own parameters again as it runs.
+            warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
             return torch.export.export(
                 flat, tensors, dynamic_shapes=(shapes,) if shapes else None, strict=False
             )

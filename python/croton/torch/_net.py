@@ -13,6 +13,7 @@ from .. import _ops as ct
 from .._model import Model, Outputs
 from .._shared import Shared, variable_of
 from .._tensor import Tensor, wrap
+from .._values import DeviceLike
 from ._builder import dtype_name
 from ._export import Example, Leaf, export, mapped
 from ._program import Program
@@ -53,7 +54,7 @@ class Net:
         dynamic: Dynamic = None,
         modes: Sequence[bool] = (True, False),
         borrow: bool = False,
-        device: str | None = None,
+        device: DeviceLike = None,
     ) -> None:
         """Imports `call(module, arguments)`. `names` are those of arguments given by position."""
         if not isinstance(module, torch.nn.Module):

@@ -1,4 +1,4 @@
-"""A module's forward pass in one mode: steps that write nothing in place, and how to replay them."""
+"""A module's forward pass in one mode, as steps that write nothing in place."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -7,18 +7,20 @@ apart by a decomposition: one of `DECOMPOSITIONS`, or else PyTorch's own.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from .._tensor import Tensor
 
+T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Keywords that change no value, or that the results' types already tell.
-IGNORED_KEYWORDS = frozenset(
-    "device dtype generator implicit layout memory_format non_blocking pin_memory".split()
-)
+IGNORED_KEYWORDS = {
+    "device", "dtype", "generator", "implicit", "layout", "memory_format", "non_blocking",
+    "pin_memory",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,9 @@ def wide(dtype: Any) -> str:
     return "float32" if str(dtype) in ("float16", "bfloat16") else str(dtype)
 
 
-def as_dtype(x: Any, dtype: Any) -> Any:
+def as_dtype(x: T, dtype: Any) -> T:
     """Plain numbers and None stay as they are."""
-    return x.cast(dtype) if isinstance(x, Tensor) and str(x.dtype) != str(dtype) else x
+    return cast(T, x.cast(dtype)) if isinstance(x, Tensor) and str(x.dtype) != str(dtype) else x
 
 
 def sliced(x: Tensor, axis: int, item: Any) -> Tensor:

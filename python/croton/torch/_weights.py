@@ -10,6 +10,7 @@ from .. import _croton, _dtypes
 from .._errors import UnsupportedError
 from .._shared import Shared
 from .._tensor import Tensor
+from .._values import DeviceLike
 from ._builder import dtype_name
 
 
@@ -33,7 +34,7 @@ def state_of(module: Any) -> dict[str, Any]:
 class Weights:
     """With `borrow` the variables share the module's memory, which must then not change."""
 
-    def __init__(self, module: Any, borrow: bool, device: str | None) -> None:
+    def __init__(self, module: Any, borrow: bool, device: DeviceLike) -> None:
         self._module, self._borrow, self._device = module, borrow, device
         # By the id of PyTorch's tensor, which is kept so that its id stays its own.
         self._known: dict[int, tuple[Any, Tensor]] = {}

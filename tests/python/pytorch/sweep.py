@@ -7,16 +7,11 @@ planner count the gathers of a training step. It is too slow for CI.
 """
 
 import collections
-import json
 import logging
-import re
-import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from functools import partial
-from pathlib import Path
 
 import timm
 import torch

@@ -1,9 +1,6 @@
 """Small, unchanged architectures: against PyTorch, and on any number of workers."""
 
 import copy
-import os
-import signal
-import threading
 
 import numpy as np
 import peft
@@ -115,6 +112,15 @@ def test_one_digest_on_any_workers_and_through_kills(name, sessions):
     assert killed.recoveries > 0
     # Nothing is shuffled, so only dropout can make the seed matter.
     assert (one.run(reseeded).digest != digest) == (name != "resnet")
+
+
+def test_an_open_length_serves_any_prompt():
+    model, data, _ = small_models.made("gpt2")
+    without_dropout(model).config.use_cache = False
+    net = ct.from_torch(model, kwargs=data, dynamic=1)
+    assert_matches(model, net=net, **{name: rows[:2, :3] for name, rows in data.items()})
+    one = {name: rows[:1, :1] for name, rows in data.items()}
+    assert_close(net(**one).logits, model(**one).logits, 1e-4)
 
 
 def test_lora_trains_only_its_adapters():

@@ -1,6 +1,5 @@
 """Pretrained models, which are downloaded from Hugging Face."""
 
-import re
 from pathlib import Path
 
 import pytest

@@ -1,4 +1,4 @@
-"""Complex tensors. Croton differentiates only real ones, so here each has a last axis of two parts."""
+"""Complex tensors. Croton differentiates only real ones, so each gets a last axis of two parts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ def _polar(size: Tensor, angle: Tensor) -> Complex:
 
 
 def _transform(z: Complex, axis: int, n: Length, count: Length, sign: int, norm: int) -> Complex:
-    """The first `count` terms of a Fourier transform of length `n`, as a product with its matrix."""
+    """The first `count` terms of a Fourier transform of length `n`, by its matrix."""
     z = Complex(*(ct.moveaxis(part, axis, -1) for part in z))
     turns = ct.arange(lengths(z.real)[-1])[:, None] * ct.arange(count)[None] % n / n
     scale: Any = (1.0 * n) ** (-norm / 2)

@@ -24,7 +24,7 @@ rule("ones ones_like new_ones")(lambda at, *_: filled(at, 1))
 rule("full full_like new_full scalar_tensor fill.Scalar fill.Tensor prims::fill")(
     lambda at, *args: filled(at, args[-1])
 )
-rule("eye eye.m")(lambda at, *_: ct.eye(*at.shape, dtype=at.dtype))
+rule("eye eye.m")(lambda at, *_: ct.eye(at.shape[0], at.shape[1], dtype=at.dtype))
 
 
 def _progression(at: Site, start: Any, step: Any) -> Tensor:

@@ -42,7 +42,7 @@ def linear(at: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @rule("einsum")
 def einsum(at: Site, equation: str, operands: Sequence[Tensor], path: Any) -> Tensor:
-    return ct.einsum(equation, [as_dtype(x, at.dtype) for x in operands])
+    return ct.einsum(equation, *(as_dtype(x, at.dtype) for x in operands))
 
 
 def _along(names: str, function: Any) -> None:

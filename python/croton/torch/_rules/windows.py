@@ -129,7 +129,7 @@ def _resizing(name: str, mode: str, antialias: bool = False) -> None:
     @rule(f"{name} {name}.vec")
     def resize(at: Site, x: Tensor, _: Any, *others: Any) -> Tensor:
         align_corners, *scales = (False, *others) if mode.startswith("nearest") else others
-        factors = scales[0] if at.step.name.endswith(".vec") else scales
+        factors: Any = scales[0] if at.step.name.endswith(".vec") else scales
         factors = None if factors is None or None in factors else factors
         return ct.interpolate(x, at.shape[2:], factors, mode, align_corners, antialias)
 
