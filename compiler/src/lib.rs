@@ -28,6 +28,6 @@ pub use target::{Execution, Target};
 /// Compiles a graph whose lengths are bound. It allocates none of its tensors.
 pub fn compile(graph: &Graph, in_place: &[InPlace], target: &Target) -> Result<Schedule> {
     let overwritten = overwritten_inputs(graph, in_place)?;
-    let graph = expand::expand(graph)?;
+    let graph = expand::expand(graph, target)?;
     buffers::plan(lower::lower(&graph, &overwritten, target)?, target)
 }
