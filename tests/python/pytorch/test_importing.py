@@ -295,8 +295,8 @@ def test_random_ops_have_their_distributions():
     for actual, expected in zip(ct.from_torch(model, x)(x), model(x), strict=True):
         actual, expected = actual.numpy(), expected.numpy()
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        assert actual.mean(0) == pytest.approx(expected.mean(0), abs=0.12 * expected.std())
-        assert actual.std() == pytest.approx(expected.std(), rel=0.05)
+        assert actual.mean(0) == pytest.approx(expected.mean(0), abs=0.12 * float(expected.std()))
+        assert actual.std() == pytest.approx(float(expected.std()), rel=0.05)
 
 
 def regression():

@@ -1,6 +1,7 @@
 """Small, unchanged architectures: against PyTorch, and on any number of workers."""
 
 import copy
+from contextlib import suppress
 
 import numpy as np
 import peft
@@ -81,8 +82,18 @@ def sessions():
 
 
 def child(role, others):
-    children = (own for own in psutil.Process().children() if own.pid not in others)
-    return next(own for own in children if role in own.cmdline())
+    """A process of the third session. One that was killed before may still be restarting."""
+    found = []
+
+    def is_found():
+        for own in psutil.Process().children():
+            with suppress(psutil.NoSuchProcess):
+                if own.pid not in others and role in own.cmdline():
+                    found.append(own)
+        return found
+
+    eventually(is_found)
+    return found[0]
 
 
 @each_model
@@ -94,24 +105,26 @@ def test_one_digest_on_any_workers_and_through_kills(name, sessions):
     columns = {net.inputs[key]: rows for key, rows in inputs.items()}
     loss = output if output.ndim == 0 else (output**2).mean()
 
-    def job(seed):
+    def job(epochs, seed=0):
         train = ct.Phase(columns, batch=BATCH, minimize=loss, optimizer=ct.adamw(1e-3))
-        return ct.Job([train], epochs=40, shards=4, seed=seed)
+        return ct.Job([train], epochs=epochs, shards=4, seed=seed)
 
-    same, reseeded = job(0), job(1)
     one, two, three, others = sessions
-    digest = one.run(same).digest
-    assert two.run(same).digest == digest
-    running = three.submit(same)
-    for role in "worker", "coordinator":
-        steps = running.progress.steps
-        eventually(lambda steps=steps: running.progress.steps > steps or running.done)
-        child(role, others).kill()
-    killed = running.wait()
-    assert killed.digest == digest
-    assert killed.recoveries > 0
     # Nothing is shuffled, so only dropout can make the seed matter.
-    assert (one.run(reseeded).digest != digest) == (name != "resnet")
+    first, reseeded = job(1), job(1, seed=1)
+    assert (one.run(first).digest != one.run(reseeded).digest) == (name != "resnet")
+
+    # A job that ends before both kills have hit is followed by a longer one.
+    for epochs in 10, 40, 160, 640:
+        running = three.submit(same := job(epochs))
+        for role in "worker", "coordinator":
+            steps = running.progress.steps
+            eventually(lambda now=running, steps=steps: now.progress.steps > steps or now.done)
+            child(role, others).kill()
+        if (killed := running.wait()).recoveries >= 2:
+            break
+    assert killed.recoveries >= 2
+    assert one.run(same).digest == two.run(same).digest == killed.digest
 
 
 def test_an_open_length_serves_any_prompt():
