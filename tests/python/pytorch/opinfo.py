@@ -98,7 +98,7 @@ def main():
     parser.add_argument(
         "--samples", type=int, default=4, help="of each op, drawn with a fixed seed"
     )
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dtype", default="float64")
     options = parser.parse_args()
     dtype, samples, ops = (
         getattr(torch, options.dtype),

@@ -321,8 +321,10 @@ def test_fit_validates_and_takes_datasets_and_nets():
 def test_fit_keeps_a_folder_for_one_job(tmp_path):
     (data, settings), start = regression(), nn.Linear(4, 1)
     first, again, out = copy.deepcopy(start), copy.deepcopy(start), tmp_path / "run"
-    digest = ct.fit(first, data, out=out, workers=2, **settings).digest
-    assert ct.fit(again, data, out=out, **settings).digest == digest
+    outcome = ct.fit(first, data, out=out, workers=2, **settings)
+    digest, resumed = outcome.digest, ct.fit(again, data, out=out, **settings)
+    # Its passes were not run again.
+    assert (resumed.digest, resumed.seconds) == (digest, outcome.seconds)
     assert torch.equal(first.weight, again.weight)
     assert digest in (out / "result.json").read_text()
     with pytest.raises(ValueError, match="holds another job"):

@@ -1,5 +1,6 @@
 """Pretrained models, which are downloaded from Hugging Face."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -62,11 +63,14 @@ def test_resnet18():
 def test_the_example_resumes_after_a_kill(python, distilgpt2):
     assert len(EXAMPLE.read_text().splitlines()) <= 15
     (python.folder / "lines.txt").write_text("\n".join(TEXTS * 4))
-    first = python.start(EXAMPLE, "lines.txt")
-    state = python.folder / "runs/tuned/.state"
-    eventually(lambda: first.poll() is not None or any(state.glob("jobs/*/*")))
-    first.kill()
-    assert "Outcome" not in first.communicate()[0]
+    first, out = python.start(EXAMPLE, "lines.txt"), python.folder / "runs/tuned"
+    try:
+        eventually(lambda: first.poll() is not None or any(out.glob(".state/jobs/*/*.state")))
+    finally:
+        first.kill()
+    errors = first.communicate()[1]
+    assert first.returncode == -signal.SIGKILL, errors
+    assert not (python.folder / "tuned").exists()
 
     assert "steps=6" in python.finish(python.start(EXAMPLE, "lines.txt"))
     (model, tokenizer), tuned = distilgpt2, python.folder / "tuned"
