@@ -55,6 +55,11 @@ pub fn restore_schema(variable: &Shared, json: &str) -> crate::Result<()> {
     Ok(())
 }
 
+/// The BLAKE3 hash of an array's bytes, in hex.
+pub fn hash_of(array: &crate::Array) -> String {
+    blake3::hash(array.as_bytes()).to_string()
+}
+
 /// As [`variable_id`].
 pub fn accumulator_id(accumulator: &Accumulator) -> u64 {
     accumulator.cell.id

@@ -201,6 +201,10 @@ impl Array {
         to_numpy(py, &self.0)
     }
 
+    fn blake3(&self, py: Python<'_>) -> String {
+        py.detach(|| croton::binding::hash_of(&self.0))
+    }
+
     /// A read-only view, which keeps this object alive. It shows bfloat16 as its bits.
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

@@ -23,7 +23,7 @@ from ._builder import dtype_name
 from ._export import in_mode
 from ._net import Net
 from ._table import LIBRARY, rule
-from ._weights import array_of, state_of
+from ._weights import array_of, hash_of, state_of
 
 LIBRARY.define("write_cache(Tensor cache, Tensor new, Tensor start) -> Tensor")
 LIBRARY.impl("write_cache", lambda cache, new, start: torch.empty_like(cache), "Meta")
@@ -121,6 +121,8 @@ class _Imported:
     description: list[Any]
     net: Net
     cache: list[Any]
+    # Of the weights, since hashing one costs far less than copying it to the device again.
+    hashes: dict[str, str]
 
 
 # Tracing takes seconds, so it is done once for a model, and again only if that has changed.
@@ -129,7 +131,7 @@ _PARTS = {"_parameters", "_buffers", "_modules", "training", "config", "generati
 
 
 def _description(model: Any, device: DeviceLike) -> list[Any]:
-    """All that a trace may depend on. The values in its `state_dict` are read anew each time."""
+    """All that a trace may depend on. The values in its `state_dict` are checked apart."""
     state, parts = state_of(model), dict(model.named_modules())
     constants = [buffer for name, buffer in model.named_buffers() if name not in state]
     configs = {id(part.config): part.config for part in parts.values() if hasattr(part, "config")}
@@ -151,9 +153,14 @@ def _description(model: Any, device: DeviceLike) -> list[Any]:
 
 def _import(model: Any, device: DeviceLike) -> _Imported:
     known = _imported.get(model)
+    weights = {id(tensor): (name, tensor) for name, tensor in state_of(model).items()}.values()
+    hashes = {name: hash_of(tensor) for name, tensor in weights}
     if known and known.description == _description(model, device):
-        for name, tensor in state_of(model).items():
-            known.net.variables[name].set_value(array_of(tensor, borrow=True))  # type: ignore[arg-type]
+        for name, tensor in weights:
+            if hashes[name] != known.hashes[name]:
+                value: Any = array_of(tensor, borrow=True)
+                known.net.variables[name].set_value(value)
+        known.hashes.update(hashes)
         return known
     cache = _first_cache(model)
     # No two of these lengths are equal, or 1, so that the trace assumes nothing of them.
@@ -169,7 +176,7 @@ def _import(model: Any, device: DeviceLike) -> _Imported:
     net = Net(
         model, _step, [], arguments, dynamic=dynamic, modes=[False], borrow=True, device=device
     )
-    _imported[model] = _Imported(_description(model, device), net, cache)
+    _imported[model] = _Imported(_description(model, device), net, cache, hashes)
     return _imported[model]
 
 

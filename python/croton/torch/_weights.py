@@ -26,6 +26,11 @@ def array_of(tensor: Any, borrow: bool) -> _croton.Array:
     return _croton.Array(bits.numpy(), name, borrow)
 
 
+def hash_of(tensor: Any) -> str:
+    as_bytes = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+    return array_of(as_bytes, borrow=True).blake3()
+
+
 def state_of(module: Any) -> dict[str, Any]:
     state = module.state_dict(keep_vars=True)
     return {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
