@@ -11,7 +11,7 @@ use crate::{target::Target, view::View};
 /// take a head of the keys each, would be mostly idle.
 const LEAST_QUERIES: usize = 48;
 const LEAST_KEY_HEADS: usize = 8;
-const MOST_QUERIES_IN_ONE_PASS: usize = 1024;
+const MOST_QUERIES_IN_ONE_PASS: usize = 256;
 
 /// Its factors and results are stacks `[outer, inner, rows, width]`, in bfloat16 if it is blocked, and
 /// else in float32. Their rows are dense and start on 16 bytes, and their other strides are positive.
@@ -88,7 +88,7 @@ impl Attention {
     }
 
     /// Whether a multiprocessor should take a whole head, and make its weights only once. That needs
-    /// enough heads, and queries whose sums stay in the cache.
+    /// enough heads, and pays only where the two kernels would wait for memory.
     pub fn suits_one_pass(target: &Target, shape: AttentionShape) -> bool {
         target.has_wgmma
             && shape.group == 1

@@ -69,7 +69,8 @@ impl Geometry {
         let fastest = match (part, panels, is_short) {
             (OnePass, ..) => [1, 2, 2],
             (Forward, 1, true) => [4, 1, 2],
-            (Forward, 1, false) => [2, 2, 2],
+            (Forward, 1, false) => [2, 2, 1],
+            (ToQueries, 1, _) => [3, 1, 1],
             (_, _, true) => [2, 1, 2],
             _ => [1, 2, 2],
         };
