@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use croton_graph::{
     DType, Node, Result, Value,
-    ops::{self, AttentionForm, BlockedSoftmax, Elementwise, Op},
+    ops::{self, AttentionForm, BlockedSoftmax, Elementwise, Movement, Op},
 };
 
-use super::Lowering;
+use super::{Lowering, layout::unpermuted};
 use crate::{
     ir::{Attention, AttentionPart, AttentionShape, Formula, GridKernel, Kernel},
     view::{Axis, View, coalesce},
@@ -107,20 +107,12 @@ impl Lowering<'_> {
         let [outer, inner, queries] = [0, 1, 2].map(|axis| factors[0].axes[axis].len);
         let known = self.made.attention.results.get(&key).cloned();
         let [result, statistics] = known.unwrap_or_else(|| {
-            // A rotary embedding makes the queries anew, while the values show the projections' layout.
-            let values = &factors[2];
-            let has_layout = values.axes[1].len > 1 && values.distinct() == values.count();
-            let model = if factors[0].is_dense() && has_layout {
-                values
-            } else {
-                &factors[0]
-            };
+            let is_result = op.form == AttentionForm::Result;
+            let wanted = is_result.then(|| self.as_transposed_next(&shape, dtype));
             let made = [
-                self.temporary_like(
-                    model,
-                    DType::BFloat16,
-                    &[outer, inner, queries, value_width],
-                ),
+                wanted
+                    .flatten()
+                    .unwrap_or_else(|| self.stack_like(&factors[0], value_width)),
                 self.temporary(DType::Float32, &[outer * inner, queries, 2]),
             ];
             launch(self, AttentionPart::Forward, &[], made.to_vec());
@@ -215,6 +207,22 @@ impl Lowering<'_> {
         }
         self.made.attention.stacks.insert(key, copy.clone());
         Ok(copy)
+    }
+
+    /// A new stack for a result whose first reader transposes it, in that reader's order.
+    fn as_transposed_next(&mut self, shape: &[usize], dtype: DType) -> Option<View> {
+        let (nodes, mut value) = (self.graph.nodes(), self.views.len());
+        let order = loop {
+            let reads_it = |&later: &usize| nodes[later].inputs.iter().any(|x| x.node == value);
+            value = (value + 1..nodes.len()).find(reads_it)?;
+            match &nodes[value].op {
+                Op::Elementwise(Elementwise::Cast(_)) => {}
+                Op::Movement(Movement::Permute(order)) => break order,
+                _ => return None,
+            }
+        };
+        let stored = Vec::from_iter(order.iter().map(|&axis| shape[axis]));
+        as_stack(&unpermuted(&self.temporary(dtype, &stored), order))
     }
 
     /// A new stack, which lies in memory as `model` does, so that whatever undoes a transpose is free.

@@ -272,6 +272,34 @@ fn the_parts_of_a_projection_and_their_gradients_are_never_copied() -> Result<()
     Ok(())
 }
 
+#[test]
+fn a_result_is_stored_as_its_reader_transposes_it() -> Result<()> {
+    for (order, is_free) in [
+        ([0, 2, 1, 3], true),
+        ([2, 1, 0, 3], true),
+        ([0, 1, 3, 2], false),
+    ] {
+        let case = with_gradients(&[&[2, 4, 50, 8][..]; 3], Precision::Float32, |x| {
+            scaled_dot_product_attention(&x[0], &x[1], &x[2], &Attention::default())?
+                .permute(&order)
+        })?;
+        case.check(&mut executors(Linker::Fast));
+        let schedule = compile(&case.graph(), &[], &CORES)?;
+        let is_forward =
+            |step: &&Step| matches!(step.action, Action::Launch(Kernel::Attention(_), _));
+        let result = &schedule.steps.iter().find(is_forward).unwrap().writes[0];
+        assert_eq!(
+            result
+                .reshape(&[2, 4, 50, 8])
+                .unwrap()
+                .permute(&order)
+                .is_dense(),
+            is_free
+        );
+    }
+    Ok(())
+}
+
 /// Cores have a kernel for it, which must give the bits of the plain ops.
 #[test]
 fn float32_with_its_scores_in_cache() -> Result<()> {
