@@ -31,6 +31,7 @@ WORKLOADS: dict[str, Callable[[Settings], None]] = {
     "fused": kernels.fused,
     "products": kernels.products,
     "convolutions": kernels.convolutions,
+    "precisions": kernels.precisions,
     "start": start.run,
     "moments": moments.run,
     "scaling": moments.scaling,

@@ -1,13 +1,17 @@
 """Single kernels, on data that is already in memory, beside NumPy, PyTorch and JAX."""
 
 import json
+import subprocess
 import tempfile
+from array import array
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from random import Random
 from statistics import median
 
 from . import hardware
-from .harness import Settings, kernels_binary, peer, print_table, run_together
+from .harness import Settings, kernels_binary, peer, print_table, run_together, take_turns
 
 # The dtype; whether each factor is plain or transposed; and m, k and n.
 PRODUCTS = [
@@ -50,6 +54,13 @@ CONVOLUTIONS = [
     "float64 16 32 28 32 3 1 1 1",
 ]
 FORMS = "features", "images", "weights"
+# With a precision in place of the dtype.
+ROUNDED = [
+    "product {} nn 1024 1024 1024",
+    "product {} nt 256 784 1024",
+    "product {} tn 768 2048 768",
+    *(f"{form} {{}} 8 128 28 128 3 1 1 1" for form in FORMS),
+]
 
 
 def _measure(settings: Settings, cases: Sequence[str]) -> dict[str, dict[str, float]]:
@@ -100,6 +111,38 @@ def products(settings: Settings) -> None:
 
 def convolutions(settings: Settings) -> None:
     _sweep("convolutions", settings, [f"{form} {case}" for case in CONVOLUTIONS for form in FORMS])
+
+
+def _input_lengths(case: str) -> tuple[int, int]:
+    kind, _, *rest = case.split()
+    if kind == "product":
+        m, k, n = map(int, rest[1:])
+        return m * k, k * n
+    count, channels, side, filters, size, stride, padding, groups = map(int, rest)
+    images, weights = count * channels * side**2, filters * channels // groups * size**2
+    features = count * filters * ((side + 2 * padding - size) // stride + 1) ** 2
+    second = features if kind == "weights" else weights
+    return features if kind == "images" else images, second
+
+
+def precisions(settings: Settings) -> None:
+    def seconds(case: str, folder: str) -> float:
+        command = [str(kernels_binary()), str(hardware.CORES), *case.split(), folder]
+        return float(subprocess.check_output(command))
+
+    rows, random = [], Random(0)
+    for case in ROUNDED:
+        with tempfile.TemporaryDirectory() as folder:
+            for index, length in enumerate(_input_lengths(case)):
+                values = array("f", (random.gauss(0, 1) for _ in range(length)))
+                Path(folder, str(index)).write_bytes(values)
+            names = "float32", "bfloat16", "tf32"
+            turns = {name: partial(seconds, case.format(name), folder) for name in names}
+            full, *rounded = map(median, take_turns(turns, settings.rounds).values())
+        ratios = [f"{own / full:.1f}" for own in rounded]
+        rows.append([case.replace(" {}", ""), f"{1000 * full:.2f}", *ratios])
+    print(f"\nprecisions: median of {settings.rounds} rounds\n")
+    print_table(["case", "float32, ms", "bfloat16, times as long", "TF32, times as long"], rows)
 
 
 def fused(settings: Settings) -> None:
