@@ -8,16 +8,10 @@ use croton_compiler::{
 };
 use croton_graph::ops::{Convolution, ConvolutionForm, Precision, Window};
 
-/// A distance in a tensor: in elements, and in the rows and the columns of its planes.
-#[derive(Clone, Copy, Default)]
-pub struct Place {
-    pub offset: isize,
-    pub in_plane: [isize; 2],
-}
+use super::gather::Place;
 
 impl Place {
-    #[inline(always)]
-    pub fn plus(self, times: isize, step: Self) -> Self {
+    fn plus(self, times: isize, step: Self) -> Self {
         Self {
             offset: self.offset + times * step.offset,
             in_plane: [0, 1].map(|axis| self.in_plane[axis] + times * step.in_plane[axis]),

@@ -4,19 +4,23 @@
 //! the block's chains on over that.
 
 mod contraction;
-mod groups;
+mod gather;
 mod lanes;
+mod ordinary;
 mod packed;
+mod scaled;
+mod tile;
 
 use std::ops::Range;
 
 pub use contraction::Contraction;
-use contraction::{Factor, Place};
+use contraction::Factor;
 use croton_compiler::ir::Subtree;
 use croton_graph::{
     DType, Result,
     ops::{Precision, ReduceOp},
 };
+use gather::Place;
 pub use packed::{Packed, accumulate};
 
 use super::{
@@ -109,18 +113,8 @@ unsafe fn pack(
         of.lines.places(lines, start),
         of.terms.places(terms, Place::default()),
     );
-    let [height, width] = of.plane.unwrap_or([1; 2]);
-    to.pack(shape[0], shape[1], |line, term| {
-        let Place {
-            offset,
-            in_plane: [row, column],
-        } = lines[line].plus(1, terms[term]);
-        match (row as usize) < height && (column as usize) < width {
-            // SAFETY: a place within its plane is an element of the tensor.
-            true => unsafe { base.cast::<f32>().offset(offset).read() },
-            false => 0.0,
-        }
-    });
+    // SAFETY: a place within its plane is an element of the tensor.
+    unsafe { to.gather(&lines, &terms, base, of.plane.unwrap_or([1; 2])) };
 }
 
 pub struct TensorCoreProduct {

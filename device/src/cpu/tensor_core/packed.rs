@@ -1,11 +1,16 @@
 //! Factors in the form that the inner loops take, and the sums of their products.
 
+use std::sync::OnceLock;
+
 use bytemuck::{Pod, Zeroable};
 use croton_graph::ops::Precision;
 
 use super::{
-    groups::{Accumulate, Panel, Prepare, ROWS, Tile, record_len},
+    gather::{Gather, Gathering, Place},
     lanes::Lanes,
+    ordinary::{self, Attempt, Exponents, Survey},
+    scaled,
+    tile::{Panel, ROWS, Tile, record_len},
 };
 use crate::cpu::{
     memory::{CACHE_LINE, Ptr},
@@ -25,8 +30,11 @@ struct Loops {
     lanes: usize,
     group_len: usize,
     pack: LoopFn<Block>,
-    prepare: LoopFn<Panel>,
-    accumulate: LoopFn<Tile>,
+    gather: LoopFn<Gathering>,
+    prepare_ordinary: LoopFn<Survey>,
+    add_ordinary: LoopFn<Attempt>,
+    prepare_scaled: LoopFn<Panel>,
+    add_scaled: LoopFn<Tile>,
 }
 
 impl Loops {
@@ -39,8 +47,11 @@ impl Loops {
                     lanes: <$V as Lanes>::LANES,
                     group_len: LEN,
                     pack: Pack::<$Floats, { <$V as Lanes>::LANES }>::$compiled,
-                    prepare: Prepare::<$V, LEN>::$compiled,
-                    accumulate: Accumulate::<$V, LEN>::$compiled,
+                    gather: Gather::<$V>::$compiled,
+                    prepare_ordinary: ordinary::Prepare::<$V, LEN>::$compiled,
+                    add_ordinary: ordinary::Accumulate::<$V, LEN>::$compiled,
+                    prepare_scaled: scaled::Prepare::<$V, LEN>::$compiled,
+                    add_scaled: scaled::Accumulate::<$V, LEN>::$compiled,
                 }
             };
         }
@@ -60,8 +71,13 @@ pub struct Packed {
     loops: Loops,
     lines: usize,
     depth: usize,
+    groups: usize,
     values: Vec<CacheLine>,
-    records: Vec<CacheLine>,
+    /// The records and the exponents of each panel that is ordinary.
+    ordinary: Vec<CacheLine>,
+    exponents: Vec<Option<Exponents>>,
+    /// The records of all panels for the other loop, once a tile has needed them.
+    scaled: OnceLock<Vec<CacheLine>>,
 }
 
 impl Packed {
@@ -74,28 +90,15 @@ impl Packed {
             },
             lines: 0,
             depth: 0,
+            groups: 0,
             values: Vec::new(),
-            records: Vec::new(),
+            ordinary: Vec::new(),
+            exponents: Vec::new(),
+            scaled: OnceLock::new(),
         }
     }
 
-    /// Takes `value(line, term)` for each line and term.
-    #[inline]
-    pub fn pack(&mut self, lines: usize, depth: usize, value: impl Fn(usize, usize) -> f32) {
-        self.resize(lines, depth);
-        let lanes = self.loops.lanes;
-        let mut vectors = bytemuck::cast_slice_mut(&mut self.values).chunks_exact_mut(lanes);
-        for first in (0..lines).step_by(lanes) {
-            for (term, vector) in (0..depth).zip(&mut vectors) {
-                let (used, spare) = vector.split_at_mut(lanes.min(lines - first));
-                (used.iter_mut().zip(first..)).for_each(|(to, line)| *to = value(line, term));
-                spare.fill(0.0);
-            }
-        }
-        self.prepare();
-    }
-
-    /// As [`Self::pack`], from a matrix with these strides, in elements, between lines and between terms.
+    /// Takes a matrix with these strides, in elements, between lines and between terms.
     ///
     /// # Safety
     /// It must have a float32 for each line and term.
@@ -115,41 +118,90 @@ impl Packed {
         self.prepare();
     }
 
+    /// Takes the places of a [`Gathering`].
+    ///
+    /// # Safety
+    /// `base` must be a tensor, not empty, that has each of those places that is within `plane`.
+    pub(super) unsafe fn gather(
+        &mut self,
+        lines: &[Place],
+        terms: &[Place],
+        base: Ptr,
+        plane: [usize; 2],
+    ) {
+        self.resize(lines.len(), terms.len());
+        let (values, [len, _]) = (Ptr::of(&mut self.values), self.panel_lens());
+        for (nth, lines) in lines.chunks(self.loops.lanes).enumerate() {
+            let to = values + nth * len * size_of::<f32>();
+            // SAFETY: the caller gives the tensor, and `resize` has made room for this panel.
+            unsafe {
+                (self.loops.gather)(&Gathering {
+                    base,
+                    plane,
+                    lines,
+                    terms,
+                    to,
+                })
+            };
+        }
+        self.prepare();
+    }
+
     /// The float32s of one panel's values, and of its records.
     fn panel_lens(&self) -> [usize; 2] {
-        let Loops {
-            lanes, group_len, ..
-        } = self.loops;
-        let records = self.depth.div_ceil(group_len) * record_len(group_len);
+        let (lanes, group_len) = (self.loops.lanes, self.loops.group_len);
+        let records = self.groups * record_len(group_len);
         [self.depth * lanes, records * lanes]
     }
 
     fn resize(&mut self, lines: usize, depth: usize) {
         (self.lines, self.depth) = (lines, depth);
+        self.groups = depth.div_ceil(self.loops.group_len);
         let (panels, lens) = (lines.div_ceil(self.loops.lanes), self.panel_lens());
-        for (buffer, len) in [&mut self.values, &mut self.records].into_iter().zip(lens) {
+        for (buffer, len) in [&mut self.values, &mut self.ordinary].into_iter().zip(lens) {
             let needed = (panels * len).div_ceil(LINE_LEN).max(buffer.len());
             buffer.resize(needed, CacheLine::zeroed());
         }
     }
 
-    /// The panel that has this line, given where the values and the records start.
-    fn panel(&self, line: usize, [values, records]: [Ptr; 2]) -> Panel {
-        let nth = line / self.loops.lanes;
+    /// The panel with this number, given where some records start.
+    fn panel(&self, nth: usize, records: Ptr) -> Panel {
         let [of_values, of_records] = self.panel_lens().map(|len| nth * len * size_of::<f32>());
         Panel {
-            values: values + of_values,
+            values: Ptr::at(self.values.as_ptr()) + of_values,
             records: records + of_records,
             depth: self.depth,
         }
     }
 
     fn prepare(&mut self) {
-        let starts = [Ptr::of(&mut self.values), Ptr::of(&mut self.records)];
-        for line in (0..self.lines).step_by(self.loops.lanes) {
+        let records = Ptr::of(&mut self.ordinary);
+        self.scaled.take();
+        self.exponents.clear();
+        for nth in 0..self.lines.div_ceil(self.loops.lanes) {
+            let (panel, found) = (self.panel(nth, records), None.into());
+            let survey = Survey { panel, found };
             // SAFETY: `resize` has made room for this panel, and the loop suits this processor.
-            unsafe { (self.loops.prepare)(&self.panel(line, starts)) };
+            unsafe { (self.loops.prepare_ordinary)(&survey) };
+            self.exponents.push(survey.found.get());
         }
+    }
+
+    fn ordinary_panel(&self, nth: usize) -> Panel {
+        self.panel(nth, Ptr::at(self.ordinary.as_ptr()))
+    }
+
+    fn scaled_panel(&self, nth: usize) -> Panel {
+        let all = self.scaled.get_or_init(|| {
+            let (panels, [_, len]) = (self.exponents.len(), self.panel_lens());
+            let mut all = vec![CacheLine::zeroed(); (panels * len).div_ceil(LINE_LEN)];
+            for nth in 0..panels {
+                // SAFETY: `all` has room for this panel's records, and the loop suits this processor.
+                unsafe { (self.loops.prepare_scaled)(&self.panel(nth, Ptr::of(&mut all))) };
+            }
+            all
+        });
+        self.panel(nth, Ptr::at(all.as_ptr()))
     }
 }
 
@@ -160,26 +212,38 @@ impl Packed {
 pub fn accumulate(rows: &Packed, columns: &Packed, sums: &mut [f32], row_stride: usize) {
     let form = |own: &Packed| (own.loops.lanes, own.loops.group_len, own.depth);
     assert_eq!(form(rows), form(columns), "the factors are packed alike");
-    let starts = |own: &Packed| [&own.values, &own.records].map(|all| Ptr::at(all.as_ptr()));
-    let (lanes, size) = (rows.loops.lanes, size_of::<f32>());
-    for column in (0..columns.lines).step_by(lanes) {
+    let (loops, lanes) = (&rows.loops, rows.loops.lanes);
+    for (across, column) in (0..columns.lines).step_by(lanes).enumerate() {
         let (b, width) = (
-            columns.panel(column, starts(columns)),
+            columns.ordinary_panel(across),
             lanes.min(columns.lines - column),
         );
         for row in (0..rows.lines).step_by(ROWS) {
-            let (a, height) = (rows.panel(row, starts(rows)), ROWS.min(rows.lines - row));
+            // The lanes are a power of two, which spares a division for each tile.
+            let (down, height) = (row >> lanes.ilog2(), ROWS.min(rows.lines - row));
+            let exponents = rows.exponents[down].zip(columns.exponents[across]);
             let run = |sums: &mut [f32], stride: usize| {
-                let tile = Tile {
-                    a,
-                    first: row % lanes,
+                let mut tile = Tile {
+                    a: rows.ordinary_panel(down),
+                    first: row - down * lanes,
                     b,
                     sums: Ptr::of(&mut sums[..(ROWS - 1) * stride + lanes]),
-                    row_bytes: stride * size,
+                    row_bytes: stride * size_of::<f32>(),
                 };
-                // SAFETY: both panels are prepared alike, a panel's lanes are a multiple of `ROWS`,
-                // and the slice holds a vector for each of those.
-                unsafe { (rows.loops.accumulate)(&tile) };
+                // SAFETY: both panels are prepared alike, and for the loop that gets them. A panel's
+                // lanes are a multiple of `ROWS`, and the slice holds a vector for each of those.
+                unsafe {
+                    if let Some(top) = exponents.and_then(|(a, b)| a.top_with(b)) {
+                        let is_done = false.into();
+                        let attempt = Attempt { tile, top, is_done };
+                        (loops.add_ordinary)(&attempt);
+                        if attempt.is_done.get() {
+                            return;
+                        }
+                    }
+                    (tile.a, tile.b) = (rows.scaled_panel(down), columns.scaled_panel(across));
+                    (loops.add_scaled)(&tile);
+                }
             };
             let corner = &mut sums[row * row_stride + column..];
             if (height, width) == (ROWS, lanes) {
