@@ -11,7 +11,10 @@ use std::{
 use croton_device::{Config, Executor, Linker};
 use croton_graph::{
     Array, DType, Expr, Graph, Result, TensorType,
-    ops::{Custom, CustomDefinition, Input, KernelSource, Linked, ReduceOp},
+    ops::{
+        BinaryOp, Custom, CustomDefinition, Elementwise, Input, KernelSource, Linked, ReduceOp,
+        UnaryOp,
+    },
     plan::simplify,
     reference::{self, Alone},
 };
@@ -178,6 +181,20 @@ fn functions_have_the_same_bits_on_every_device() -> Result<()> {
         case.check(&mut executors(Linker::Fast));
     }
     Ok(())
+}
+
+/// A driver folds these while it compiles, which may go otherwise than at run time.
+#[test]
+fn functions_of_huge_constants() {
+    let mut case = Case::default();
+    for huge in [Array::scalar(4e9f32), Array::scalar(1e300f64)] {
+        let x = case.full(huge, &[4]);
+        for op in [UnaryOp::Round, UnaryOp::Sin] {
+            case.output(Elementwise::Unary(op), &[x]);
+        }
+        case.output(Elementwise::Binary(BinaryOp::Pow), &[x, x]);
+    }
+    case.check(&mut executors(Linker::Fast));
 }
 
 /// A kernel with a thread for each element of its outputs. The CPU never runs it.

@@ -51,7 +51,9 @@ FUNCTION i64 power_i64(i64 a, i64 b) {
     FUNCTION T min_##T(T a, T b) { return a == b ? from_bits(bits(a) | bits(b)) : a < b || a != a ? a : b; } \
     FUNCTION T max_##T(T a, T b) { return a == b ? from_bits(bits(a) & bits(b)) : a > b || a != a ? a : b; }
 
-#define FLOAT_FUNCTIONS(T) \
+// From `whole` on, every float is an integer. PoCL's `rint` is undefined for such a constant.
+#define FLOAT_FUNCTIONS(T, whole) \
+    FUNCTION T round_##T(T a) { return fabs(a) < (T)(whole) ? rint(a) : a; } \
     FUNCTION T sign_##T(T a) { return a > 0 ? (T)1 : a < 0 ? (T)-1 : a == 0 ? (T)0 : a; } \
     FUNCTION T mod_##T(T a, T b) { \
         T rest = fmod(a, b); \
@@ -59,11 +61,11 @@ FUNCTION i64 power_i64(i64 a, i64 b) {
     } \
     FUNCTION T floor_divide_##T(T a, T b) { \
         if (b == 0) return a / b; \
-        T rest = fmod(a, b), truncated = rint((a - rest) / b); \
+        T rest = fmod(a, b), truncated = round_##T((a - rest) / b); \
         return copysign(rest != 0 && (rest < 0) != (b < 0) ? truncated - 1 : truncated, a / b); \
     }
 
-FLOAT_FUNCTIONS(f32)
+FLOAT_FUNCTIONS(f32, 1ul << 23)
 #ifndef HAS_FLOAT_EXTREMES
 FLOAT_EXTREMES(f32, float_bits, float_from_bits)
 #endif
@@ -71,7 +73,7 @@ FLOAT_EXTREMES(f32, float_bits, float_from_bits)
 #ifdef HAS_FLOAT64
 typedef double f64;
 PACK(f64, 16)
-FLOAT_FUNCTIONS(f64)
+FLOAT_FUNCTIONS(f64, 1ul << 52)
 FLOAT_EXTREMES(f64, double_bits, double_from_bits)
 
 // Rounds so that a second rounding, to 16 bits, gives the nearest value.

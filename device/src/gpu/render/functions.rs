@@ -210,7 +210,7 @@ impl<const DOUBLE: bool> Real for Var<DOUBLE> {
     }
 
     fn rint(self) -> Self {
-        Self::computed(format!("rint({self})"))
+        Self::computed(format!("round_{}({self})", Self::float()))
     }
 
     fn at_least(self, bound: f64) -> Self {

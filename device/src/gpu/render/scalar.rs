@@ -86,7 +86,6 @@ fn unary(op: UnaryOp, dtype: DType, x: &str) -> String {
         (Neg, Kind::Float) => format!("-{x}"),
         (Abs, Kind::Float) => format!("fabs({x})"),
         (Sign, Kind::Float) => format!("sign_{wide}({x})"),
-        (Round, Kind::Float) => format!("rint({x})"),
         (Floor | Ceil | Sqrt, Kind::Float) => format!("{}({x})", op.name()),
         (_, Kind::Float) => format!("{}_{wide}({x})", op.name()),
         (Neg, _) => format!("0 - ({unsigned}){x}"),
