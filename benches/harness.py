@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 ROOT = Path(__file__).resolve().parent.parent
 # Seldom enough to cost the contenders nothing. The kernel keeps the peak in between.
 MEMORY_POLL_SECONDS = 0.1
+MARK_POLL_SECONDS = 0.02
 
 Command = Sequence[object]
 Measurement = TypeVar("Measurement")
@@ -45,8 +46,6 @@ class Finished:
     """The peak resident memory of every process, children included, largest first."""
     seconds: float
     """From the first command's start to the last one's end."""
-    awaited_seconds: float | None
-    """Until the first command's standard error held the awaited text."""
 
 
 def find_fashion_mnist(folder: Path) -> Path:
@@ -92,9 +91,14 @@ def peer(module: str, *arguments: object) -> Command:
 
 
 def run_together(
-    commands: Sequence[Command], env: Mapping[str, str] | None = None, awaited: bytes | None = None
+    commands: Sequence[Command],
+    env: Mapping[str, str] | None = None,
+    on_poll: Callable[[Path], None] | None = None,
 ) -> Finished:
-    """Runs the commands at once. If one fails, the others are stopped."""
+    """Runs the commands at once. If one fails, the others are stopped.
+
+    `on_poll` is called often while they run, with the file that has the first one's standard error.
+    """
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         processes, started = [], time.perf_counter()
@@ -111,13 +115,7 @@ def run_together(
             stack.callback(_stop, process)
             processes.append(process)
 
-        awaited_seconds = None
-
-        def look() -> None:
-            nonlocal awaited_seconds
-            if awaited and awaited_seconds is None and awaited in (folder / "0.err").read_bytes():
-                awaited_seconds = time.perf_counter() - started
-
+        look = partial(on_poll, folder / "0.err") if on_poll else None
         peaks = _watch_memory(processes, look)
         seconds = time.perf_counter() - started
         for index, process in enumerate(processes):
@@ -126,7 +124,7 @@ def run_together(
                 errors = (folder / f"{index}.err").read_text()[-4000:]
                 raise BenchError(f"`{shown}` exited with status {process.returncode}:\n{errors}")
         report = json.loads((folder / "0.out").read_text())
-        return Finished(report, peaks, seconds, awaited_seconds)
+        return Finished(report, peaks, seconds)
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -136,13 +134,14 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _watch_memory(
-    processes: Sequence[subprocess.Popen[bytes]], look: Callable[[], None]
+    processes: Sequence[subprocess.Popen[bytes]], look: Callable[[], None] | None
 ) -> list[int]:
     """Waits until all have ended, or one has failed. Calls `look` at each poll."""
     peaks: dict[int, int] = {}
     while True:
         statuses = [process.poll() for process in processes]
-        look()
+        if look:
+            look()
         if any(statuses) or None not in statuses:
             return sorted(peaks.values(), reverse=True)
         running = [process.pid for process in processes if process.returncode is None]
@@ -152,7 +151,7 @@ def _watch_memory(
                 peaks[pid] = int(peak[1]) * 1024
         # Wakes at once if the first one ends, so that a short command is timed exactly.
         with os.fdopen(os.pidfd_open(running[0]), "rb") as ending:
-            select.select([ending], [], [], MEMORY_POLL_SECONDS)
+            select.select([ending], [], [], MARK_POLL_SECONDS if look else MEMORY_POLL_SECONDS)
 
 
 def with_descendants(pids: Sequence[int]) -> list[int]:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -31,6 +32,8 @@ from .harness import (
 from .peers.model_sizes import NAMES, Size, flops, usual_size, write_columns
 
 SMALL = {"mlp": "fashion-mlp.toml", "convnet": "fashion-convnet.toml", "gpt": "gpt.toml"}
+# The start of a run varies by a tenth of a second or two.
+SHORTEST_SECONDS = 3
 LOSS_TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "bfloat16": 1e-2}
 
 
@@ -40,7 +43,7 @@ class Timing:
     first_step_seconds: float
     peak_bytes: int
     """On the card, or else resident, over all its processes."""
-    system: str = "Croton"
+    system: str
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,6 @@ class Bench:
     device: str
     precision: str
     epochs: int
-    """The first, which compiles, is not timed."""
     overrides: Sequence[str] = ()
 
     def command(self, size: Size, out: str, *overrides: str) -> list[str]:
@@ -64,40 +66,76 @@ class Bench:
         return [str(word) for word in [self.croton, "run", job, *places, *settings]]
 
 
+CommandFor = Callable[[Bench, Size, str], Command]
+
+
 def passes_in(out: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (Path(out) / "metrics.jsonl").read_text().splitlines()]
 
 
-def time_job_file(bench: Bench, size: Size, env: dict[str, str]) -> Timing:
-    return _time_croton(bench, size, env, partial(bench.command, size))
-
-
-def time_fit(bench: Bench, size: Size, env: dict[str, str]) -> Timing:
+def fit_command(bench: Bench, size: Size, out: str) -> Command:
     """It needs the Python package, as `scripts/python --release` builds it."""
-    arguments = size, bench.device, bench.precision, bench.epochs, bench.data_dir
-    env = env | {"PYTHONPATH": str(ROOT / "python")}
-    timing = _time_croton(bench, size, env, partial(peer, "model_fit", *arguments))
-    return replace(timing, system="Croton, ct.fit")
+    return peer("model_fit", size, bench.device, bench.precision, bench.epochs, bench.data_dir, out)
 
 
-def _time_croton(
-    bench: Bench, size: Size, env: dict[str, str], command_for: Callable[[str], Command]
-) -> Timing:
-    """Over all passes but the first, with their commits."""
+@dataclass(frozen=True)
+class Marks:
+    """Wall seconds from a command's start."""
+
+    coordinator_up: float
+    last_pass_done: float
+    peak_bytes: int
+
+    @property
+    def between(self) -> float:
+        return self.last_pass_done - self.coordinator_up
+
+
+def run_marked(command_for: CommandFor, bench: Bench, size: Size, env: dict[str, str]) -> Marks:
+    last_line = re.compile(rb"^epoch %d\b.*loss" % bench.epochs, re.MULTILINE)
     watching = nullcontext([0]) if bench.device == "cpu" else card.watching_memory()
+    marks: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as out, watching as card_bytes:
-        # The first progress line with a loss is that of the first pass.
-        done = run_together([command_for(out)], env, awaited=b"loss")
-        _, *timed = passes_in(out)
-    ms = 1000 * sum(one["seconds"] for one in timed) / (len(timed) * size.steps)
-    first_step_seconds = (done.awaited_seconds or done.seconds) - (size.steps - 1) * ms / 1000
-    return Timing(ms, first_step_seconds, max(card_bytes) or sum(done.peak_bytes))
+        started = time.perf_counter()
+
+        def look(errors: Path) -> None:
+            if (Path(out) / ".state/cluster.json").exists():
+                marks.setdefault("up", time.perf_counter() - started)
+            if last_line.search(errors.read_bytes()):
+                marks.setdefault("done", time.perf_counter() - started)
+
+        env = env | {"PYTHONPATH": str(ROOT / "python")}
+        done = run_together([command_for(bench, size, out)], env, look)
+    if len(marks) < 2:
+        raise BenchError(f"{size.name} showed only {marks} of its start and its last pass")
+    return Marks(marks["up"], marks["done"], max(card_bytes) or sum(done.peak_bytes))
+
+
+def time_croton(
+    system: str, command_for: CommandFor, bench: Bench, size: Size, env: dict[str, str]
+) -> Timing:
+    """By the wall clock: what a whole run takes beyond a run of one step, commits included."""
+    brief, one_step = (
+        replace(bench, data_dir=bench.data_dir / "one", epochs=1),
+        replace(size, steps=1),
+    )
+    write_columns(one_step, brief.data_dir)
+    # Each way has its own cache. The first run fills it for the two that are compared.
+    env = env | {"CROTON_CACHE_DIR": f"{env['CROTON_CACHE_DIR']}/{command_for.__name__}"}
+    first, warm = (run_marked(command_for, brief, one_step, env) for _ in range(2))
+    whole = run_marked(command_for, bench, size, env)
+    seconds = whole.between - warm.between
+    if seconds <= 0:
+        raise BenchError(f"{size.name}'s steps are too few to time; raise --steps or --epochs")
+    system += ", too short a run" if seconds < SHORTEST_SECONDS else ""
+    ms = 1000 * seconds / (bench.epochs * size.steps - 1)
+    return Timing(ms, first.last_pass_done, whole.peak_bytes, system)
 
 
 def time_pytorch(bench: Bench, size: Size, env: dict[str, str]) -> Timing:
     """In the faster of its modes."""
     before, started = 0 if bench.device == "cpu" else card.used_bytes(), time.time()
-    command = peer("model_torch", size, bench.device, bench.precision, bench.epochs - 1)
+    command = peer("model_torch", size, bench.device, bench.precision, bench.epochs)
     done = run_together([command], env)
     report = done.report
     mode = min(report["ms"], key=report["ms"].get)
@@ -106,7 +144,11 @@ def time_pytorch(bench: Bench, size: Size, env: dict[str, str]) -> Timing:
     return Timing(report["ms"][mode], report["first_step_at"] - started, peak, system)
 
 
-SYSTEMS = {"croton": time_job_file, "fit": time_fit, "pytorch": time_pytorch}
+SYSTEMS: dict[str, Callable[[Bench, Size, dict[str, str]], Timing]] = {
+    "croton": partial(time_croton, "Croton", Bench.command),
+    "fit": partial(time_croton, "Croton, ct.fit", fit_command),
+    "pytorch": time_pytorch,
+}
 
 
 def speed(
@@ -128,6 +170,8 @@ def speed(
         times = {name: median(one.ms for one in runs[name]) for name in systems}
         for name, ms in times.items():
             rate = 1000 * flops(size) / ms
+            if peak_flops and bench.device != "cpu" and rate > peak_flops:
+                raise BenchError(f"{ms:.2f} ms a step is beyond the card's peak; time more steps")
             is_compared = name != "pytorch" and "pytorch" in times
             cells = [
                 " or ".join(sorted({one.system for one in runs[name]})),
@@ -146,7 +190,7 @@ def speed(
 def on_cpu(name: str, settings: Settings) -> None:
     """For `benches/run`, which has pinned the cores."""
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(settings.croton, Path(scratch), "cpu", "float32", settings.epochs + 1)
+        bench = Bench(settings.croton, Path(scratch), "cpu", "float32", settings.epochs)
         peak = hardware.ceilings(hardware.CORES).flops
         speed(bench, [usual_size(name, "cpu")], ["croton", "pytorch"], settings.rounds, peak)
 
@@ -224,7 +268,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--precision", choices=LOSS_TOLERANCES, help="default: bfloat16, or float32 on the CPU")
     add("--systems", default="croton,pytorch", help="and `fit` (default: %(default)s)")
     add("--rounds", type=int, default=1, help="runs of each system")
-    add("--epochs", type=int, help="passes; the first is not timed (default: 3; for digests, 1)")
+    add("--epochs", type=int, help="passes (default: 4; for digests, 1)")
     add("--batch", type=int)
     add("--steps", type=int, help="in a pass")
     add("--length", type=int, help="a row's tokens, or an image's side")
@@ -242,8 +286,6 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"there is no system `{name}`; choose from: {', '.join(SYSTEMS)}")
     if arguments.part == "data" and not arguments.data_dir:
         parser.error("`data` needs --data-dir")
-    if arguments.part == "speed" and arguments.epochs is not None and arguments.epochs < 2:
-        parser.error("the first pass is not timed, so --epochs must be at least 2")
     arguments.workloads = arguments.workloads or known
     return arguments
 
@@ -269,7 +311,7 @@ def main(words: Sequence[str] | None = None) -> None:
     part, device = arguments.part, arguments.device
     sizes = [size_of(name, arguments) for name in arguments.workloads if name in NAMES]
     precision = arguments.precision or ("float32" if device == "cpu" else "bfloat16")
-    epochs = arguments.epochs or (1 if part == "digests" else 3)
+    epochs = arguments.epochs or (1 if part == "digests" else 4)
     # A constant goes only to the workloads that have it, with their sizes.
     constants = {f"constants.{key}" for size in sizes for key in size.constants}
     overrides = [setting for setting in arguments.set if setting.split("=")[0] not in constants]

@@ -17,6 +17,8 @@ use crate::{
     watch::Watched,
 };
 
+const IN_FOLDER: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+
 /// As in transformers' `model.safetensors.index.json`.
 #[derive(Deserialize)]
 struct Index {
@@ -53,9 +55,29 @@ impl Files {
         paths::find(&self.base_dir, path)
     }
 
+    /// In a folder, the file that transformers' `save_pretrained` writes.
+    fn find_named(&self, path: &str) -> Result<PathBuf> {
+        let found = self.find(path)?;
+        if !found.is_dir() {
+            return Ok(found);
+        }
+        let name = IN_FOLDER.iter().find(|name| found.join(name).exists());
+        let name = name.ok_or_else(|| {
+            let (folder, names) = (found.display(), IN_FOLDER.join(" or "));
+            error!(
+                Data,
+                "the folder {folder} has no {names}; name a file in it"
+            )
+        })?;
+        self.find(&format!("{path}/{name}"))
+    }
+
     /// Nothing, unless `path` is an index.
     fn shards(&self, path: &Path) -> Result<Option<(Shards, Stamp)>> {
-        if path.extension().is_none_or(|extension| extension != "json") {
+        if path
+            .extension()
+            .is_none_or(|extension| !extension.eq_ignore_ascii_case("json"))
+        {
             return Ok(None);
         }
         let ((index, stamp), mut shards) = (watching(path, read_index)?, Shards::new());
@@ -71,7 +93,7 @@ impl Files {
 
     /// The files that `load_named` reads.
     pub fn named_paths(&self, path: &str) -> Result<Vec<PathBuf>> {
-        let path = self.find(path)?;
+        let path = self.find_named(path)?;
         let shards = self.shards(&path)?.into_iter();
         Ok(shards
             .flat_map(|(shards, _)| shards.into_keys())
@@ -80,7 +102,7 @@ impl Files {
     }
 
     pub(super) fn read_named(&self, path: &str) -> Result<NamedArrays> {
-        let path = self.find(path)?;
+        let path = self.find_named(path)?;
         let Some((shards, stamp)) = self.shards(&path)? else {
             let ((arrays, schema), stamp) = watching(&path, read_safetensors)?;
             return Ok(NamedArrays {

@@ -193,8 +193,13 @@ def test_init_takes_bfloat16_shards_with_a_tied_weight_under_both_names(croton, 
     (folder / "index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
     job = 'init = "weights/index.json"' + JOB
     expected = trained(module.float(), rows).state_dict()
-    for name, value in croton.run(job).variables.items():
+    outcome = croton.run(job)
+    for name, value in outcome.variables.items():
         assert_close(value, expected[name])
+
+    assert "has no model.safetensors or" in croton.refusal('init = "weights"' + JOB)
+    (folder / "model.safetensors.index.json").symlink_to("index.json")
+    assert croton.report("run", "job.toml", "--out=folder")["digest"] == outcome.result["digest"]
 
     part = load_file(folder / "part-0.safetensors")
     save_file({name: 2 * value for name, value in part.items()}, folder / "part-0.safetensors")
