@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from . import _croton
 from ._errors import optional_count
 from ._tensor import Tensor, wrap
+
+_PLAIN: dict[type, Any] = {int: np.dtype("int64"), float: np.dtype("float32")}
 
 
 def _leaves(nest: Any) -> Iterator[Any]:
@@ -41,14 +45,15 @@ def _handles(leaves: Iterable[Any]) -> list[_croton.Tensor]:
     return [(own if isinstance(own, Tensor) else Tensor.from_value(own))._handle for own in leaves]
 
 
-def _fitted(leaves: Iterable[Any], others: Iterable[Any]) -> list[Any]:
-    """Each plain number, in the dtype that it gets from the tensor that stands opposite it."""
-    return [
-        Tensor.from_value(own, (other * own).dtype)
-        if type(own) in (int, float) and isinstance(other, Tensor)
-        else own
-        for own, other in zip(leaves, others, strict=True)
-    ]
+def _typed(leaf: Any, dtype: Any) -> Any:
+    return Tensor.from_value(leaf, dtype) if type(leaf) in (int, float) else leaf
+
+
+def _widened(dtype: Any, made: Any) -> Any:
+    """The dtype to try next for a plain number, if the body makes `made` of it."""
+    if not isinstance(made, Tensor) or dtype is None:
+        return dtype
+    return np.dtype("float32") if dtype.kind == "i" and made.dtype.kind == "f" else made.dtype
 
 
 def scan(
@@ -77,14 +82,16 @@ def scan(
             raise TypeError("the body of scan must return a pair: the next carry, and y or None")
         if (given := _outline(result[0])) != _outline(carry):
             raise TypeError(f"the carry of scan is {_outline(carry)}, but its body gives {given}")
-        return loop, _fitted(_leaves(result[0]), carries), result[1]
+        pairs = zip(_leaves(result[0]), carries, strict=True)
+        return loop, [_typed(made, old.dtype) for made, old in pairs], result[1]
 
     firsts = list(_leaves(carry))
-    loop, nexts, ys = trace(firsts)
-    # A plain number learns its dtype only from what the body makes of it.
-    fitted = _fitted(firsts, nexts)
-    changed = (pair for pair in zip(firsts, fitted, strict=True) if pair[0] is not pair[1])
-    if any(Tensor.from_value(plain).dtype != typed.dtype for plain, typed in changed):
-        loop, nexts, ys = trace(fitted)
+    dtypes = [_PLAIN.get(type(first)) for first in firsts]
+    # A plain integer may become a float32, and that a float64.
+    for _ in range(3):
+        loop, nexts, ys = trace(list(map(_typed, firsts, dtypes)))
+        tried, dtypes = dtypes, list(map(_widened, dtypes, nexts))
+        if tried == dtypes:
+            break
     lasts, stacks = loop.finish(_handles(nexts), _handles(_leaves(ys)))
     return _filled(carry, map(wrap, lasts)), _filled(ys, map(wrap, stacks))

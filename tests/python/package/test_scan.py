@@ -27,6 +27,8 @@ def test_nests_keep_their_structure():
     _, (after, _) = ct.scan(body, State(0, {"n": 0}), xs, reverse=True)
     assert after.numpy().tolist() == [320, 300, 0]
     assert ct.scan(lambda x, _: (2 * x, None), 1, length=20)[0].item() == 2**20
+    assert ct.scan(lambda x, y: (x + y, None), 0, np.array([0.1]))[0].item() == 0.1
+    assert ct.scan(lambda x, y: (x + y, None), 0.1, np.zeros(1))[0].item() == 0.1
     assert ct.scan(lambda x, _: (2 * x, x), 1.0, length=0)[1].shape == (0,)
 
 
