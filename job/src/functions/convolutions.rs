@@ -3,6 +3,7 @@
 
 use croton_graph::{
     Expr, Len, Result, ensure, error,
+    limits::check_size,
     ops::{Convolution, ConvolutionForm, Precision, Stride, Window},
 };
 
@@ -16,6 +17,9 @@ use crate::{
     promote,
     registry::{Argument, FromArgument, OneOrMore, define_ops},
 };
+
+/// The most nodes that each tap in depth adds to the graph.
+const NODES_FOR_A_TAP: usize = 4;
 
 /// A number for each axis that a window slides along, or one for them all.
 pub(super) type Sizes = OneOrMore<usize>;
@@ -304,6 +308,9 @@ impl Filtering {
         let op = &self.name(weight.rank() - 2);
         check_rank(op, x, weight.rank() - 2)?;
         let slides = self.slides(op, &weight.shape()[2..])?;
+        if let [depth, _, _] = slides[..] {
+            check_size(depth.size * NODES_FOR_A_TAP)?;
+        }
         let channels = match is_transposed {
             true => weight.shape()[0].clone(),
             false => &weight.shape()[1] * &groups.into(),

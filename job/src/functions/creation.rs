@@ -74,11 +74,11 @@ pub fn eye(rows: &Len, columns: &Len, k: i64, dtype: DType) -> Result<Expr> {
 define_ops! {
     with context;
     /// A tensor of zeros.
-    zeros(shape: OneOrMore<Len>, dtype: DType = "float32")
-        => full(&shape.0, &Term::Int(0), Some(dtype));
+    zeros(shape: OneOrMore<Len>, dtype: Option<DType> = "float32")
+        => full(&shape.0, &Term::Int(0), dtype.or(Some(DType::Float32)));
     /// A tensor of ones.
-    ones(shape: OneOrMore<Len>, dtype: DType = "float32")
-        => full(&shape.0, &Term::Int(1), Some(dtype));
+    ones(shape: OneOrMore<Len>, dtype: Option<DType> = "float32")
+        => full(&shape.0, &Term::Int(1), dtype.or(Some(DType::Float32)));
     /// A tensor with one value throughout: float32 for a float, and int64 for an integer.
     full(shape: OneOrMore<Len>, fill_value: Term, dtype: Option<DType> = None)
         => full(&shape.0, &fill_value, dtype);
@@ -98,8 +98,8 @@ define_ops! {
             None => arange(&Term::Int(0), &start, &step, dtype),
         };
     /// An `N` by `M` matrix with ones on diagonal `k`; square by default.
-    eye(N: Len, M: Option<Len> = None, k: i64 = 0, dtype: DType = "float32")
-        => eye(&N, M.as_ref().unwrap_or(&N), k, dtype);
+    eye(N: Len, M: Option<Len> = None, k: i64 = 0, dtype: Option<DType> = "float32")
+        => eye(&N, M.as_ref().unwrap_or(&N), k, dtype.unwrap_or(DType::Float32));
     /// The array in a file, as a constant. The path is relative, like those of the data.
     load(path: String) => (context.load)(&path).and_then(Expr::constant);
 }

@@ -6,7 +6,7 @@ use croton_graph::{
 
 use super::{
     Axes,
-    axes::{move_axes, resolve_distinct},
+    axes::{along, move_axes, resolve_distinct},
     resolve_axis,
 };
 use crate::{
@@ -102,12 +102,12 @@ pub fn expand_dims(x: &Expr, axes: &[i64]) -> Result<Expr> {
     x.reshape(&shape)
 }
 
-pub fn concat(parts: &[Term], axis: i64) -> Result<Expr> {
+/// With no axis, it joins the flattened parts.
+pub fn concat(parts: &[Term], axis: Option<i64>) -> Result<Expr> {
     let parts = in_one_dtype("concat", parts)?;
-    Expr::concat(
-        &Vec::from_iter(&parts),
-        resolve_axis(axis, parts[0].rank())?,
-    )
+    let parts = parts.iter().map(|part| along(part, axis));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    Expr::concat(&Vec::from_iter(parts.iter().map(|own| &own.0)), parts[0].1)
 }
 
 pub fn stack(parts: &[Term], axis: i64) -> Result<Expr> {
@@ -165,10 +165,10 @@ define_ops! {
     expand_dims(x: Expr, axis: OneOrMore<i64>) => expand_dims(&x, &axis.0);
     /// Repeats `x` to fill the shape.
     broadcast_to(x: Expr, shape: OneOrMore<Len>) => x.broadcast_to(&shape.0);
-    /// Joins a list of tensors along an axis that they have.
-    concat(arrays: Vec<Term>, axis: i64 = 0) => concat(&arrays, axis);
+    /// Joins a list of tensors along an axis that they have; with `None`, once they are flattened.
+    concat(arrays: Vec<Term>, axis: Option<i64> = 0) => concat(&arrays, axis);
     /// `concat`, under NumPy's older name.
-    concatenate(arrays: Vec<Term>, axis: i64 = 0) => concat(&arrays, axis);
+    concatenate(arrays: Vec<Term>, axis: Option<i64> = 0) => concat(&arrays, axis);
     /// Joins a list of tensors along a new axis.
     stack(arrays: Vec<Term>, axis: i64 = 0) => stack(&arrays, axis);
     /// Reverses the order along the given axes, or all.

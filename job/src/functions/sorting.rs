@@ -21,11 +21,12 @@ pub fn sorted(x: &Expr, axis: i64, descending: bool, count: Option<Len>) -> Resu
 }
 
 define_ops! {
-    /// The elements in order along an axis. Equal ones keep their order, and NaN is the largest.
-    sort(x: Expr, axis: i64 = -1, descending: bool = False)
+    /// The elements in order along an axis. Equal ones keep their order, whatever `stable` says, and NaN
+    /// is the largest.
+    sort(x: Expr, axis: i64 = -1, descending: bool = False, stable: bool = True)
         => sorted(&x, axis, descending, None).map(|[values, _]| values);
     /// The indices that `sort` takes the elements from.
-    argsort(x: Expr, axis: i64 = -1, descending: bool = False)
+    argsort(x: Expr, axis: i64 = -1, descending: bool = False, stable: bool = True)
         => sorted(&x, axis, descending, None).map(|[_, indices]| indices);
     /// Two results: the `k` largest elements along an axis, in order, and their indices. Of equal
     /// ones, the earliest come first.

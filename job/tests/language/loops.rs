@@ -66,7 +66,7 @@ fn no_rows_are_gathered_to_train_through_these_ops() {
         "lstm(h, 3, 'r', 2, bidirectional=True)[0]",
         "gru(h, 3, 'r')[1]",
         "scan(step, (h[:, 0], 0), h.swapaxes(0, 1))[1]",
-        "scan(layer, h, shared(ones([3, 4, 4])))[0]",
+        "scan(layer, h, shared(ones([3, 4, 4]), 'ws'))[0]",
         "einsum('tbi,bjt,ij->bt', [h.swapaxes(0, 1), h, h0])",
         "sort(h, 1) + topk(h, 1)[0]",
         "scatter(h, argsort(h) // 2, h) + scatter(h, argsort(h) // 2, h, -1, 'prod')",
@@ -77,7 +77,7 @@ fn no_rows_are_gathered_to_train_through_these_ops() {
         "max_pool3d(h[:, None, None], [1, 2, 2]) + avg_pool1d(h, 2).sum()",
         "interpolate(h, 7, mode='linear') + adaptive_max_pool(h, 7) + adaptive_avg_pool(h, 7)",
         "group_norm(h, 2, 'g') + rms_norm(h, name='n')",
-        "cross_entropy(h, argmax(h), -1, 'mean', 1, h0[0], 0.1)",
+        "cross_entropy(h, argmax(h, -1), -1, 'mean', 1, h0[0], 0.1)",
     ] {
         let graph = format!(
             "h0 = shared(ones([4, 4]))\nh = cast(x, 'float32')[:, None, None] * h0\n\

@@ -269,3 +269,17 @@ def test_reading_and_writing_subscripts(dtype, data):
         new = data.draw(values([dtype], shape[data.draw(st.integers(0, len(shape))) :]))
         t[subscript] = a[subscript] = new
         check(t, a)
+
+
+def test_spellings_of_the_array_api_standard():
+    x = np.array([[5, 1], [-8, 3]], "int8")
+    t = ct.Tensor.from_value(x)
+    for found, due in [
+        (t << 2, x << 2),
+        (t >> abs(t), x >> abs(x)),
+        (64 >> abs(t), 64 >> abs(x)),
+        (ct.concat([t, t[0]], None), np.concat([x, x[0]], None)),
+        (ct.argsort(t, stable=True), np.argsort(x, stable=True)),
+        (ct.zeros(2, None), np.zeros(2, "float32")),
+    ]:
+        np.testing.assert_array_equal(found.numpy(), due, strict=True)
