@@ -50,6 +50,7 @@ impl ImplicitGemm {
             true => self.loading(factor, target),
             false => Loading::Elements,
         });
+        let are_boxed = loadings.iter().all(|loading| matches!(loading, Loading::Boxes { .. }));
         let shapes = if target.has_wgmma {
             &WGMMA_TILES[..]
         } else {
@@ -63,7 +64,9 @@ impl ImplicitGemm {
                     let splits = slots.div_ceil(split_slots);
                     let tiles =
                         gemm.parts.len() * batch * splits * m.div_ceil(rows) * n.div_ceil(columns);
-                    let room = target.shared_bytes.saturating_sub(FIXED_BYTES);
+                    // Factors this large come from memory, where blocks that drift apart fetch them twice.
+let is_shared = are_boxed && splits == 1 && m.min(k) >= 2048 && n >= 1024 && tiles >= target.processors;
+let room = target.shared_bytes.saturating_sub(FIXED_BYTES);
                     let plan = TilePlan {
                         rows,
                         columns,
@@ -71,7 +74,8 @@ impl ImplicitGemm {
                         has_wgmma: target.has_wgmma,
                         loadings,
                         stages: (room / ((rows + columns) * ROW_BYTES)).min(MOST_STAGES),
-                        blocks: tiles.min(target.processors),
+                        blocks: if is_shared { target.processors / 2 * 2 } else { tiles.min(target.processors) },
+cluster: if is_shared { 2 } else { 1 },
                     };
                     Some((gemm.cycles(&plan, tiles, splits)?, split_slots, plan))
                 })

@@ -24,12 +24,14 @@ pub enum Loading {
 pub struct TilePlan {
     pub rows: usize,
     pub columns: usize,
-    /// Whether each of two warpgroups has a tile of its own. Otherwise each makes half the rows.
+    /// Whether the two warpgroups make whole chains in turn. Otherwise each makes half the rows.
     pub take_turns: bool,
     pub has_wgmma: bool,
     pub loadings: [Loading; 2],
     pub stages: usize,
     pub blocks: usize,
+    /// The blocks that load the right factor together, for tiles one below another.
+    pub cluster: usize,
 }
 
 impl TilePlan {
@@ -42,8 +44,14 @@ impl TilePlan {
         self.rows / if self.take_turns { 1 } else { 2 }
     }
 
-    /// The float32s that all blocks hold at one time.
-    pub(crate) fn sums(&self) -> usize {
-        self.blocks * 2 * self.group_rows() * self.columns
+    /// Whether the warpgroups take every other chain of one tile, which halves the sums that wait.
+    pub fn shares_a_tree(&self, leaves: usize) -> bool {
+        self.take_turns && leaves.is_multiple_of(2)
+    }
+
+    /// The float32s of one level of all blocks' stacks.
+    pub(crate) fn stack_level(&self, leaves: usize) -> usize {
+        let trees = if self.shares_a_tree(leaves) { 1 } else { 2 };
+        self.blocks * trees * self.group_rows() * self.columns
     }
 }

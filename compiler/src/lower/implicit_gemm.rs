@@ -291,7 +291,7 @@ impl Lowering<'_> {
                 && let (Some(plan), levels @ 1..) = (gemm.plan, gemm.levels())
             {
                 step.writes
-                    .push(self.temporary(DType::Float32, &[levels, plan.sums()]));
+                    .push(self.temporary(DType::Float32, &[levels, plan.stack_level(gemm.leaves())]));
             }
         }
     }

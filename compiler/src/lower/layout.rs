@@ -10,14 +10,16 @@ use croton_graph::{
 use super::Lowering;
 use crate::{ir::Formula, view::View};
 
-/// Rows of bfloat16 that are this long start on 16 bytes, as wide loads and tensor cores need.
+/// Rows of bfloat16 that are this long start on 16 bytes, as wide loads and tensor cores need. One
+/// that has to be padded goes on to the end of a cache line, so that a tile's rows straddle none.
 const LEAST_PADDED_ROW: usize = 256;
 const ROW_MULTIPLE: usize = 8;
+const CACHE_LINE: usize = 64;
 
 /// The elements from one row of a product's factor to the next.
 pub(super) fn padded_row(len: usize) -> usize {
     match len {
-        LEAST_PADDED_ROW.. => len.next_multiple_of(ROW_MULTIPLE),
+        LEAST_PADDED_ROW.. if !len.is_multiple_of(ROW_MULTIPLE) => len.next_multiple_of(CACHE_LINE),
         _ => len,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use croton_device::Linker;
+use croton_device::{Config, Executor, Linker};
 use croton_graph::{
     Array, DType,
     ops::{
@@ -130,6 +130,22 @@ fn shards_cut_the_terms_anywhere() {
             case.check_if_sampled(executors);
         }
     }
+}
+
+/// The reference would take minutes, so the CPU's kernels stand in for it.
+#[test]
+fn products_that_pairs_of_blocks_load_together() {
+    if device().kind.name() != "cuda" {
+        return;
+    }
+    let random = &mut Random::new(25);
+    let mut case = Case::default();
+    let [x, g] = [2200, 1544].map(|width| case.input(random.array(DType::Float32, &[2048, width])));
+    let op = product(true, false, Precision::BFloat16);
+    case.output(op, &[x, g]);
+    case.output(in_shards(op, 2048, 512), &[x, g]);
+    let on_the_cpu = case.run(&mut Executor::new(&Config::default()).unwrap());
+    assert!(case.run(&mut executors(Linker::Fast)[0]).unwrap() == on_the_cpu.unwrap());
 }
 
 #[test]

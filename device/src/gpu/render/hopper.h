@@ -47,13 +47,27 @@ FUNCTION void barrier_arrive_expecting(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
 
+// Arrives at the same barrier of a block in this cluster.
+FUNCTION void barrier_arrive_at(u32 barrier, u32 rank) {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+        :: "r"(barrier), "r"(rank) : "memory");
+}
+
+FUNCTION void cluster_barrier() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 // Orders threads' accesses to shared memory before those of TMA and wgmma.
 FUNCTION void async_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Starts to copy a box of a tensor.
+// Starts to copy a box of a tensor, to this block or to the first BLOCKS of its cluster.
+template <int BLOCKS = 1>
 FUNCTION void copy_box(u32 to, const TensorMap& map, u32 barrier, i32 x0, i32 x1, i32 x2, i32 x3) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
-        :: "r"(to), "l"(&map), "r"(barrier), "r"(x0), "r"(x1), "r"(x2), "r"(x3) : "memory");
+    if (BLOCKS == 1) {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+            :: "r"(to), "l"(&map), "r"(barrier), "r"(x0), "r"(x1), "r"(x2), "r"(x3) : "memory");
+    } else {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+            :: "r"(to), "l"(&map), "r"(barrier), "r"(x0), "r"(x1), "r"(x2), "r"(x3), "h"((u16)((1 << BLOCKS) - 1)) : "memory");
+    }
 }
 
 // Describes to wgmma swizzled rows of 128 bytes. If they run along m or n, 64 rows make a panel, and

@@ -29,12 +29,16 @@ impl Resources {
 }
 
 impl Renderer<'_> {
-    /// Starts a kernel whose blocks each fill a multiprocessor.
-    pub(super) fn fill_processors(&mut self, resources: Resources) {
+    /// Starts a kernel whose blocks each fill a multiprocessor, in clusters of so many.
+    pub(super) fn fill_processors(&mut self, resources: Resources, cluster: usize) {
+        let cluster = match cluster {
+            1 => String::new(),
+            blocks => format!("__cluster_dims__({blocks}, 1, 1)"),
+        };
         // The comment puts the resources into the kernel's hash.
         self.preamble += &format!(
             "// {resources:?}\n#undef KERNEL\n\
-             #define KERNEL(threads) extern \"C\" __global__ __launch_bounds__(threads, 1) void\n{}",
+             #define KERNEL(threads) extern \"C\" __global__ __launch_bounds__(threads, 1) {cluster} void\n{}",
             include_str!("hopper.h")
         );
         self.resources = resources;

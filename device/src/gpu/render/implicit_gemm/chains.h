@@ -5,7 +5,10 @@ constexpr u32 THREAD_SUMS = TILE_COLUMNS / 2;
 typedef f32 Sums[GROUP_PANELS][THREAD_SUMS];
 
 FUNCTION void release(Ring ring) {
-    if (LANE == 0) barrier_arrive(ring.empty());
+#if HAS_WGMMA
+    if (CLUSTER > 1 && LANE < CLUSTER) barrier_arrive_at(ring.empty(), LANE);
+#endif
+    if (CLUSTER == 1 && LANE == 0) barrier_arrive(ring.empty());
 }
 
 #if HAS_WGMMA

@@ -17,6 +17,7 @@ use super::{
 struct Access {
     name: String,
     ty: String,
+    size: usize,
     /// The position of its first element, and of its `e`th.
     first: String,
     each: String,
@@ -105,6 +106,7 @@ impl<'a> Epilogue<'a> {
             Access {
                 name,
                 ty: type_name(view.dtype),
+                size: view.dtype.size(),
                 first: at(variable),
                 each: at(&format!("({variable} + e)")),
                 is_packed,
@@ -152,31 +154,20 @@ impl<'a> Epilogue<'a> {
     /// Declares `Fetched` and the kernel's two closures, `fetch` and `finish`.
     pub fn closures(&self) -> String {
         let (mut fields, mut early, mut late) = (String::new(), String::new(), String::new());
-        for (
-            _,
-            access @ Access {
-                name,
-                ty,
-                first,
-                each,
-                ..
-            },
-        ) in &self.loads
-        {
-            fields += &format!("Run<{ty}> {name}; ");
+        for (_, access) in &self.loads {
+            let Access { name, ty, first, each, .. } = access;
+            let is_opaque = access.is_packed && access.size < 4 && access.size * self.run >= 4;
+            let (holder, opening) = if is_opaque { ("Packed", ".open()") } else { ("Run", "") };
+            fields += &format!("{holder}<{ty}> {name}; ");
             // A bias is in cache, and would only hold registers.
-            *(if access.is_same_in_each_row {
-                &mut late
-            } else {
-                &mut early
-            }) += &match access.is_packed {
-                true => format!("fetched.{name} = *(const Run<{ty}>*)({name} + {first});\n"),
+            let code = if access.is_same_in_each_row { &mut late } else { &mut early };
+            *code += &match access.is_packed {
+                true => format!("fetched.{name} = *(const {holder}<{ty}>*)({name} + {first});\n"),
                 false => format!("EACH(e, RUN) fetched.{name}.at[e] = {name}[{each}];\n"),
             };
+            late += &format!("const Run<{ty}> {name}_run = fetched.{name}{opening};\n");
         }
-        let mut each_element = self.terms("sums.at[e]", |access| {
-            format!("fetched.{}.at[e]", access.name)
-        });
+        let mut each_element = self.terms("sums.at[e]", |access| format!("{}_run.at[e]", access.name));
         let mut stores = String::new();
         for (
             Access {
@@ -208,6 +199,13 @@ impl<'a> Epilogue<'a> {
              const auto finish = [=](const Tile& tile, u32 row, u32 column, Fetched fetched, Run<f32> sums) {{\n\
              {opening}{late}EACH(e, RUN) {{\n{each_element}}}\n{stores}}};\n"
         )
+    }
+
+    /// How many strips of 16 elements it can fetch ahead, in the registers that so many sums leave.
+    pub fn strips_ahead(&self, sums: usize) -> usize {
+        let early = self.loads.iter().filter(|load| !load.1.is_same_in_each_row);
+        let registers: usize = early.map(|load| (4 * load.1.size).max(16 / self.run)).sum();
+        (160usize.saturating_sub(sums) / registers.max(1)).clamp(1, 4)
     }
 
     /// Whether its code is too long to repeat for each sum of a thread.

@@ -1,5 +1,5 @@
-// A persistent GEMM. One warpgroup loads, and two multiply. Those either share a tile, or take turns
-// at the tensor cores with a tile each, so that one's epilogue runs under the other's chain.
+// A persistent GEMM. One warpgroup loads, and two multiply. Those either halve a tile, or take turns
+// at the tensor cores, so that one's epilogue or merge runs under the other's chain.
 
 template <class T> struct ALIGNED(RUN * sizeof(T) < 16 ? RUN * sizeof(T) : 16) Run { T at[RUN]; };
 
@@ -9,20 +9,32 @@ constexpr u32 SIDE_BY_SIDE = TILE_COLUMNS / 64, STRIPS = GROUP_PANELS * 2 * SIDE
 constexpr u32 REGROUPED_PITCH = 72, STRIP_RUNS = 16 / RUN;
 FUNCTION u32 regrouped(u32 row, u32 column) { return row * REGROUPED_PITCH + column + column / 32 * 4; }
 
+// A run as it was loaded. Taking it apart waits for the load, so that is left until it is used.
+template <class T> struct ALIGNED(alignof(Run<T>)) Packed {
+    u32 words[sizeof(Run<T>) / 4];
+
+    METHOD Run<T> open() {
+        EACH(i, sizeof words / 4) asm volatile("" : "+r"(words[i]));
+        Run<T> run;
+        memcpy(&run, words, sizeof run);
+        return run;
+    }
+};
+
 // Adds a chain's sums into the fixed tree. Subtrees that wait for their siblings lie on a stack.
 FUNCTION void merge(Sums& sums, u32 leaf, float4* stack) {
-    constexpr u32 QUADS = THREAD_SUMS / 4, LEVEL = GROUP_PANELS * QUADS * 256;
+    constexpr u32 QUADS = THREAD_SUMS / 4, LEVEL = GROUP_PANELS * QUADS * 128;
     const u32 waiting = __popc(leaf), kept = leaf + 1 == LEAVES ? 0 : __popc(leaf + 1) - 1;
     UNROLL(1) for (u32 level = waiting; level > kept; level--) {
         EACH(panel, GROUP_PANELS) EACH(i, QUADS) {
-            const float4 left = __ldcg(stack + (level - 1) * LEVEL + (panel * QUADS + i) * 256);
+            const float4 left = __ldcg(stack + (level - 1) * LEVEL + (panel * QUADS + i) * 128);
             f32* to = sums[panel] + 4 * i;
             to[0] += left.x, to[1] += left.y, to[2] += left.z, to[3] += left.w;
         }
     }
     if (leaf + 1 < LEAVES) EACH(panel, GROUP_PANELS) EACH(i, QUADS) {
         const f32* from = sums[panel] + 4 * i;
-        __stcg(stack + kept * LEVEL + (panel * QUADS + i) * 256, make_float4(from[0], from[1], from[2], from[3]));
+        __stcg(stack + kept * LEVEL + (panel * QUADS + i) * 128, make_float4(from[0], from[1], from[2], from[3]));
     }
 }
 
@@ -41,60 +53,71 @@ template <u32 FIRST, u32 END> FUNCTION void write_strip(const Sums& sums, u32 st
     }
 }
 
-// `fetch` loads what the epilogue needs for a run, a strip before `finish` gets that and the sums.
+// `fetch` loads what the epilogue needs for a run, some strips before `finish` gets that and the sums.
 template <class Fetch, class Finish>
 FUNCTION void store_tile(const Sums& sums, const Tile& tile, u32 top, f32* regrouping, Fetch fetch, Finish finish) {
     const auto each_run = [&](u32 strip, auto visit) {
         EACH(run, STRIP_RUNS) {
             const u32 eighth = strip / SIDE_BY_SIDE, y = (run * 32 + LANE) * RUN / 64, x = (run * 32 + LANE) * RUN % 64;
             const u32 row = top + eighth / 2 * 64 + eighth % 2 * 8 + y, column = tile.column + strip % SIDE_BY_SIDE * 64 + x;
-            const bool has_row = PARTS == 1 && ROWS % TILE_ROWS == 0 || row < rows(tile.part);
+            const bool has_row = PARTS == 1 && ROWS % (CLUSTER * TILE_ROWS) == 0 || row < rows(tile.part);
             if (has_row && (COLUMNS % TILE_COLUMNS == 0 || column < COLUMNS)) visit(run, row, column, regrouped(y, x));
         }
     };
-    decltype(fetch(tile, 0, 0)) now[STRIP_RUNS], next[STRIP_RUNS];
-    const auto fetch_next = [&](int run, u32 row, u32 column, u32) { next[run] = fetch(tile, row, column); };
-    each_run(0, fetch_next);
+    constexpr u32 AHEAD = IS_LONG_EPILOGUE ? 1 : STRIPS_AHEAD;
+    decltype(fetch(tile, 0, 0)) now[STRIP_RUNS], later[AHEAD][STRIP_RUNS];
+    const auto fetch_strip = [&](u32 strip) {
+        if (strip < STRIPS) each_run(strip, [&](int run, u32 row, u32 column, u32) { later[strip % AHEAD][run] = fetch(tile, row, column); });
+    };
+    EACH(strip, AHEAD) fetch_strip(strip);
     // Long epilogues would overflow the instruction cache.
     UNROLL((IS_LONG_EPILOGUE ? 1 : STRIPS)) for (u32 strip = 0; strip < STRIPS; strip++) {
         __syncwarp();
         write_strip<0, STRIPS>(sums, strip, shared_address(regrouping + regrouped(LANE / 4, LANE % 4 * 2)));
         __syncwarp();
-        EACH(run, STRIP_RUNS) now[run] = next[run];
-        if (strip + 1 < STRIPS) each_run(strip + 1, fetch_next);
+        EACH(run, STRIP_RUNS) now[run] = later[strip % AHEAD][run];
+        fetch_strip(strip + AHEAD);
         each_run(strip, [&](int run, u32 row, u32 column, u32 at) {
             finish(tile, row, column, now[run], Run<f32>(*(const Run<f32>*)(regrouping + at)));
         });
     }
 }
 
+// Lets two warpgroups do something in turn, the first one first. It takes two named barriers.
+template <bool IS_NEEDED, int BARRIER_ID> struct Turns {
+    const u32 group;
+
+    METHOD Turns(u32 group) : group(group) { if (group == 1) pass(); }
+    METHOD ~Turns() { if (group == 0) await(); }
+    METHOD void await() const { if (IS_NEEDED) asm volatile("bar.sync %0, 256;" :: "r"(BARRIER_ID + group) : "memory"); }
+    METHOD void pass() const { if (IS_NEEDED) asm volatile("bar.arrive %0, 256;" :: "r"(BARRIER_ID + 1 - group) : "memory"); }
+};
+
 template <class Left, class Right, class Fetch, class Finish>
 FUNCTION void consume(Ring ring, f32* regrouping, f32* stacks, Fetch fetch, Finish finish) {
-    const u32 group = __shfl_sync(~0u, THREAD / 128 - 1, 0), side = TAKE_TURNS ? group : 0;
-    const u32 top = TAKE_TURNS ? 0 : group * GROUP_ROWS;
-    float4* stack = (float4*)stacks + BLOCK * (LEVELS * GROUP_PANELS * THREAD_SUMS * 64) + (THREAD - 128);
-    const auto pass_turn = [&] {
-        if (TAKE_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory");
-    };
-    const auto await_turn = [&] {
-        if (TAKE_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory");
-    };
-    if (side == 1) pass_turn();
-    UNROLL(1) for (u32 index = BLOCK; index < TILES; index += SIDES * BLOCKS) {
-        const Tile tile = tile_at(index + side * BLOCKS);
+    const u32 group = __shfl_sync(~0u, THREAD / 128 - 1, 0), top = TAKE_TURNS ? 0 : group * GROUP_ROWS;
+    const u32 tree = SHARE_A_TREE ? BLOCK : 2 * BLOCK + group;
+    float4* stack = (float4*)stacks + tree * (LEVELS * GROUP_PANELS * THREAD_SUMS * 32) + THREAD % 128;
+    const Turns<TAKE_TURNS, 1> multiplying(group);
+    const Turns<SHARE_A_TREE, 3> merging(group);
+    UNROLL(1) for (u32 index = BLOCK / CLUSTER; index < TILES; index += SIDES * CLUSTERS) {
+        const Tile tile = tile_at(index + group % SIDES * CLUSTERS);
         Sums sums;
-        UNROLL(1) for (u32 leaf = 0; leaf < LEAVES; leaf++) {
-            const u32 others = TAKE_TURNS ? chain_of(tile_at(index + (1 - side) * BLOCKS), leaf).steps() : 0;
+        UNROLL(1) for (u32 leaf = SHARE_A_TREE * group; leaf < LEAVES; leaf += 1 + SHARE_A_TREE) {
+            const Tile other = tile_at(index + (1 - group) % SIDES * CLUSTERS);
+            const u32 others = TAKE_TURNS ? chain_of(other, leaf ^ SHARE_A_TREE).steps() : 0;
             EACH(panel, GROUP_PANELS) EACH(i, THREAD_SUMS) sums[panel][i] = 0;
-            ring.step += side * others;
-            await_turn();
-            run_chain<Left, Right>(sums, ring, chain_of(tile, leaf).steps(), top * 128, pass_turn);
-            ring.step += (1 - side) * others;
+            ring.step += group * others;
+            multiplying.await();
+            run_chain<Left, Right>(sums, ring, chain_of(tile, leaf).steps(), top * 128, [&] { multiplying.pass(); });
+            ring.step += (1 - group) * others;
+            merging.await();
             if (LEAVES > 1 && tile.exists) merge(sums, leaf, stack);
+            merging.pass();
         }
-        if (tile.exists) store_tile(sums, tile, tile.row + top + THREAD / 32 % 4 * 16, regrouping, fetch, finish);
+        const bool has_the_root = tile.exists && (!SHARE_A_TREE || group == 1);
+        if (has_the_root) store_tile(sums, tile, tile.row + top + THREAD / 32 % 4 * 16, regrouping, fetch, finish);
     }
-    if (side == 0) await_turn();
 }
 
 template <class Left, class Right, class Fetch, class Finish>
@@ -106,11 +129,13 @@ FUNCTION void implicit_gemm(
     const Ring ring{shared_address(memory), 0};
     if (THREAD < STAGES) {
         barrier_init(Ring{ring.base, THREAD}.full(), Loads::ARRIVALS);
-        barrier_init(Ring{ring.base, THREAD}.empty(), 8 / SIDES);
+        barrier_init(Ring{ring.base, THREAD}.empty(), CLUSTER * (TAKE_TURNS ? 4 : 8));
     }
 #if HAS_WGMMA
     constexpr int LOADERS_REGISTERS = Loads::GATHERS ? 104 : 24;
-    async_fence();
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    // No block may start or end while another of its cluster can write to it.
+    if (CLUSTER > 1) cluster_barrier();
 #endif
     BARRIER;
     if (THREAD < 128) {
@@ -125,4 +150,7 @@ FUNCTION void implicit_gemm(
         f32* regrouping = (f32*)(memory + STAGES * STAGE_BYTES + 256) + (THREAD / 32 - 4) * 8 * REGROUPED_PITCH;
         consume<Left, Right>(ring, regrouping, stacks, fetch, finish);
     }
+#if HAS_WGMMA
+    if (CLUSTER > 1) cluster_barrier();
+#endif
 }

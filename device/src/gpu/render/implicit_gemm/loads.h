@@ -4,7 +4,7 @@ enum Loading { BY_BOXES, BY_CHUNKS, BY_ELEMENTS };
 
 constexpr u32 CHUNK = 16 / sizeof(Element);
 
-template <class Factor, int PANELS> struct Loader {
+template <class Factor, int PANELS, int SHARERS> struct Loader {
     const Element* memory;
     const TensorMap* map;
     // A thread fills one chunk in every 16th row of the stage.
@@ -39,8 +39,10 @@ template <class Factor, int PANELS> struct Loader {
             EACH(e, CHUNK) {
                 const Place along = term(THREAD % 8 * CHUNK + e);
                 EACH(i, 4 * PANELS) {
-                    const u32 bits = is_inside(places[i], along, Factor::LAST_PIXEL) ? memory[places[i].at + along.at] : 0;
-                    words[i][e * 4 / CHUNK] |= bits << e * 128 / CHUNK % 32;
+                    // A load that no branch guards is on its way with all the others.
+                    const bool is_present = is_inside(places[i], along, Factor::LAST_PIXEL);
+                    const u32 bits = __ldg(memory + (is_present ? places[i].at + along.at : 0));
+                    words[i][e * 4 / CHUNK] |= (is_present ? bits : 0) << e * 128 / CHUNK % 32;
                 }
             }
             EACH(i, 4 * PANELS) {
@@ -51,10 +53,10 @@ template <class Factor, int PANELS> struct Loader {
 #if HAS_WGMMA
             const u32 run = k / Factor::RUN_LEN, within = k % Factor::RUN_LEN;
             const u32 matrix = Factor::row(0, tile.batch, 0).at / CHUNK;
-            EACH(panel, PANELS) if (THREAD == 0) {
+            EACH(panel, PANELS) if (THREAD == 0 && panel % SHARERS == BLOCK % SHARERS) {
                 const u32 row = first + 64 * panel;
                 const u32 inner = Factor::IS_TRANSPOSED ? row : within, outer = Factor::IS_TRANSPOSED ? within : row;
-                copy_box(to + panel * PANEL_BYTES, *map, barrier, inner, outer, run, matrix);
+                copy_box<SHARERS>(to + panel * PANEL_BYTES, *map, barrier, inner, outer, run, matrix);
             }
 #endif
         }
@@ -68,12 +70,12 @@ template <class Left, class Right> struct Producer {
 
     // It visits the chains in the order in which the consumers take them.
     static METHOD void run(Ring ring, const Element* a, const Element* b, const TensorMap* a_map, const TensorMap* b_map) {
-        Loader<Left, TILE_ROWS / 64> left{a, a_map};
-        Loader<Right, TILE_COLUMNS / 64> right{b, b_map};
+        Loader<Left, TILE_ROWS / 64, 1> left{a, a_map};
+        Loader<Right, TILE_COLUMNS / 64, CLUSTER> right{b, b_map};
         if (!GATHERS && THREAD != 0) return;
-        UNROLL(1) for (u32 index = BLOCK; index < TILES; index += SIDES * BLOCKS) {
+        UNROLL(1) for (u32 index = BLOCK / CLUSTER; index < TILES; index += SIDES * CLUSTERS) {
             UNROLL(1) for (u32 turn = 0; turn < LEAVES * SIDES; turn++) {
-                const Tile tile = tile_at(index + turn % SIDES * BLOCKS);
+                const Tile tile = tile_at(index + turn % SIDES * CLUSTERS);
                 if (!tile.exists) continue;
                 const Chain chain = chain_of(tile, turn / SIDES);
                 left.start(tile, tile.row);

@@ -142,7 +142,7 @@ impl Renderer<'_> {
         self.fill_processors(Resources {
             shared_bytes,
             tensor_maps,
-        });
+        }, plan.cluster);
         self.grid = [plan.blocks, THREADS];
 
         let epilogue = Epilogue::new(self, pass, gemm, &mut places, 8);
@@ -164,6 +164,9 @@ impl Renderer<'_> {
             ("GROUP_PANELS", plan.group_rows() / 64),
             ("TILE_COLUMNS", plan.columns),
             ("TAKE_TURNS", plan.take_turns.into()),
+            ("SHARE_A_TREE", plan.shares_a_tree(gemm.leaves()).into()),
+            ("CLUSTER", plan.cluster),
+            ("STRIPS_AHEAD", epilogue.strips_ahead(plan.group_rows() * plan.columns / 128)),
             ("STAGES", plan.stages),
             ("BLOCKS", plan.blocks),
             ("RUN", epilogue.run),

@@ -5,9 +5,11 @@ constexpr u32 DEPTH = 128 / sizeof(Element);
 constexpr u32 PANEL_BYTES = 8192;
 constexpr u32 GROUP_ROWS = 64 * GROUP_PANELS, TILE_ROWS = TAKE_TURNS ? GROUP_ROWS : 2 * GROUP_ROWS;
 constexpr u32 LEFT_BYTES = TILE_ROWS * 128, STAGE_BYTES = LEFT_BYTES + TILE_COLUMNS * 128;
-constexpr u32 DOWN = (ROWS + TILE_ROWS - 1) / TILE_ROWS, ACROSS = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
-constexpr u32 TILES = PARTS * BATCH * SPLITS * DOWN * ACROSS;
-constexpr u32 SIDES = TAKE_TURNS ? 2 : 1;
+// The blocks of a cluster make tiles one below another, and share the right factor's boxes.
+constexpr u32 DOWN = (ROWS + CLUSTER * TILE_ROWS - 1) / (CLUSTER * TILE_ROWS);
+constexpr u32 ACROSS = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
+constexpr u32 TILES = PARTS * BATCH * SPLITS * DOWN * ACROSS, CLUSTERS = BLOCKS / CLUSTER;
+constexpr u32 SIDES = TAKE_TURNS && !SHARE_A_TREE ? 2 : 1;
 
 struct Tile {
     u32 part, batch, split, row, column;
@@ -16,14 +18,14 @@ struct Tile {
 
 // Tiles that run at one time make a rough square, so that they share their factors in L2.
 FUNCTION Tile tile_at(u32 index) {
-    constexpr u32 BAND = 2048 / TILE_ROWS, LAST_BAND = (DOWN - 1) % BAND + 1;
+    constexpr u32 BAND = ACROSS * TILE_COLUMNS <= 2304 ? 1 : 2048 / (CLUSTER * TILE_ROWS), LAST_BAND = (DOWN - 1) % BAND + 1;
     const u32 matrix = index / (DOWN * ACROSS), within = index % (DOWN * ACROSS);
     const u32 top = within / (BAND * ACROSS) * BAND, at = within % (BAND * ACROSS);
     const bool is_last = top + BAND >= DOWN;
     const u32 down = top + (is_last ? at % LAST_BAND : at % BAND), across = is_last ? at / LAST_BAND : at / BAND;
     return {
         PARTS == 1 ? 0 : matrix / (SPLITS * BATCH), matrix / SPLITS % BATCH, matrix % SPLITS,
-        down * TILE_ROWS, across * TILE_COLUMNS, index < TILES,
+        (down * CLUSTER + BLOCK % CLUSTER) * TILE_ROWS, across * TILE_COLUMNS, index < TILES,
     };
 }
 
