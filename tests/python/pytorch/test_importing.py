@@ -295,8 +295,8 @@ def test_random_ops_have_their_distributions():
     for actual, expected in zip(ct.from_torch(model, x)(x), model(x), strict=True):
         actual, expected = actual.numpy(), expected.numpy()
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        assert actual.mean(0) == pytest.approx(expected.mean(0), abs=0.12 * expected.std())
-        assert actual.std() == pytest.approx(expected.std(), rel=0.05)
+        assert actual.mean(0) == pytest.approx(expected.mean(0), abs=0.12 * float(expected.std()))
+        assert actual.std() == pytest.approx(float(expected.std()), rel=0.05)
 
 
 def regression():
@@ -321,8 +321,10 @@ def test_fit_validates_and_takes_datasets_and_nets():
 def test_fit_keeps_a_folder_for_one_job(tmp_path):
     (data, settings), start = regression(), nn.Linear(4, 1)
     first, again, out = copy.deepcopy(start), copy.deepcopy(start), tmp_path / "run"
-    digest = ct.fit(first, data, out=out, workers=2, **settings).digest
-    assert ct.fit(again, data, out=out, **settings).digest == digest
+    outcome = ct.fit(first, data, out=out, workers=2, **settings)
+    digest, resumed = outcome.digest, ct.fit(again, data, out=out, **settings)
+    # Its passes were not run again.
+    assert (resumed.digest, resumed.seconds) == (digest, outcome.seconds)
     assert torch.equal(first.weight, again.weight)
     assert digest in (out / "result.json").read_text()
     with pytest.raises(ValueError, match="holds another job"):

@@ -155,19 +155,34 @@ impl<'a> Epilogue<'a> {
     pub fn closures(&self) -> String {
         let (mut fields, mut early, mut late) = (String::new(), String::new(), String::new());
         for (_, access) in &self.loads {
-            let Access { name, ty, first, each, .. } = access;
+            let Access {
+                name,
+                ty,
+                first,
+                each,
+                ..
+            } = access;
             let is_opaque = access.is_packed && access.size < 4 && access.size * self.run >= 4;
-            let (holder, opening) = if is_opaque { ("Packed", ".open()") } else { ("Run", "") };
+            let (holder, opening) = if is_opaque {
+                ("Packed", ".open()")
+            } else {
+                ("Run", "")
+            };
             fields += &format!("{holder}<{ty}> {name}; ");
             // A bias is in cache, and would only hold registers.
-            let code = if access.is_same_in_each_row { &mut late } else { &mut early };
+            let code = if access.is_same_in_each_row {
+                &mut late
+            } else {
+                &mut early
+            };
             *code += &match access.is_packed {
                 true => format!("fetched.{name} = *(const {holder}<{ty}>*)({name} + {first});\n"),
                 false => format!("EACH(e, RUN) fetched.{name}.at[e] = {name}[{each}];\n"),
             };
             late += &format!("const Run<{ty}> {name}_run = fetched.{name}{opening};\n");
         }
-        let mut each_element = self.terms("sums.at[e]", |access| format!("{}_run.at[e]", access.name));
+        let mut each_element =
+            self.terms("sums.at[e]", |access| format!("{}_run.at[e]", access.name));
         let mut stores = String::new();
         for (
             Access {
