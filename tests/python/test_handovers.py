@@ -34,7 +34,7 @@ accumulate = {{ score = "mean({score})" }}
 DEVICE = os.environ.get("CROTON_TEST_DEVICE", "cpu")
 RUN = ("run", "job.toml", "--threads=1", "--heartbeat-timeout=100", f"--device={DEVICE}")
 # No work is too little to repay a handover.
-EVERY_SPAN = ("--commit-interval=0.0001", "--out=eager")
+EVERY_SPAN = ("--commit-interval=0.001", "--out=eager")
 
 
 def write(croton, rng, epochs, graph="", train="", score="loss"):
@@ -101,7 +101,7 @@ FAILURES = {
     # The next pass would overwrite it.
     "`last` holds NaN": {
         "graph": "last = shared(0.0)",
-        "train": "update = { last = \"log(abs(cast(step - 7, 'float32')) - 0.5)\" }",
+        "train": "update = { last = \"log(abs(cast(step - 7, 'float64')) - 0.5)\" }",
     },
 }
 
