@@ -9,6 +9,7 @@
 //! | train or take statistics over data | a [`Job`] of [`Phase`]s |
 //! | read files, and split them | [`DataFile`], [`Dataset`] and [`SmallNorb`] |
 //! | use worker processes | a [`Session`] from [`local`] or [`connect`] |
+//! | keep a model in a file | [`Model`] |
 //! | add an op | [`CustomOp`] and [`Registry`] |
 //! | wire ops together by name | [`Network`] and [`Scope`] |
 //!
@@ -58,13 +59,14 @@ pub use library::{
         Progress, RunningJob, When, adam, adamw, sgd,
     },
     linker::Linker,
+    model::{Model, Outputs},
     network::Network,
     random::seed,
     registry::Registry,
     session::{ConnectBuilder, LocalBuilder, Session, SessionGuard, connect, local},
     tensor::{
-        Axes, Call, Index, Initializer, IntoShared, Scope, ScopeGuard, Shared, SharedBuilder,
-        Tensor, Value, epoch, example_wise_mean, grad, grads, input, row, shared, step,
+        Axes, Call, Index, Initializer, IntoShared, Loop, Scope, ScopeGuard, Shared, SharedBuilder,
+        Tensor, Value, epoch, example_wise_mean, grad, grads, input, row, scan, shared, step,
         total_steps, training,
     },
 };
@@ -79,6 +81,10 @@ struct Manual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/data.md")]
 struct DataManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/model-files.md")]
+struct ModelManual;
 
 /// Runs the `croton` command with this process's arguments.
 pub fn main() -> ExitCode {

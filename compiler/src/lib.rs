@@ -4,7 +4,7 @@
 //! graph -> expand -> lower -> fuse -> place outputs -> plan buffers -> schedule
 //! ```
 //!
-//! `expand` writes out the ops that the target has no kernel for. `lower` makes each op a view or a
+//! `expand` writes out the ops that have no kernel. `lower` makes each op a view or a
 //! kernel of its own, `fuse` joins those kernels, and `buffers` gives every tensor its bytes. Each op
 //! still rounds on its own, so none of this changes a bit.
 

@@ -36,12 +36,14 @@ from ._fit import fit
 from ._function import Function, function
 from ._initializer import Initializer
 from ._job import Job, Phase, label
+from ._model import Model, load_model
 from ._network import Network, Scope
 from ._ops import *  # noqa: F403
 from ._optimizer import Optimizer, adam, adamw, sgd
 from ._outcome import InputSchema, Outcome, Pass
 from ._pytorch import from_torch, generate
 from ._running import Progress, RunningJob
+from ._scan import scan
 from ._session import Session, connect, local
 from ._shared import Shared, _restore_shared, shared, shared_constructor
 from ._symbols import epoch, grad, input, row, seed, step, total_steps, training
@@ -56,10 +58,10 @@ __all__ = [
     "Optimizer", "Outcome", "Pass", "Phase", "Progress", "RunningJob", "Scope", "Session", "Shared",
     "SmallNorb", "Tensor", "TensorType", "UnsupportedError", "accumulator", "adam", "adamw",
     "bfloat16", "connect", "custom_op", "epoch", "from_dlpack", "function", "grad", "input",
-    "label", "local", "row", "seed", "sgd", "shared", "shared_constructor", "step", "total_steps",
-    "training",
+    "label", "local", "row", "scan", "seed", "sgd", "shared", "shared_constructor", "step",
+    "total_steps", "training",
 ]  # fmt: skip
-__all__ += ["fit", "from_torch", "generate"]
+__all__ += ["Model", "fit", "from_torch", "generate", "load_model"]
 __all__ += _ops.__all__
 
 # Tracebacks and pickles then use the public names, which outlast the private modules.

@@ -9,6 +9,8 @@ mod device;
 mod function;
 mod interpreter;
 mod job;
+mod loops;
+mod model;
 mod network;
 mod session;
 mod settings;
@@ -29,6 +31,8 @@ mod _croton {
         function::Function,
         interpreter::{command, host, note_fork},
         job::{Job, Optimizer, Outcome, Phase, RunningJob},
+        loops::Loop,
+        model::Model,
         network::{Network, Scope},
         session::{Session, submit_locally},
         state::{Accumulator, Shared, with_running_updates},

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use croton_compiler::{
-    ir::{Algorithm, Domain, Kernel},
+    ir::{Algorithm, AttentionPart, AttentionShape, Domain, Kernel},
     view::View,
 };
 use croton_graph::show_shape;
@@ -29,8 +29,12 @@ impl KernelCost {
         let bytes = |view: &View| (view.distinct() * view.dtype.size()) as u64;
         let largest = reads.iter().chain(writes).map(bytes).max().unwrap_or(0);
         let dtypes = |views: &[View]| {
-            let large = views.iter().filter(|view| bytes(view) * 32 >= largest);
-            String::from_iter(large.map(|view| format!(" {}", view.dtype)))
+            let large = Vec::from_iter(views.iter().filter(|view| bytes(view) * 32 >= largest));
+            let runs = large.chunk_by(|a, b| a.dtype == b.dtype);
+            String::from_iter(runs.map(|run| match run.len() {
+                1 => format!(" {}", run[0].dtype),
+                count => format!(" {count} {}", run[0].dtype),
+            }))
         };
         let (lengths, flops) = work_of(launch);
         let (label, hash) = name.rsplit_once('_').unwrap_or((name, ""));
@@ -69,6 +73,17 @@ fn work_of(launch: &Launch) -> (Vec<usize>, u64) {
         let terms: u64 = lengths.iter().map(|&len| len as u64).product();
         (lengths.to_vec(), 2 * terms)
     };
+    if let Kernel::Attention(kernel) = &launch.kernel {
+        let shape = AttentionShape::of(&launch.reads);
+        let terms = match kernel.part {
+            AttentionPart::Forward => shape.width + shape.value_width,
+            AttentionPart::ToQueries => 2 * shape.width + shape.value_width,
+            AttentionPart::ToKeys => 2 * (shape.width + shape.value_width),
+            _ => 3 * shape.width + 2 * shape.value_width,
+        };
+        let (lengths, flops) = product(&[shape.heads, shape.queries, shape.keys, terms]);
+        return (lengths, flops >> u8::from(kernel.op.is_causal));
+    }
     let Kernel::Pass(pass) = &launch.kernel else {
         let first = launch.reads.iter().chain(&launch.writes).next();
         return (first.map(View::shape).unwrap_or_default(), 0);
@@ -77,6 +92,14 @@ fn work_of(launch: &Launch) -> (Vec<usize>, u64) {
         Domain::Reduce(reduce) => (vec![reduce.results(), reduce.length()], 0),
         Domain::Product(own) if let Algorithm::Gemm(gemm) = &own.algorithm => {
             product(&gemm.lengths())
+        }
+        Domain::Product(own) if let Algorithm::Implicit(gemm) = &own.algorithm => {
+            let [batch, _, _, n] = gemm.lengths();
+            let terms = gemm
+                .parts
+                .iter()
+                .map(|[left, ..]| left.lengths()[1..].iter().product::<usize>());
+            (gemm.lengths().into(), product(&[batch, terms.sum(), n]).1)
         }
         _ => (vec![pass.count], 0),
     }

@@ -3,17 +3,23 @@
 import contextlib
 import dataclasses
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    statically_known_true,
+    sym_eq,
+)
 
 from .._errors import UnsupportedError
 from .._tensor import Tensor
 from . import _rules as _rules
+from ._autograd import check_backward_passes, tracing_backward_passes
 from ._builder import Builder, line_of
 from ._program import Program
 from ._sizes import BATCH, evaluate, is_symbolic, plain
@@ -83,8 +89,27 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
                 return Leaf(len(outputs) - 1)
             return item if isinstance(item, bool | int | float | str) else None
 
+        tables = [(part._buffers, dict(part._buffers)) for part in self.modules()]
         self.note(mapped(leaf, self.call(self.module, *tensors)))
+        # `torch.export` would drop an assignment to a buffer, so each becomes a write to it.
+        assigned = [
+            (table, name, old, table[name].clone())
+            for table, before in tables
+            for name, old in before.items()
+            if _replaces(table.get(name), old)
+        ]
+        if assigned:
+            outputs = [output.clone() for output in outputs]
+        for table, name, old, new in assigned:
+            table[name] = old.copy_(new)
         return outputs
+
+
+def _replaces(new: Any, old: Any) -> bool:
+    """A buffer that grows, such as a table of positions, is a cache, and need not be kept."""
+    if new is old or new is None or old is None:
+        return False
+    return bool(statically_known_true(sym_eq(new.shape, old.shape)))
 
 
 @contextlib.contextmanager
@@ -115,7 +140,9 @@ def _traced(flat: _Flat, examples: Sequence[Example], training: bool) -> Any:
         for example in examples
     )
     try:
-        with in_mode(flat.module, training):
+        with in_mode(flat.module, training), tracing_backward_passes(), warnings.catch_warnings():
+            # A recurrent layer lists its own parameters again as it runs.
+            warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
             return torch.export.export(
                 flat, tensors, dynamic_shapes=(shapes,) if shapes else None, strict=False
             )
@@ -172,7 +199,10 @@ def export(
                 )
             if id(source) in buffers or id(source) in names:
                 program.changes[value] = ref.value
+    # A decomposition may have assumed more of a length than the module did.
+    _batch_symbols(examples, given)
     needed = program.prune()
+    check_backward_passes(program)
     program.state = {
         value: tensor_for(source, value in program.changes)
         for value, source in builder.sources.items()

@@ -10,20 +10,26 @@ macro_rules! put {
     };
 }
 
+mod attention;
 mod col2im;
+mod cumulative;
+mod dynamic;
+mod functions;
 mod gemm;
 mod generate;
+mod implicit_gemm;
 mod index;
 mod map;
 mod pooling;
 mod reduce;
 mod resources;
 mod scalar;
-mod tensor_cores;
+mod scatter;
+mod sort;
 mod vector;
 
 use croton_compiler::{
-    ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass},
+    ir::{Algorithm, Domain, Formula, GridKernel, Kernel, Level, Pass, Scan},
     view::{Axis, View, row_major},
 };
 use croton_graph::{
@@ -65,6 +71,17 @@ pub struct Rendered {
 }
 
 impl Rendered {
+    /// A kernel that is written out, and whose caller chooses its grid.
+    pub fn of_text(name: &str, text: &str) -> Self {
+        Self {
+            name: name.into(),
+            text: text.into(),
+            blocks: 0,
+            threads: 0,
+            resources: Resources::default(),
+        }
+    }
+
     pub fn uses_float64(&self) -> bool {
         let (_, unnamed) = self.text.split_once(&self.name).unwrap_or_default();
         unnamed
@@ -98,31 +115,35 @@ pub fn render(launch: &Launch, dialect: Dialect) -> Result<Rendered> {
             Domain::Map => code.map(pass),
             Domain::Reduce(reduce) => code.reduce(pass, reduce),
             Domain::Product(product) => match &product.algorithm {
+                Algorithm::Implicit(gemm) => code.implicit_gemm(pass, gemm),
                 Algorithm::Gemm(gemm) => code.gemm(pass, gemm, &product.views),
                 _ => return Err(unfit()),
             },
         },
         &Kernel::Gather { indexing, layout } => code.gather(indexing, layout),
-        &Kernel::Scan(scan) => code.scan(scan),
+        &Kernel::Scan(Scan::Arg { largest }) => code.arg_extreme(largest),
+        Kernel::Scan(Scan::Cumsum) => code.cumsum(),
         Kernel::Pooling(op) => code.pooling(op),
+        Kernel::DynamicSlice => code.dynamic_slice(),
+        Kernel::DynamicUpdate => code.dynamic_update(),
+        Kernel::Sort { .. } => return Err(unfit()),
+        Kernel::Attention(kernel) => code.attention(kernel),
         &Kernel::Iota { start } => code.iota(start),
         Kernel::Random { key, run, period } => code.random(*key, run, *period),
-        Kernel::ScatterAdd { .. } => return Err(unfit()),
+        &Kernel::ScatterAdd {
+            indexing, layout, ..
+        } => code.scatter_add(indexing, layout),
         Kernel::Grid(kernel) => match *kernel {
-            GridKernel::StackedProduct => code.stacked_product(),
-            GridKernel::Attention { part, is_causal } => code.attention(part, is_causal),
+            GridKernel::PackBools => code.pack_bools(),
             GridKernel::Col2im(ref window) => code.col2im(window),
-            GridKernel::ScatterAdd {
-                indexing,
+            GridKernel::BlockTotals => code.block_totals(),
+            GridKernel::SortedScatter {
+                step,
                 layout,
-                piece,
-            } => code.scatter_add(indexing, layout, piece),
+                shard,
+            } => code.sorted_scatter(step, layout, shard),
             GridKernel::CheckIndices { indexing, choices } => code.check_indices(indexing, choices),
-            GridKernel::LinkPicks {
-                indexing,
-                layout,
-                piece,
-            } => code.link(indexing, layout, piece),
+            GridKernel::SortRuns { descending, run } => code.rank_in_runs(descending, run),
             GridKernel::Custom(ref source) => code.custom(source),
         },
     };
@@ -257,7 +278,8 @@ impl Renderer<'_> {
             .update(rest.as_bytes())
             .finalize();
         let name = format!("{label}_{}", &hash.to_hex()[..24]);
-        let text = format!("{preamble}KERNEL({threads}) {name}{rest}");
+        let functions = functions::definitions_for(&[&preamble, &body]);
+        let text = format!("{functions}{preamble}KERNEL({threads}) {name}{rest}");
         Ok(Rendered {
             name,
             text,

@@ -24,7 +24,7 @@ rule("ones ones_like new_ones")(lambda at, *_: filled(at, 1))
 rule("full full_like new_full scalar_tensor fill.Scalar fill.Tensor prims::fill")(
     lambda at, *args: filled(at, args[-1])
 )
-rule("eye eye.m")(lambda at, *_: ct.eye(*at.shape, dtype=at.dtype))
+rule("eye eye.m")(lambda at, *_: ct.eye(at.shape[0], at.shape[1], dtype=at.dtype))
 
 
 def _progression(at: Site, start: Any, step: Any) -> Tensor:
@@ -84,7 +84,8 @@ def multinomial(at: Site, weights: Tensor, count: int, replacement: bool) -> Ten
     return ct.topk(logits + noise, count)[1]
 
 
-@rule("dropout")
+# Its result is a view only where it drops nothing.
+@rule("dropout", keeps_order=True)
 def dropout(_: Site, x: Tensor, p: Any, training: bool) -> Tensor:
     if isinstance(p, Tensor):
         raise UnsupportedError("its probability is computed")
