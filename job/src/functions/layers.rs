@@ -146,7 +146,7 @@ pub fn batch_norm(
     let batches = model.layer_variable(&counter, false, |_| Term::Int(0).expr())?;
 
     let spread = |channels: &Expr| channels.unreduce(&axes, x.shape());
-    let [mean, variance] = moments(&x, &axes)?;
+    let [mean, variance] = moments(&x, &axes, eps)?;
     let by_batch = standardize(&x, &axes, eps)?;
     let by_running = standardize_by(&x, [&running_mean, &running_var], &axes, eps)?;
     let normalized = by_mode(training, &by_batch, &by_running)?;

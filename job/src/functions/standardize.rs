@@ -1,18 +1,43 @@
 //! The core of layer, batch and group norms.
 
 use croton_graph::{
-    Expr, Operand, Result, ensure,
+    DType, Expr, Operand, Result, ensure,
     ops::{Composite, UnaryOp},
 };
 
 use super::reduction::mean_along;
 
-/// The mean along `axes`, and the mean square of the deviations from it.
-pub(super) fn moments(x: &Expr, axes: &[usize]) -> Result<[Expr; 2]> {
+/// Deviations are multiplied by this before they are squared, so that float32 ones up to about 1e28
+/// do not overflow. A power of two changes no rounding, and what underflows is lost beside `eps`.
+fn shrinkage(x: &Expr, eps: f64) -> f64 {
+    let is_safe = x.dtype() == DType::Float32 && eps >= 0.5f64.powi(40);
+    if is_safe { 0.5f64.powi(32) } else { 1.0 }
+}
+
+/// The mean along `axes`, and the mean square of the deviations from it, once they are shrunk.
+fn shrunk_moments(x: &Expr, axes: &[usize], eps: f64) -> Result<[Expr; 2]> {
     let mean = mean_along(x, axes)?;
     let deviation = x.sub(mean.unreduce(axes, x.shape())?)?;
-    let variance = mean_along(&deviation.mul(&deviation)?, axes)?;
-    Ok([mean, variance])
+    let shrunk = deviation.mul(shrinkage(x, eps))?;
+    Ok([mean, mean_along(&shrunk.mul(&shrunk)?, axes)?])
+}
+
+/// The mean and the variance along `axes`, from the same sums as [`standardize`] makes.
+pub(super) fn moments(x: &Expr, axes: &[usize], eps: f64) -> Result<[Expr; 2]> {
+    let [mean, shrunk] = shrunk_moments(x, axes, eps)?;
+    Ok([mean, shrunk.mul(shrinkage(x, eps).powi(-2))?])
+}
+
+/// The mean of `x` and its [`scale_for`], both repeated along `axes`.
+fn centre_and_scale(x: &Expr, axes: &[usize], eps: f64) -> Result<[Expr; 2]> {
+    ensure!(eps >= 0.0, Value, "`eps` cannot be negative, but got {eps}");
+    let ([mean, shrunk], factor) = (shrunk_moments(x, axes, eps)?, shrinkage(x, eps));
+    let root = shrunk.add(eps * factor * factor)?.unary(UnaryOp::Sqrt)?;
+    let scale = factor.beside(&root)?.div(root)?;
+    Ok([
+        mean.unreduce(axes, x.shape())?,
+        scale.unreduce(axes, x.shape())?,
+    ])
 }
 
 /// `1 / sqrt(variance + eps)`, repeated along the `axes` of `x`.
@@ -39,15 +64,14 @@ pub(super) fn standardize_by(
 /// Differentiating the body would give two that do.
 pub(super) fn standardize(x: &Expr, axes: &[usize], eps: f64) -> Result<Expr> {
     let op = Composite::trace("standardize", &[], &[x], |x| {
-        let moments = moments(&x[0], axes)?;
-        Ok(vec![standardize_by(&x[0], moments.each_ref(), axes, eps)?])
+        let [centre, scale] = centre_and_scale(&x[0], axes, eps)?;
+        Ok(vec![x[0].sub(centre)?.mul(scale)?])
     })?
     .with_gradient(&[x], |node| {
         let (x, y, g) = (&node.inputs[0], &node.outputs[0], &node.gradients[0]);
         let mean = |terms: &Expr| mean_along(terms, axes)?.unreduce(axes, x.shape());
         let (shift, slope) = (mean(g)?, mean(&g.mul(y)?)?);
-        let [_, variance] = moments(x, axes)?;
-        let scale = scale_for(x, &variance, axes, eps)?;
+        let [_, scale] = centre_and_scale(x, axes, eps)?;
         Ok(vec![g.sub(shift)?.sub(y.mul(slope)?)?.mul(scale)?])
     })?;
     Expr::apply(op, &[x])
