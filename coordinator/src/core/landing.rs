@@ -86,8 +86,10 @@ impl Landing {
         }
         let (at, has_batches, hands_over) =
             (flight.at, !flight.batches.is_empty(), flight.hands_over());
-        let since = self.counted_until.replace(cx.now).unwrap_or(cx.now);
-        flight.count(&mut self.state.tally, cx.now - since, cx.members);
+        let since = self.counted_until.unwrap_or(cx.now);
+        let until = flight.freed_at(cx.now).max(since);
+        self.counted_until = Some(until);
+        flight.count(&mut self.state.tally, until - since, cx.members);
         flight.land(job, &mut self.state, commits)?;
         if let Some(fallback) = self.fallback.take_if(|_| hands_over) {
             let passes = fallback.later_passes.into_iter();

@@ -82,9 +82,11 @@ impl Pace {
         self.least_snapshot_seconds < CHEAP_SNAPSHOT_SECONDS
     }
 
-    /// Zero for a phase that has not run yet.
+    /// Zero until a span of several batches has run, since the first includes the compilation.
     pub(super) fn seconds_for(&self, phase: usize, batches: usize) -> f64 {
-        self.phases[phase].seconds_per_batch.unwrap_or(0.0) * batches as f64
+        let speed = &self.phases[phase];
+        let known = speed.seconds_per_batch.filter(|_| speed.longest_span > 1);
+        known.unwrap_or(0.0) * batches as f64
     }
 
     pub(super) fn record_batches(&mut self, phase: usize, batches: usize, seconds: f64) {

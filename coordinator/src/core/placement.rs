@@ -219,7 +219,7 @@ impl Placement {
         let mut updating = self.flights.iter().filter(|flight| flight.is_lockstep);
         let travelling = updating.clone().filter(|flight| flight.hands_over());
         travelling.count() <= 1
-            && updating.all(|flight| flight.ended)
+            && updating.all(|flight| flight.has_ended())
             && self.flights.len() < MOST_FLIGHTS
     }
 
@@ -229,7 +229,12 @@ impl Placement {
         let job = work.job();
         while let (Some(mut at), Some(oldest), [_]) = (self.at, self.flights.front(), available)
             && (oldest.is_lockstep && oldest.gang == available && self.may_go_on())
-            && self.flights.iter().filter(|flight| !flight.ended).count() < MOST_FLIGHTS_AHEAD
+            && self
+                .flights
+                .iter()
+                .filter(|flight| !flight.has_ended())
+                .count()
+                < MOST_FLIGHTS_AHEAD
         {
             if self.unassigned.is_empty() {
                 let Some(next) = at.sure_successor(job) else {

@@ -120,7 +120,7 @@ impl Run {
     fn would_save_work(&self, error: &Error) -> bool {
         let mut flights = self.placement.flights().iter();
         let is_at_stake = self.landing.lacks_variables()
-            || flights.any(|flight| flight.ended && flight.handover != Handover::Immediate);
+            || flights.any(|flight| flight.has_ended() && flight.handover != Handover::Immediate);
         // No work can be done again over data that has changed.
         is_at_stake && !self.stopping && error.kind != ErrorKind::Data
     }
@@ -157,7 +157,8 @@ impl Run {
                 None => self.recover(cx, "a worker asked for a value that is not the current one"),
             },
             Report::Ended(ended) => {
-                if !std::mem::replace(&mut flight.ended, true) {
+                if !flight.has_ended() {
+                    flight.ended_at = Some(cx.now);
                     self.pace
                         .record_batches(flight.at.phase, flight.batches.len(), ended.seconds);
                 }

@@ -6,7 +6,7 @@ use croton_graph::{Array, Result, ensure};
 use croton_job::Job;
 use croton_proto::{Handover, Span, SpanResult, WorkerId};
 
-use super::{commits::Commits, members::Members};
+use super::{Time, commits::Commits, members::Members};
 use crate::{
     state::{Chunk, Position, State, Tally, Versioned},
     stored::Part,
@@ -23,8 +23,8 @@ pub(super) struct Flight {
     pub(super) next_version: u64,
     /// The workers, by rank, which is also in order of id.
     pub(super) gang: Vec<WorkerId>,
-    /// Whether a worker has finished its batches.
-    pub(super) ended: bool,
+    /// When a worker first finished its batches.
+    pub(super) ended_at: Option<Time>,
     keeps_rows: bool,
     /// The rank of the worker that has the summaries and the written rows.
     leader: usize,
@@ -57,7 +57,7 @@ impl Flight {
             handover,
             next_version,
             gang,
-            ended: false,
+            ended_at: None,
             keeps_rows,
             leader,
             parts,
@@ -91,6 +91,16 @@ impl Flight {
             .filter(|&worker| self.awaited_rank(worker).is_some())
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        self.ended_at.is_some()
+    }
+
+    /// When its workers could turn to other work. It may land much later, behind a snapshot.
+    pub(super) fn freed_at(&self, now: Time) -> Time {
+        let held_them_up = self.is_lockstep && self.handover == Handover::Immediate;
+        self.ended_at.filter(|_| !held_them_up).unwrap_or(now)
+    }
+
     /// Whether it brings new values.
     pub(super) fn hands_over(&self) -> bool {
         self.is_lockstep && self.handover != Handover::Deferred
@@ -107,7 +117,7 @@ impl Flight {
             .fold(0.0, f64::max)
     }
 
-    /// Credits the phase with the time since the last span came in, and the workers with their rows.
+    /// Credits the phase with the time since the last span, and the workers with their rows.
     pub(super) fn count(&self, tally: &mut Tally, took: Duration, members: &Members) {
         tally.pass_seconds += took.as_secs_f64();
         tally.phases[self.at.phase].seconds += took.as_secs_f64();

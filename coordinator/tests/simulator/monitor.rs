@@ -13,7 +13,7 @@ use croton_coordinator::{
     store::{Commit, CommitError},
 };
 use croton_graph::{Error, ErrorKind};
-use croton_proto::{Command, Fence, Handover, Report, Span, WorkerId};
+use croton_proto::{Command, Fence, Handover, Notice, Report, Span, WorkerId};
 
 use crate::{
     disk::BROKEN_DISK_MESSAGE, history::History, oracle::Oracle, sight::Sight,
@@ -327,6 +327,10 @@ impl Monitor {
             Effect::Commit(commit) => {
                 oracle.check_commit(commit);
                 self.check_commit(now, commit);
+            }
+            // Bad weather delays the report that ends the pass before by a quarter of a timeout.
+            Effect::Notify(Notice::Pass(pass)) if !harmed => {
+                oracle.check_time(pass, self.settings.heartbeat_timeout / 4);
             }
             Effect::Notify(_) | Effect::Record(_) | Effect::Reply(..) | Effect::Quit(_) => {}
             Effect::End(ending) => self.check_ending(ending, oracle, harmed),

@@ -1,7 +1,7 @@
 //! Runs a job one batch after another, with none of the coordinator's code, and then says whether a
 //! state is one that such a run goes through.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use croton_coordinator::{
     state::{Best, Chunk, Position, State, Versioned},
@@ -279,6 +279,18 @@ impl Oracle {
             (&state.best, state.kept_epoch),
             (&stage.best, stage.kept_epoch),
             "the best epoch is wrong"
+        );
+    }
+
+    /// A pass's steps are its own, though they ran while an earlier pass's variables travelled.
+    pub fn check_time(&self, pass: &Pass, longest_delay: Duration) {
+        let mut phases = self.workload.job.phases.iter();
+        let phase = phases.find(|phase| phase.name == pass.phase).unwrap();
+        let least = self.workload.batch_time / 2 * phase.batches as u32;
+        assert!(
+            !phase.is_lockstep()
+                || pass.seconds >= least.saturating_sub(longest_delay).as_secs_f64(),
+            "a pass is credited with less time than its steps took"
         );
     }
 
