@@ -64,6 +64,16 @@ def test_an_index_is_read_if_it_is_named(croton, rng):
     assert croton.report("inspect", "named")["index"] == ["id"]
 
 
+def test_an_unnamed_index_that_was_moved_is_refused_until_it_is_placed(croton):
+    (croton.folder / "t").write_text("a,,y\n0.5,7,1\n1.5,3,0\n2.5,4,1\n")
+    refused = croton.command("stats", "t")
+    assert refused.returncode == 2
+    assert "column 1, counted from 0, has no name" in refused.stderr
+    got = read_back(croton, rest='file = "t", exclude = [1]', it='file = "t", columns = 1')
+    assert_array_equal(got["rest"], [[0.5, 1], [1.5, 0], [2.5, 1]])
+    assert_array_equal(got["it"], [7, 3, 4])
+
+
 def test_an_index_that_was_saved_again_as_a_column_is_no_feature(croton, rng):
     frame = shuffled(rng)
     frame.to_csv(croton.folder / "once")

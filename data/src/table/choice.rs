@@ -41,6 +41,14 @@ pub(super) fn choose_columns(
         .map(find)
         .collect::<Result<HashSet<_>>>()?;
     chosen.retain(|position| !excluded.contains(position));
+    let unnamed = chosen.iter().find(|&&at| fields[at].is_unnamed);
+    if let Some(at) = unnamed.filter(|_| reading.columns.is_none()) {
+        return Err(error!(
+            Data,
+            "column {at}, counted from 0, has no name, and so may be an index that was moved; name \
+             it in the header, list it in `columns`, or leave it out with `exclude = [{at}]`"
+        ));
+    }
     ensure!(
         !chosen.is_empty(),
         Value,

@@ -36,6 +36,8 @@ pub struct Field {
     pub unit: Option<String>,
     /// Whether it names the rows, as pandas' index and R's row names do.
     pub is_index: bool,
+    /// Whether a header leaves it unnamed, after a column that has a name.
+    pub is_unnamed: bool,
 }
 
 impl Field {
@@ -46,6 +48,7 @@ impl Field {
             is_list: false,
             unit: None,
             is_index: false,
+            is_unnamed: false,
         }
     }
 

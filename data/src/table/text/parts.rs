@@ -295,6 +295,12 @@ impl TextPart {
             .count();
         let field = |(at, (name, tally)): (usize, (String, &Tally))| Field {
             is_index: at < indexes && indexes < layout.width,
+            is_unnamed: at >= indexes
+                && layout
+                    .names
+                    .as_ref()
+                    .and_then(|names| names.get(at))
+                    .is_some_and(String::is_empty),
             ..Field::new(name, tally.kind())
         };
         Self {
