@@ -581,7 +581,8 @@ def broadcast_to(x: Operand, shape: Any) -> Tensor:
 
 
 def concat(arrays: Iterable[Operand], axis: Any = 0) -> Tensor:
-    """Joins a list of tensors along an axis that they have."""
+    """Joins a list of tensors along an axis that they have; with `None`, once they are
+    flattened."""
     return _calls.call("concat", arrays, axis=axis)
 
 
@@ -688,14 +689,15 @@ def dynamic_update_slice(x: Operand, update: Operand, start: Operand, axis: Any 
     return _calls.call("dynamic_update_slice", x, update, start, axis=axis)
 
 
-def sort(x: Operand, axis: Any = -1, descending: bool = False) -> Tensor:
-    """The elements in order along an axis. Equal ones keep their order, and NaN is the largest."""
-    return _calls.call("sort", x, axis=axis, descending=descending)
+def sort(x: Operand, axis: Any = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The elements in order along an axis. Equal ones keep their order, whatever `stable` says, and
+    NaN is the largest."""
+    return _calls.call("sort", x, axis=axis, descending=descending, stable=stable)
 
 
-def argsort(x: Operand, axis: Any = -1, descending: bool = False) -> Tensor:
+def argsort(x: Operand, axis: Any = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The indices that `sort` takes the elements from."""
-    return _calls.call("argsort", x, axis=axis, descending=descending)
+    return _calls.call("argsort", x, axis=axis, descending=descending, stable=stable)
 
 
 def topk(x: Operand, k: Any, axis: Any = -1, largest: bool = True) -> tuple[Tensor, ...]:
