@@ -78,13 +78,10 @@ pub struct Tally {
 
 impl Tally {
     pub(crate) fn of_worker(&mut self, Hello { name, device, .. }: &Hello) -> &mut WorkerTotal {
-        self.workers
-            .entry(name.clone())
-            .or_insert_with(|| WorkerTotal {
-                name: name.clone(),
-                device: device.clone(),
-                ..WorkerTotal::default()
-            })
+        let total = self.workers.entry(name.clone()).or_default();
+        // A job may go on with other devices under the same names.
+        (total.name, total.device) = (name.clone(), device.clone());
+        total
     }
 }
 

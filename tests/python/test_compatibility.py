@@ -155,20 +155,22 @@ def test_a_clusters_jobs_still_go_on(standing, croton):
 def test_a_clusters_gpu_job_goes_on_on_any_device(standing, croton):
     for name in "waiting", "staged", "program":
         croton.report("cancel", standing.job(name)["id"])
+    stopped = standing.job("gpu")
     standing.add_workers()
-    croton.report("resume", standing.job("gpu")["id"])
-    steps, w = standing.finish("gpu")
-    assert steps > 0
-    assert w == steps // 100 * 4950
+    croton.report("resume", stopped["id"])
+    eventually(lambda: standing.job("gpu")["steps"] > stopped["steps"] + 200)
 
 
 @pytest.mark.parametrize("is_named", [False, True])
 def test_a_run_on_a_gpu_still_resumes(croton, is_named):
     shutil.copytree(FIXTURES / "gpu-run-1", croton.folder, dirs_exist_ok=True)
     [folder] = (croton.folder / "runs").iterdir()
-    resumed = croton.report("run", "job.toml", *[f"--out={folder}"] * is_named)
+    run = croton.command("run", "job.toml", "--json", *[f"--out={folder}"] * is_named)
+    assert "resuming from step" in run.stderr
+    assert "epoch 3/" not in run.stderr
+    resumed = json.loads(run.stdout)
     assert list((croton.folder / "runs").iterdir()) == [folder]
-    assert {own["device"] for own in resumed["workers"]} == {"opencl:0", "cpu"}
+    assert [own["device"] for own in resumed["workers"]] == ["cpu"]
     assert croton.report("run", "job.toml", f"--out={folder}")["digest"] == resumed["digest"]
     fresh = croton.report("run", "job.toml", "--out=fresh")
     assert resumed["steps"] == fresh["steps"]

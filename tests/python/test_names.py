@@ -3,15 +3,18 @@
 import names
 import pytest
 
-# Each has its upgrade step in the changelog.
-WITHDRAWN = ("--any-gpu",)
+# The ends of released lines that no longer hold, each with its upgrade step in the changelog.
+CHANGED = {
+    " --any-gpu": "**Upgrade:** leave out `--any-gpu`",
+    " connect(cluster, *, stages=None, device='cpu')": '`device="cpu"` to `connect`',
+}
 
 
 def test_no_released_name_is_lost(croton, package):
     released = (names.ROOT / "tests/fixtures/names-1.txt").read_text().splitlines()
     changelog = (names.ROOT / "CHANGELOG.md").read_text()
-    assert all(f"**Upgrade:** leave out `{name}`" in changelog for name in WITHDRAWN)
-    released = [line for line in released if not line.endswith(WITHDRAWN)]
+    assert all(step in changelog for step in CHANGED.values())
+    released = [line for line in released if not line.endswith(tuple(CHANGED))]
     if lost := names.lost(released, names.today(croton, package)):
         pytest.fail("\n".join(["these lines of names-1.txt no longer hold:", *lost]), pytrace=False)
 
