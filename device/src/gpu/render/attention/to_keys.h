@@ -30,11 +30,6 @@ struct KeySums {
         commit_products();
         multiply_transposed<VALUE_WIDTH>(gradients, own + VALUE_TILE, stage + VALUE_TILE);
         commit_products();
-        // Where registers allow, the first plane arrives while the scores are made.
-        constexpr bool IS_EARLY = KEY_SHARE + VALUE_SHARE == 2 && PLANES == 1;
-        const u32 pairs = planes + LANE % 4 * 16;
-        float4 early[8];
-        if (IS_EARLY) EACH(n, 8) early[n] = load_four(pairs + n * 64);
         await_products<1>();
         before_weights();
         pin(scores);
@@ -42,7 +37,8 @@ struct KeySums {
         f32 means[8][2];
         u32 kept = 0;
         EACH(n, 8) {
-            const float4 main = IS_EARLY ? early[n] : load_four(pairs + n * 64), more = PLANES == 2 ? load_four(pairs + 512 + n * 64) : main;
+            const u32 pair = planes + n * 64 + LANE % 4 * 16;
+            const float4 main = load_four(pair), more = PLANES == 2 ? load_four(pair + 512) : main;
             means[n][0] = main.z, means[n][1] = main.w;
             EACH(i, 4) {
                 const f32 shrunk = fma(scores.at[n][i], SHRINK, i % 2 ? main.y : main.x);
