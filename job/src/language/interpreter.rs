@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::HashMap, sync::Arc};
 
-use croton_graph::{Array, Expr, Len, NodeBudget, Result, ensure, error, ops::Input};
+use croton_graph::{Array, Expr, Len, NodeBudget, Result, ensure, error};
 
 use super::{
     At, Diagnostic, Located, Sources, Span, Syntax,
@@ -141,7 +141,7 @@ impl<'a> Interpreter<'a> {
             .or_else(variable)
     }
 
-    fn binding(&self, name: &str) -> Option<&Binding> {
+    pub(super) fn binding(&self, name: &str) -> Option<&Binding> {
         let local = self.locals.as_ref().and_then(|locals| locals.get(name));
         local.or_else(|| self.names.get(name))
     }
@@ -246,7 +246,7 @@ impl<'a> Interpreter<'a> {
         T::from_argument(&self.evaluate(syntax)?).at(syntax.span)
     }
 
-    fn evaluate_all(&mut self, items: &[Syntax]) -> Located<Vec<Argument>> {
+    pub(super) fn evaluate_all(&mut self, items: &[Syntax]) -> Located<Vec<Argument>> {
         items.iter().map(|item| self.evaluate(item)).collect()
     }
 
@@ -377,74 +377,6 @@ impl<'a> Interpreter<'a> {
             .at(span)
     }
 
-    fn operator(&mut self, op: &str, operands: &[Syntax], span: Span) -> Located<Argument> {
-        let mut values = self.evaluate_all(operands)?;
-        if let Some(plain) = Self::on_strings(op, &values) {
-            return plain.at(span);
-        }
-        match (op, values.as_slice()) {
-            ("add", [Argument::List(a), Argument::List(b)]) => {
-                let joined = List::new([&a[..], &b[..]].concat()).at(span)?;
-                return Ok(Argument::List(joined.tupled(a.is_tuple() && b.is_tuple())));
-            }
-            (
-                "multiply",
-                [Argument::List(_), Argument::Term(Term::Int(_))]
-                | [Argument::Term(Term::Int(_)), Argument::List(_)],
-            ) => {
-                let remedy = "write `array([…])` to multiply its numbers, or `full` to repeat one";
-                return Err(error!(Value, "a list cannot be repeated; {remedy}").at(span));
-            }
-            (
-                "equal" | "not_equal",
-                [Argument::Term(Term::Tensor(column)), Argument::Text(text)]
-                | [Argument::Text(text), Argument::Term(Term::Tensor(column))],
-            ) => values = vec![column.into(), self.code_of(text, column).at(span)?.into()],
-            _ if op != "matmul" && operands.iter().any(Syntax::adds_axis) => {
-                equalize_ranks(&mut values).at(span)?;
-            }
-            _ => {}
-        }
-        let call = Call {
-            op: op.into(),
-            op_span: span,
-            positional: values,
-            keywords: Vec::new(),
-        };
-        self.apply(self.host.registry.built_in(op).at(span)?, call, span, None)
-            .map_err(|failure| Diagnostic {
-                label: self.origins(operands),
-                ..failure
-            })
-    }
-
-    fn code_of(&self, text: &str, column: &Expr) -> Result<Term> {
-        let words = match column.op().as_input() {
-            Some(Input::Column(name)) => self.words.get(&**name),
-            _ => None,
-        };
-        let words = words
-            .ok_or_else(|| error!(DType, "only a text column can be compared with {text:?}"))?;
-        // No row has the code of a text that the column lacks.
-        let code = words
-            .iter()
-            .position(|word| word == text)
-            .unwrap_or(words.len());
-        Ok(Term::Int(code as i64))
-    }
-
-    /// Says where the named operands of a failed operator got their values.
-    fn origins(&self, operands: &[Syntax]) -> Option<String> {
-        let origin = |operand: &Syntax| {
-            let name = operand.dotted_name()?;
-            let line = self.host.sources.line(self.binding(&name)?.assigned_at?);
-            Some(format!("`{name}` is from line {line}"))
-        };
-        let mut origins: Vec<_> = operands.iter().filter_map(origin).collect();
-        origins.dedup();
-        (!origins.is_empty()).then(|| origins.join(", "))
-    }
-
     fn attribute(&mut self, whole: &Syntax, base: &Syntax, name: &str) -> Located<Argument> {
         const ATTRIBUTES: [&str; 6] = ["T", "mT", "shape", "ndim", "size", "dtype"];
         let span = whole.span;
@@ -496,20 +428,4 @@ fn too_deep(span: Span) -> Diagnostic {
     let what = "calls, with the blocks and expressions in them,";
     let remedy = "a function that calls itself needs an `if` that ends it";
     error!(Limit, "{what} may be {MAX_LEVELS} levels deep; {remedy}").at(span)
-}
-
-/// Gives tensors leading axes until their ranks agree, which tells broadcasting that a second row
-/// axis is meant.
-fn equalize_ranks(values: &mut [Argument]) -> Result<()> {
-    let rank_of = |value: &Argument| match value {
-        Argument::Term(term) => term.shape().len(),
-        _ => 0,
-    };
-    let rank = values.iter().map(rank_of).max().unwrap_or(0);
-    for value in values {
-        if let Argument::Term(Term::Tensor(x) | Term::Weak(x)) = value {
-            *x = functions::expand_dims(x, &Vec::from_iter(0..(rank - x.rank()) as i64))?;
-        }
-    }
-    Ok(())
 }

@@ -1,9 +1,11 @@
 //! The graph language: a part of Python, whose loops, branches and calls are unrolled as it is read.
 
 mod calls;
+mod formatted;
 mod imported;
 mod interpreter;
 mod lexer;
+mod operators;
 mod parser;
 mod plain;
 mod scan;

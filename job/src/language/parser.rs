@@ -9,11 +9,7 @@ use super::{
     lexer::{self, Token},
     syntax::{Logic, Loop, SyntaxKind, Target},
 };
-use crate::{
-    Term,
-    limits::{MAX_EXPRESSION_DEPTH, MAX_STRING_BYTES},
-    registry::Argument,
-};
+use crate::{Term, limits::MAX_EXPRESSION_DEPTH, registry::Argument};
 
 const CONDITIONAL: u8 = 0;
 const OR: u8 = 1;
@@ -72,10 +68,10 @@ pub(crate) fn parse_expression(text: &Text) -> Located<Syntax> {
 }
 
 pub(super) struct Parser<'a> {
-    text: &'a Text,
+    pub text: &'a Text,
     tokens: Vec<(Token<'a>, Span)>,
     pub position: usize,
-    nesting: usize,
+    pub nesting: usize,
 }
 
 pub(super) fn literal(value: impl Into<Argument>, span: Span) -> Syntax {
@@ -101,7 +97,7 @@ impl<'a> Parser<'a> {
         })
     }
 
-    fn on_one_line(text: &'a Text, part: Range<usize>) -> Located<Self> {
+    pub fn on_one_line(text: &'a Text, part: Range<usize>) -> Located<Self> {
         let mut parser = Self::new(text, part)?;
         let is_layout = |token: &Token<'_>| matches!(token, Token::Break | Token::Indent(_));
         parser.tokens.retain(|(token, _)| !is_layout(token));
@@ -446,57 +442,6 @@ impl<'a> Parser<'a> {
             header,
             item_and_condition: Box::new([item, condition]),
         })
-    }
-
-    /// The f-string whose text is at `inside`.
-    fn formatted(&self, inside: Range<usize>) -> Located<SyntaxKind> {
-        let (text, mut start, mut pieces) = (self.text, inside.start, Vec::new());
-        while start < inside.end {
-            let rest = &text.value[start..inside.end];
-            let fault = |what: &str| error!(Value, "{what}").at(text.span(start..start + 1));
-            let (written, length) = match rest.as_bytes() {
-                [b'{', b'{', ..] | [b'}', b'}', ..] => (&rest[..1], 2),
-                [b'}', ..] => return Err(fault("a `}` in an f-string is written `}}`")),
-                [b'{', ..] => {
-                    let end = rest.find('}');
-                    let end = end.ok_or_else(|| fault("this `{` is never closed"))?;
-                    pieces.push(self.field(start + 1..start + end)?);
-                    start += end + 1;
-                    continue;
-                }
-                _ => {
-                    let length = rest.find(['{', '}']).unwrap_or(rest.len());
-                    (&rest[..length], length)
-                }
-            };
-            let span = text.span(start..start + length);
-            let value = Argument::Text(lexer::string(written).at(span)?.into());
-            pieces.push((literal(value, span), 0));
-            start += length;
-        }
-        Ok(SyntaxKind::Formatted(pieces))
-    }
-
-    /// What stands between an f-string's braces: a value, and the digits that it is padded to.
-    fn field(&self, part: Range<usize>) -> Located<(Syntax, usize)> {
-        let mut parser = Self::on_one_line(self.text, part)?;
-        parser.nesting = self.nesting;
-        let (value, mut digits) = (parser.whole_expression()?, 0);
-        if parser.eat(":") {
-            let width = match parser.peek() {
-                Token::Number(format) if format.starts_with('0') => {
-                    format.strip_suffix('d').unwrap_or(format).parse().ok()
-                }
-                _ => None,
-            };
-            digits = (width.filter(|&width| width <= MAX_STRING_BYTES))
-                .ok_or_else(|| parser.unexpected("a width with a zero first, as in `{i:02}`"))?;
-            parser.position += 1;
-        }
-        match parser.peek() {
-            Token::End => Ok((value, digits)),
-            _ => Err(parser.unexpected("`}`")),
-        }
     }
 
     /// Reads items between commas, and the closing bracket.
