@@ -232,7 +232,7 @@ def test_an_uploaded_job_outlasts_a_moved_coordinator_and_an_evicted_worker(spac
 
 
 @pytest.mark.parametrize("options", [[], ["--data-claim=datasets"]])
-def test_a_job_is_tied_to_the_gpu_that_a_worker_finds(space, options):
+def test_a_job_runs_on_the_gpu_that_a_worker_finds(space, options):
     expected = write_gpu_job(space.folder)
     write_data(space.kubelet.claims / "datasets" / DATA_DIR)
     launcher = space.launch("--device=opencl", "--wait", "--json", *options, *job_arguments(1))
