@@ -2,9 +2,12 @@
 
 import os
 import pickle
+import subprocess
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from conftest import BINARY, eventually
 from numpy.testing import assert_allclose, assert_array_equal
 
 import croton as ct
@@ -48,3 +51,31 @@ def test_a_function_and_jobs_on_any_workers_descend_as_numpy_does(rng):
     assert_allclose(here.variables["w"], expected, atol=1e-6)
     with ct.local(workers=2, device=GPU) as session:
         assert session.run(job).digest == here.digest
+
+
+JOB = """
+graph = "loss = mean(linear(x, 1, name='fc') ** 2)"
+data.train = { x = "x.npy" }
+
+[[phase]]
+data = "train"
+batch = 4
+minimize = "loss"
+optimizer = { kind = "sgd", lr = 0.1 }
+"""
+
+
+def test_submitting_a_job_again_moves_it_to_other_devices(croton, rng, monkeypatch):
+    croton.save(x=rng.normal(size=(8, 3)).astype("float32"))
+    digest = croton.run(JOB, workers=1).result["digest"]
+    cluster = croton.folder / "state/cluster.json"
+    monkeypatch.setenv("CROTON_CLUSTER", str(cluster))
+    with ExitStack() as stack:
+        for command in ["coordinator", "--state=state"], ["worker", f"--device={GPU}"]:
+            process = stack.enter_context(subprocess.Popen([BINARY, *command], cwd=croton.folder))
+            stack.callback(process.kill)
+            eventually(cluster.exists)
+        eventually(lambda: croton.report("status")["workers"])
+        id = croton.report("submit", "job.toml", "--device=cpu")["id"]
+        eventually(lambda: "no worker on cpu" in str(croton.report("logs", id)["messages"]))
+        assert croton.report("submit", "job.toml", "--wait")["digest"] == digest
