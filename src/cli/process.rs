@@ -48,7 +48,7 @@ pub fn start_logging(quiet: bool) {
     };
     let wanted = croton_crates.with_target(profile::TARGET, marked);
     let format = tracing_subscriber::fmt::layer()
-        .with_writer(stderr)
+        .with_writer(stderr.with_filter(|event| event.target() != profile::TARGET))
         .with_target(false)
         .log_internal_errors(false);
     _ = tracing_subscriber::registry()

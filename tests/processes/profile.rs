@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use crate::harness::Case;
+use crate::harness::{Case, Running};
 
 #[test]
 fn a_profile_shows_each_process_at_work_and_changes_no_bit() {
@@ -70,4 +70,44 @@ fn a_profile_that_could_not_be_written_is_refused_before_the_run() {
         .ended(2, &["missing/trace.json"]);
     case.start("--profile x.npy").finish().ended(2, &["x.npy"]);
     assert_eq!(case.read("x.npy").shape(), [715, 64]);
+}
+
+/// The launches of the training phase, and its sources.
+fn listed_kernels(case: &Case, device: &str) -> Value {
+    let mut command = case.croton(&format!("check job.toml --kernels --json --device {device}"));
+    let mut listing = Running::start(&mut command).finish().succeeded();
+    listing["phases"]["train"].take()
+}
+
+#[test]
+fn a_gpu_that_is_not_there_has_its_kernels_listed() {
+    let case = Case::mlp();
+    let listing = listed_kernels(&case, "cuda");
+    let launches = listing["launches"].as_array().unwrap();
+    assert!(launches.iter().any(|launch| launch["flops"] != 0));
+    for name in launches.iter().map(|own| own["name"].as_str().unwrap()) {
+        let source = listing["sources"][name].as_str().unwrap();
+        assert!(source.contains("__global__") && source.contains(name));
+    }
+    Running::start(&mut case.croton("check job.toml --kernels"))
+        .finish()
+        .ended(2, &["--device cuda"]);
+}
+
+#[test]
+#[ignore = "needs OpenCL or CUDA"]
+fn a_profile_times_each_kernel_of_a_gpu() {
+    let device = std::env::var("CROTON_TEST_DEVICE").unwrap_or("opencl".into());
+    let (case, brief) = (Case::mlp(), "--set epochs=1 --set phase.0.steps=2");
+    let run = case.start(&format!("--device {device} {brief} --profile trace.json")).finish();
+    run.ended(0, &["GB/s"]);
+    assert!(!run.stderr.contains("nanos="), "{}", run.stderr);
+    let trace = std::fs::read_to_string(case.path("trace.json")).unwrap();
+    let listing = listed_kernels(&case, &device);
+    let products = listing["launches"].as_array().unwrap().iter();
+    let products = Vec::from_iter(products.filter(|launch| launch["flops"] != 0));
+    assert!(!products.is_empty());
+    for launch in products {
+        assert!(trace.contains(&format!(r#""flops":{}"#, launch["flops"])), "{launch}");
+    }
 }
