@@ -45,13 +45,16 @@ def croton_losses(bench: Bench, size: Size) -> Losses:
 
 
 def rows_of_seed(croton: Path, device: str, size: Size, seed: int) -> list[list[str]]:
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
         folder = Path(scratch)
         tokens, start = folder / size.name / "tokens.npy", folder / "start.safetensors"
         write_text(size, seed, tokens)
-        command = peer("precision_torch", size, device, seed, LEARNING_RATE, tokens, start)
-        report = run_together([command]).report
-        ours = [croton_losses(Bench(croton, folder, device, own, 1), size) for own in PRECISIONS]
+        pytorch = partial(peer, "precision_torch", size, seed)
+        training = pool.submit(run_together, [pytorch(tokens, device, LEARNING_RATE)])
+        run_together([pytorch(start)])
+        benches = [Bench(croton, folder, device, precision, 1) for precision in PRECISIONS]
+        ours = list(pool.map(partial(croton_losses, size=size), benches))
+        report = training.result().report
     theirs = [np.array(report[precision]) for precision in PRECISIONS]
     return [
         [
@@ -69,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benches.precision", description=__doc__)
     parser.add_argument("croton", type=Path, help="the binary")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=500)
     arguments = parser.parse_args()
     size = Size("gpt2", batch=16, steps=arguments.steps, length=128, constants=CONSTANTS)

@@ -1,4 +1,7 @@
-"""Trains a model twice from the same weights, in float32 and under autocast, and gives each loss."""
+"""Gives each loss of a model that trains from the same weights in float32 and under autocast.
+
+Given only a file, it saves those weights instead.
+"""
 
 import json
 import sys
@@ -9,24 +12,39 @@ from safetensors.torch import save_file
 
 from . import model_modules
 from .model_sizes import Size
-from .model_torch import Trainer
+from .model_torch import WARM_UP_STEPS, Step, Trainer
 
 
-def main(size: Size, device: str, seed: int, lr: float, tokens: str, start: str) -> None:
+def losses(trainer: Trainer) -> list[float]:
+    steps, batch = trainer.size.steps, trainer.size.batch
+    step: Step = trainer.step
+    found: list[torch.Tensor] = []
+    for rows in torch.arange(steps * batch, device=trainer.device).view(steps, batch):
+        if len(found) == WARM_UP_STEPS and trainer.device.type == "cuda":
+            step = trainer.captured()
+        found.append(step(rows).clone())
+    return [loss.item() for loss in found]
+
+
+def main(size: Size, seed: int, file: str, device: str = "", lr: str = "") -> None:
     torch.manual_seed(seed)
     weights = model_modules.build(size).state_dict()
-    save_file(weights, start)
+    if not device:
+        save_file(weights, file)
+        print("{}")
+        return
+    if device == "cuda":
+        # A graph cannot be captured on the default stream.
+        torch.cuda.set_stream(torch.cuda.Stream())
     report = {}
     for precision in "float32", "bfloat16":
         trainer = Trainer(size, device, precision)
         trainer.model.load_state_dict(weights)
-        trainer.columns["tokens"] = torch.from_numpy(np.load(tokens)).to(device)
-        trainer.adamw.param_groups[0]["lr"] = lr
-        batches = torch.arange(size.steps * size.batch, device=device).view(size.steps, -1)
-        report[precision] = torch.stack([trainer.step(rows) for rows in batches]).tolist()
+        trainer.columns["tokens"] = torch.from_numpy(np.load(file)).to(device)
+        trainer.adamw.param_groups[0]["lr"] = float(lr)
+        report[precision] = losses(trainer)
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    size, device, seed, lr, tokens, start = sys.argv[1:]
-    main(Size.parse(size), device, int(seed), float(lr), tokens, start)
+    main(Size.parse(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])

@@ -74,7 +74,9 @@ fn a_profile_that_could_not_be_written_is_refused_before_the_run() {
 
 /// The launches of the training phase, and its sources.
 fn listed_kernels(case: &Case, device: &str) -> Value {
-    let mut command = case.croton(&format!("check job.toml --kernels --json --device {device}"));
+    let mut command = case.croton(&format!(
+        "check job.toml --kernels --json --device {device}"
+    ));
     let mut listing = Running::start(&mut command).finish().succeeded();
     listing["phases"]["train"].take()
 }
@@ -99,7 +101,9 @@ fn a_gpu_that_is_not_there_has_its_kernels_listed() {
 fn a_profile_times_each_kernel_of_a_gpu() {
     let device = std::env::var("CROTON_TEST_DEVICE").unwrap_or("opencl".into());
     let (case, brief) = (Case::mlp(), "--set epochs=1 --set phase.0.steps=2");
-    let run = case.start(&format!("--device {device} {brief} --profile trace.json")).finish();
+    let run = case
+        .start(&format!("--device {device} {brief} --profile trace.json"))
+        .finish();
     run.ended(0, &["GB/s"]);
     assert!(!run.stderr.contains("nanos="), "{}", run.stderr);
     let trace = std::fs::read_to_string(case.path("trace.json")).unwrap();
@@ -108,6 +112,9 @@ fn a_profile_times_each_kernel_of_a_gpu() {
     let products = Vec::from_iter(products.filter(|launch| launch["flops"] != 0));
     assert!(!products.is_empty());
     for launch in products {
-        assert!(trace.contains(&format!(r#""flops":{}"#, launch["flops"])), "{launch}");
+        assert!(
+            trace.contains(&format!(r#""flops":{}"#, launch["flops"])),
+            "{launch}"
+        );
     }
 }

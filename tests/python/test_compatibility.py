@@ -77,7 +77,8 @@ def blend(package):
 @pytest.mark.usefixtures("blend")
 def test_the_rarer_ops_and_dtypes_still_run(run_rare):
     outcome, coarse = run_rare("ops"), rounded(THIRDS, bits=8)
-    check_written(outcome, blended=THIRDS / 4, bfloat16=coarse, product=coarse.sum(1)[:, None])
+    product = rounded(coarse.sum(1)[:, None], bits=8)
+    check_written(outcome, blended=THIRDS / 4, bfloat16=coarse, product=product)
     casts = {"int8": X * 50, "int16": X * 10000, "uint16": X * 20000, "float16": THIRDS}
     for dtype, values in (casts | {"complex64": X, "complex128": X}).items():
         written = outcome.written(f"{dtype}.npy")

@@ -14,15 +14,15 @@ use super::{
 const LEAST_THREADS: [usize; 2] = [1 << 14, 1 << 16];
 /// What OpenCL promises a block.
 const SHARED_BYTES: usize = 32 << 10;
-/// The loads of large views that a thread has in flight.
-const VECTORS_IN_FLIGHT: usize = 8;
-const ELEMENTS_IN_FLIGHT: usize = 16;
 
 impl Renderer<'_> {
     pub(super) fn reduce_columns(&mut self, stages: &Stages<'_>, reduce: &Reduce) -> &'static str {
         let (pass, grid, results) = (stages.pass, reduce.grid(), reduce.results());
         let vectors = self.deal_columns(stages, reduce);
         let (width, leaves) = (vectors.width, grid.per_block);
+        if width == 4 {
+            self.fit_two_blocks();
+        }
         let slots = (results / width).next_power_of_two().min(THREADS / leaves);
         let (columns, blocks) = (slots * width, (results / width).div_ceil(slots));
         self.grid = [grid.groups * blocks, slots * leaves];
@@ -115,11 +115,13 @@ impl Renderer<'_> {
         let vectors = wide.unwrap_or_else(|| with_width(1));
 
         let (width, len) = (vectors.width, reduce.shard_len.min(grid.leaf_len));
-        let steps = match width {
+        // The rows that a thread loads at once, as measured on an H100.
+        let steps = len.min(match (width, self.large_views(pass).len()) {
             _ if reduce.finishes => len,
-            1 => len.min(ELEMENTS_IN_FLIGHT),
-            _ => len.min(VECTORS_IN_FLIGHT / self.large_views(pass).len().clamp(1, 2)),
-        };
+            (1, _) | (4, 2) => 16,
+            (4, ..=3) | (8, ..=1) => 8,
+            _ => 4,
+        });
         let valid = match is_exact(reduce, grid.groups * grid.per_block, len)
             && len.is_multiple_of(steps)
         {

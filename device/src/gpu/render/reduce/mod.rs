@@ -12,7 +12,7 @@ use croton_compiler::ir::{Formula, Level, Pass, Reduce};
 use croton_graph::{DType, ops::ReduceOp};
 
 use super::{
-    Renderer, position,
+    Dialect, Renderer, position,
     scalar::{binary, formula, identity, type_name},
     vector::Work,
 };
@@ -121,6 +121,15 @@ impl Renderer<'_> {
         match reduce.folds {
             true => self.reduce_rows(&Stages::new(pass), reduce),
             false => self.reduce_columns(&Stages::new(pass), reduce),
+        }
+    }
+
+    /// Has NVIDIA's compiler take the registers that two blocks can share. Left to guess, it takes too
+    /// few to overlap a column's loads, and too many for two long rows.
+    fn fit_two_blocks(&mut self) {
+        if self.dialect == Dialect::Cuda {
+            self.preamble += "#undef KERNEL\n\
+                #define KERNEL(threads) extern \"C\" __global__ __launch_bounds__(threads, 2) void\n";
         }
     }
 

@@ -59,6 +59,8 @@ impl Renderer<'_> {
             resident = self.loads_among(pass, 0..pass.terms.len());
             resident.retain(|&(_, read)| is_large(&self.reads[read]));
             self.load_vectors(pass, &resident, &vectors);
+        } else {
+            self.fit_two_blocks();
         }
         for stage in stages.all() {
             self.define_results(stages, stage);
