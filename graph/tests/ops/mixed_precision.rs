@@ -96,6 +96,12 @@ fn a_maximum_that_is_a_factor_still_finds_its_element() -> Result<()> {
 
 #[test]
 fn a_variance_over_the_batch_takes_one_pass_and_keeps_its_value() -> Result<()> {
+    check_variance(None)?;
+    check_variance(Some(0.25))
+}
+
+/// Each deviation is first multiplied by the factor, if there is one.
+fn check_variance(factor: Option<f64>) -> Result<()> {
     let ty = TensorType::new(DType::Float32, [Len::batch(), Len::new(1)]);
     let x = Expr::input(Input::Parameter(0), ty)?;
     let y = x.matmul(&Expr::constant(Array::new([1, 1], vec![1f32]))?)?;
@@ -103,7 +109,8 @@ fn a_variance_over_the_batch_takes_one_pass_and_keeps_its_value() -> Result<()> 
     let count = Expr::length(Len::batch())?.cast(DType::Float32)?;
     let mean = total.div(count.broadcast_to(total.shape())?)?;
     let deviation = y.sub(mean.unreduce(&[0], y.shape())?)?;
-    let squares = deviation.mul(&deviation)?.reduce(ReduceOp::Sum, &[0])?;
+    let scaled = factor.map_or(Ok(deviation.clone()), |factor| deviation.mul(factor))?;
+    let squares = scaled.mul(&scaled)?.reduce(ReduceOp::Sum, &[0])?;
     let graph = Graph::new(&[squares])?.with_precision(Precision::BFloat16);
     let graph = mixed_precision(simplify(&graph)?)?;
     let is_deviation =
@@ -115,6 +122,7 @@ fn a_variance_over_the_batch_takes_one_pass_and_keeps_its_value() -> Result<()> 
         let rows = Array::new([1000, 1], [even, odd].repeat(500));
         let got =
             reference::evaluate(&graph, &[rows], &mut reference::Alone)?[0].elements::<f32>()[0];
+        let got = got / factor.unwrap_or(1.0).powi(2) as f32;
         assert!(
             got >= 0.0 && (got - expected).abs() < 1e-3 + expected / 50.0,
             "{got}"

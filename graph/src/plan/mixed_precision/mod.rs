@@ -11,7 +11,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use self::{rounding::Analysis, variance::SquaredDeviations};
 use crate::{
-    DType, Graph, Node, Origin, Result, Value,
+    DType, Graph, Len, Node, Origin, Result, Value,
     ops::{BinaryOp, ConvolutionForm, Elementwise, Movement, Op, Precision, Reduction},
 };
 
@@ -93,6 +93,19 @@ impl Rewriter {
         }
     }
 
+    /// An old value, times an old constant of one element if there is one.
+    fn scaled(&mut self, old: Value, factor: Option<Value>, within: &Node) -> Result<Value> {
+        let value = self.wide(old)?;
+        let Some(factor) = factor else {
+            return Ok(value);
+        };
+        let (factor, shape) = (self.wide(factor)?, self.graph.ty(value).shape.clone());
+        let ones = Movement::Reshape(shape.iter().map(|_| Len::new(1)).collect());
+        let aligned = self.push(ones.into(), factor, &within.origin)?;
+        let spread = self.push(Movement::Broadcast(shape).into(), aligned, &within.origin)?;
+        self.binary(BinaryOp::Mul, [value, spread], within)
+    }
+
     fn copy(&mut self, old: &Graph, node: &Node, is_rounded: bool) -> Result<()> {
         let any_input = |flags: &[bool]| node.inputs.iter().any(|input| flags[input.node]);
         let is_pad = |input: &Value| {
@@ -129,7 +142,7 @@ impl Rewriter {
         let in_one_pass = SquaredDeviations::of(old, node)
             .filter(|sum| self.is_rounded[sum.elements.node] && !has_rows(node));
         if let Some(sum) = &in_one_pass {
-            let elements = self.wide(sum.elements)?;
+            let elements = self.scaled(sum.elements, sum.factor, node)?;
             inputs[0] = self.binary(BinaryOp::Mul, [elements; 2], node)?;
         }
         if let Op::Reduction(Reduction::Reduce { axes, .. }) = &mut op
@@ -143,7 +156,10 @@ impl Rewriter {
         }
         let mut outputs = self.graph.push(op, inputs, node.origin.clone())?;
         if let Some(sum) = in_one_pass {
-            let moments = [self.wide(sum.mean)?, self.wide(sum.total)?];
+            let moments = [
+                self.scaled(sum.mean, sum.factor, node)?,
+                self.scaled(sum.total, sum.factor, node)?,
+            ];
             let of_the_mean = self.binary(BinaryOp::Mul, moments, node)?;
             let at_most = self.binary(BinaryOp::Min, [outputs[0], of_the_mean], node)?;
             outputs[0] = self.binary(BinaryOp::Sub, [outputs[0], at_most], node)?;

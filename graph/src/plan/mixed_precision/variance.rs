@@ -10,6 +10,8 @@ pub struct SquaredDeviations {
     pub elements: Value,
     pub mean: Value,
     pub total: Value,
+    /// A constant that multiplies each deviation first, as a norm's does against overflow.
+    pub factor: Option<Value>,
 }
 
 impl SquaredDeviations {
@@ -28,7 +30,20 @@ impl SquaredDeviations {
             }
             _ => None,
         };
-        let [deviation, same] = operands(node.inputs[0], BinaryOp::Mul)?;
+        let constant = |mut value: Value| loop {
+            match &producer(value).op {
+                Op::Movement(Movement::Reshape(_) | Movement::Broadcast(_)) => {
+                    value = producer(value).inputs[0];
+                }
+                Op::Source(Source::Constant(array)) if array.count() == 1 => break Some(value),
+                _ => break None,
+            }
+        };
+        let [squared, same] = operands(node.inputs[0], BinaryOp::Mul)?;
+        let (deviation, factor) = match operands(squared, BinaryOp::Mul) {
+            Some([deviation, factor]) => (deviation, Some(constant(factor)?)),
+            None => (squared, None),
+        };
         let [elements, spread] = operands(deviation, BinaryOp::Sub)?;
         let shape = &graph.ty(elements).shape;
         let kept = |axis: usize| {
@@ -55,13 +70,14 @@ impl SquaredDeviations {
             count = producer(count).inputs[0];
         }
         let length = axes.iter().map(|&axis| &shape[axis]).product();
-        let is_variance = deviation == same
+        let is_variance = squared == same
             && (&producer(total).op, &producer(total).inputs[..]) == (&node.op, &[elements][..])
             && producer(count).op == Op::Source(Source::Length(length));
         is_variance.then_some(Self {
             elements,
             mean,
             total,
+            factor,
         })
     }
 }
