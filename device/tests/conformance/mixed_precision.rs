@@ -114,6 +114,15 @@ fn batch_norm_and_pooling_between_convolutions() -> Result<()> {
         convolve(&h, "head", 1)?.unary(UnaryOp::Sin)
     })?;
     case.check(&mut executors(Linker::Fast));
+    let kernels = list_kernels(DeviceKind::Cuda, &case.graph(), &[])?;
+    let over_features = kernels.iter().filter(|kernel| {
+        kernel.name.starts_with("reduce_columns") && kernel.cost.bytes >= 2 * 9 * 16 * 21 * 22
+    });
+    assert_eq!(
+        over_features.count(),
+        2,
+        "one for the moments, and one for their gradient"
+    );
     Ok(())
 }
 
