@@ -13,7 +13,6 @@ from .harness import ROOT, peer, print_table, run_together
 from .models import Bench
 from .peers.model_sizes import Size
 
-CONSTANTS = {"layers": 8, "width": 192, "heads": 3, "vocabulary": 256}
 PRECISIONS = "float32", "bfloat16"
 LEARNING_RATE = 3e-4
 LAST_STEPS = 100
@@ -72,10 +71,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benches.precision", description=__doc__)
     parser.add_argument("croton", type=Path, help="the binary")
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--steps", type=int, default=500)
+    sizes = {"seeds": 2, "steps": 500, "layers": 8, "width": 192, "batch": 16, "length": 128}
+    for name, default in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
-    size = Size("gpt2", batch=16, steps=arguments.steps, length=128, constants=CONSTANTS)
+    constants = {
+        "layers": arguments.layers,
+        "width": arguments.width,
+        "heads": 3,
+        "vocabulary": 256,
+    }
+    size = Size("gpt2", arguments.batch, arguments.steps, arguments.length, constants)
     of_seed = partial(rows_of_seed, arguments.croton.resolve(), arguments.device, size)
     with ThreadPoolExecutor() as pool:
         rows = [row for both in pool.map(of_seed, range(arguments.seeds)) for row in both]
