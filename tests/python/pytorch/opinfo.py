@@ -122,7 +122,7 @@ def main():
             verdicts[verdict] += 1
             if verdict != "passed":
                 print(f"{verdict}: {op.full_name} #{nth}: {reason[:300]}", flush=True)
-            if reason.endswith("Croton has no such op") and "passed" not in verdicts:
+            if "Croton has no such op" in reason and "passed" not in verdicts:
                 break
         samples += verdicts
         order = "DIFFERED", "passed", "refused", "not exported"

@@ -40,6 +40,19 @@ def linear(at: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (product if bias is None else product + as_dtype(bias, at.dtype)).reshape(at.shape)
 
 
+@rule(
+    "_grouped_mm transformers::grouped_mm_fallback",
+    when=lambda x, weights, *_: (len(x.shape), len(weights.shape)) == (2, 3),
+)
+def grouped_mm(at: Site, x: Tensor, weights: Tensor, ends: Tensor, bias: Any = None, *_: Any) -> Any:
+    """The groups' lengths are values, so each expert's matrix meets every row."""
+    groups = (ct.arange(at.shape[0])[:, None] >= ends).sum(1, keepdims=True)
+    return sum(
+        ct.where(groups == nth, x @ weight if bias is None else x @ weight + bias[nth], 0)
+        for nth, weight in enumerate(weights)
+    )
+
+
 @rule("einsum")
 def einsum(at: Site, equation: str, operands: Sequence[Tensor], path: Any) -> Tensor:
     return ct.einsum(equation, *(as_dtype(x, at.dtype) for x in operands))

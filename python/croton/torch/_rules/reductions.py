@@ -112,6 +112,11 @@ def pdist(x: Any, order: float = 2) -> Any:
     return torch.linalg.vector_norm(x[first] - x[second], order, -1)
 
 
+@rule("histc", when=lambda x, bins, low, high: low != high)
+def histc(_: Site, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    return ct.histogram(x, bins, low, high)
+
+
 @rule("cumsum")
 def cumsum(at: Site, x: Tensor, axis: int) -> Tensor:
     return _shaped(at, ct.cumsum(at_least_1d(as_dtype(x, at.dtype)), axis))
