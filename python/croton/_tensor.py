@@ -275,6 +275,8 @@ class Tensor:
     __and__, __rand__ = _operators("bitwise_and")
     __or__, __ror__ = _operators("bitwise_or")
     __xor__, __rxor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operators("bitwise_right_shift")
     __neg__ = _ops.negative
     __invert__ = _ops.invert
     __abs__ = _ops.abs

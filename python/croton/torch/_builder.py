@@ -344,6 +344,7 @@ class Builder:
             self._write(ref, new)
         for nth, ref in enumerate(refs):
             ref.value.is_range = views.is_range(step, rule)
+            ref.value.source = values[0] if rule.keeps_order else None
             base = args[0] if args and not is_write else None
             if isinstance(base, Ref) and _shares_memory(ref.fake, base.fake):
                 ref.base, ref.view, ref.seen = base, (step, nth), values[0]

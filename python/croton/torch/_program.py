@@ -21,6 +21,8 @@ class Value:
     shape: tuple[Size, ...]
     # Whether its elements, in order, are 0, 1, 2 and so on.
     is_range: bool = False
+    # The tensor that it is a reshape of.
+    source: "Value | None" = None
 
     @property
     def is_complex(self) -> bool:

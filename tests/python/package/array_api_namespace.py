@@ -5,6 +5,7 @@ rest, which the suite needs to make its inputs and to check results.
 """
 
 import numpy as np
+from hypothesis import Phase, settings
 
 import croton as ct
 
@@ -35,6 +36,12 @@ def __getattr__(name):
         return _tensors(found(*arrays, **keywords))
 
     return by_numpy
+
+
+def pytest_sessionstart():
+    """Shrinking a failure takes minutes, since the suite reads each element on its own."""
+    settings.register_profile("unshrunk", settings(), phases=[Phase.generate])
+    settings.load_profile("unshrunk")
 
 
 def pytest_collection_modifyitems(items):

@@ -106,9 +106,10 @@ transformers(
     words,
 )
 transformers("gpt2 bert", "ForSequenceClassification", sentences)
-transformers("t5 bart pegasus", "ForSeq2SeqLM", words)
+transformers("t5 bart pegasus", "ForSeq2SeqLM", words, decoder_start_token_id=1)
 transformers("whisper", "ForSpeechSeq2Seq", speech, num_mel_bins=8, max_source_positions=6)
-transformers("vit deit beit dinov2", "ForImageClassification", pixels)
+transformers("vit beit dinov2", "ForImageClassification", pixels)
+transformers("deit", "ForImageClassification", pixels, architectures=["DeiTForImageClassification"])
 STAGES = {"hidden_sizes": [8, 16], "depths": [1, 1]}
 transformers("convnext", "ForImageClassification", pixels, num_stages=2, **STAGES)
 transformers("regnet", "ForImageClassification", pixels, groups_width=4, **STAGES)
@@ -141,8 +142,11 @@ TINY = {"img_size": 32, "embed_dim": 16, "depth": 1}
 of_timm("vit_tiny_patch16_224", 32, num_heads=2, **TINY)
 of_timm("eva02_tiny_patch14_224", 28, num_heads=2, **TINY | {"img_size": 28})
 of_timm("xcit_nano_12_p16_224", 32, num_heads=2, **TINY)
-of_timm("mixer_s16_224", 32, img_size=32, embed_dim=16, num_blocks=1)
-of_timm("poolformer_s12", 32, depths=[1, 1], dims=[8, 16])
+MIXER = partial(timm.models.MlpMixer, img_size=32, embed_dim=16, num_blocks=1)
+MODELS["timm/mlp_mixer"] = partial(of_images, MIXER, 32)
+MODELS["timm/poolformer"] = partial(
+    of_images, timm.models.MetaFormer, 32, depths=[1, 1], dims=[8, 16]
+)
 
 
 def verdict(name):
@@ -159,7 +163,13 @@ def verdict(name):
             return "not exported", reason
         return "REFUSED", reason
     try:
-        assert_matches(model, net=net, tolerance=2e-4, **inputs)
+        try:
+            assert_matches(model, net=net, tolerance=2e-4, **inputs)
+        except AssertionError:
+            # Rounding may put a value on either side of a ReLU's corner, in either library.
+            wide = {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()}
+            assert_matches(model.double(), tolerance=1e-8, **wide)
+            return "matched in float64", f"{gathers(net, inputs)} gathers"
     except Exception as error:
         return "DIFFERED", " ".join(str(error).split())[:600]
     return "matched", f"{gathers(net, inputs)} gathers"

@@ -163,6 +163,21 @@ def test_picking_from_each_row_gathers_nothing():
     assert gathers(ct.from_torch(pairs, x), {"x": x}) > 0
 
 
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(4, 2, 6, dropout=0)
+
+    def forward(self, x, labels):
+        logits = self.layer(x.transpose(0, 1))
+        return functional.cross_entropy(logits.reshape(-1, 4), labels.T.reshape(-1))
+
+
+def test_layers_that_put_time_first_gather_nothing():
+    data = {"x": torch.randn(3, 5, 4), "labels": torch.randint(4, (3, 5))}
+    assert gathers(assert_matches(TimeFirst(), **data), data) == 0
+
+
 def test_buffers_move_once_for_each_call_in_a_training_step():
     def remember(self, y):
         self.last = y.detach().mean(0)

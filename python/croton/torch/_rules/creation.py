@@ -39,6 +39,15 @@ rule("arange.start arange.start_step")(lambda at, start, _, step=1: _progression
 rule("prims::iota")(lambda at, _, start, step, **__: _progression(at, start, step))
 
 
+@rule("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")
+def linspace(at: Site, start: Any, end: Any, count: Any) -> Tensor:
+    """As in PyTorch, each half counts from its own end."""
+    start, end = (ct.cast(ct.cast(x, at.dtype), "float64") for x in (start, end))
+    step, nth = (end - start) / ct.maximum(count - 1, 1), ct.arange(count)
+    is_early = nth < ct.maximum(count // 2, 1)
+    return ct.stop_gradient(ct.where(is_early, start + step * nth, end - step * (count - 1 - nth)))
+
+
 def unit(at: Site) -> Tensor:
     return ct.uniform(at.shape, dtype="float64" if at.dtype == "float64" else "float32")
 
@@ -63,7 +72,7 @@ rule("randperm")(lambda at, _: ct.argsort(ct.uniform(at.shape, dtype="float64"))
 
 
 def _integers(at: Site, low: Any, high: Any) -> Tensor:
-    return ct.floor(ct.uniform(at.shape, dtype="float64") * (high - low)).cast("int64") + low
+    return ct.add(ct.floor(ct.uniform(at.shape, dtype="float64") * (high - low)).cast("int64"), low)
 
 
 rule("randint")(lambda at, high, _: _integers(at, 0, high))

@@ -174,13 +174,18 @@ def one_hot(at: Site, labels: Tensor, _: int) -> Tensor:
     return ct.one_hot(labels, at.shape[-1], at.dtype)
 
 
-@rule("searchsorted.Tensor")
+@rule("repeat_interleave.Tensor")
+def repeat_interleave(at: Site, counts: Tensor, **_: Any) -> Tensor:
+    return (ct.arange(at.shape[0])[:, None] >= ct.cumsum(counts)).sum(1)
+
+
+@rule("searchsorted.Tensor searchsorted.Scalar")
 def searchsorted(
     at: Site, edges: Tensor, x: Tensor, out_int32: bool, right: bool, side: Any, sorter: Any
 ) -> Tensor:
     if sorter is not None:
         edges = ct.take_along_axis(edges, sorter)
-    x, edges = x[..., None], edges[..., None, :] if edges.ndim > 1 else edges
+    x, edges = ct.expand_dims(x, -1), edges[..., None, :] if edges.ndim > 1 else edges
     return (~(edges > x if right or side == "right" else edges >= x)).sum(-1)
 
 

@@ -6,20 +6,57 @@ from typing import Any
 
 from ... import _ops as ct
 from ..._tensor import Tensor
-from .._program import Moved, Site
-from .._sizes import lengths
+from .._program import Moved, Site, Value
+from .._sizes import BATCH, Length, Size, is_symbolic, lengths
 from .._table import as_dtype, at_least_1d, rule, wide
 
 _REDUCTIONS = "none", "mean", "sum"
 
 
+def _time_first(at: Site) -> list[Length] | None:
+    """`[time, batch, rows, width]`, if the first argument is or was a tensor of such axes.
+
+    Merged with an earlier axis, the batch's rows would interleave, and have to be gathered.
+    """
+    known: Value | None = at.step.args[0]
+    width = at.step.args[0].shape[-1]
+    while known and not is_symbolic(width) and width:
+        if BATCH in known.shape[1:] and not any(map(_has_batch, known.shape[:1])):
+            axis = known.shape.index(BATCH)
+            before, after = math.prod(known.shape[:axis]), math.prod(known.shape[axis + 1 :])
+            if after % width == 0:
+                return at.shape_of(Value(known.dtype, (before, BATCH, after // width, width)))
+        known = known.source
+    return None
+
+
+def _has_batch(size: Size) -> bool:
+    return is_symbolic(size) and bool(size.has(BATCH))
+
+
+def _times_matrix(at: Site, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """As one product of matrices, whose epilogue adds the bias."""
+    if time_first := _time_first(at):
+        x = x.reshape(time_first).swapaxes(0, 1)
+    *leading, width = lengths(x)
+    y = as_dtype(x.reshape([math.prod(leading), width]), at.dtype) @ as_dtype(matrix, at.dtype)
+    y = y if bias is None else y + as_dtype(bias, at.dtype)
+    if time_first:
+        y = y.reshape([*leading, *lengths(y)[1:]]).swapaxes(0, 1)
+    return y.reshape(at.shape)
+
+
 @rule("matmul mm bmm mv dot")
 def matmul(at: Site, a: Tensor, b: Tensor) -> Tensor:
+    if at.step.name == "aten.matmul.default" and b.ndim == 2:
+        return _times_matrix(at, a, b, None)
     return ct.matmul(as_dtype(a, at.dtype), as_dtype(b, at.dtype))
 
 
 @rule("addmm addmv baddbmm")
 def addmm(at: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
+    if "int" in at.dtype:
+        beta, alpha = int(beta), int(alpha)
     product = matmul(at, a, b) if alpha == 1 else matmul(at, a, b) * alpha
     if beta == 0:
         return product
@@ -28,23 +65,24 @@ def addmm(at: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -
 
 @rule("addbmm")
 def addbmm(at: Site, bias: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Tensor:
-    total = ct.matmul(a, b).sum(0) * alpha
+    if "int" in at.dtype:
+        beta, alpha = int(beta), int(alpha)
+    total: Tensor = ct.matmul(a, b).sum(0) * alpha
     return total if beta == 0 else total + bias * beta
 
 
 @rule("linear")
 def linear(at: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # As one matrix, so that the bias is added as the product's epilogue.
-    *leading, width = lengths(x)
-    product = matmul(at, x.reshape([math.prod(leading), width]), weight.T)
-    return (product if bias is None else product + as_dtype(bias, at.dtype)).reshape(at.shape)
+    return _times_matrix(at, x, weight.T, bias)
 
 
 @rule(
     "_grouped_mm transformers::grouped_mm_fallback",
     when=lambda x, weights, *_: (len(x.shape), len(weights.shape)) == (2, 3),
 )
-def grouped_mm(at: Site, x: Tensor, weights: Tensor, ends: Tensor, bias: Any = None, *_: Any) -> Any:
+def grouped_mm(
+    at: Site, x: Tensor, weights: Tensor, ends: Tensor, bias: Any = None, *_: Any
+) -> Any:
     """The groups' lengths are values, so each expert's matrix meets every row."""
     groups = (ct.arange(at.shape[0])[:, None] >= ends).sum(1, keepdims=True)
     return sum(
@@ -166,7 +204,7 @@ def attention(
 
 @rule("cross_entropy_loss")
 def cross_entropy(
-    _: Site,
+    at: Site,
     logits: Tensor,
     labels: Tensor,
     weight: Tensor | None,
@@ -174,15 +212,19 @@ def cross_entropy(
     ignored: int,
     smoothing: float,
 ) -> Tensor:
-    return ct.cross_entropy(
+    axis = min(logits.ndim - 1, 1)
+    if (logits.ndim, labels.ndim) == (2, 1) and (shape := _time_first(at)):
+        logits, labels, axis = logits.reshape(shape), labels.reshape(shape[:-1]), -1
+    losses = ct.cross_entropy(
         logits,
         labels,
-        axis=min(logits.ndim - 1, 1),
+        axis=axis,
         reduction=_REDUCTIONS[reduction],
         ignore_index=None if labels.dtype.kind == "f" else ignored,
         weight=weight,
         label_smoothing=smoothing,
     )
+    return losses.reshape(at.shape) if axis == -1 else losses
 
 
 @rule("nll_loss_nd nll_loss nll_loss2d")

@@ -114,7 +114,9 @@ def pdist(x: Any, order: float = 2) -> Any:
 
 @rule("histc", when=lambda x, bins, low, high: low != high)
 def histc(_: Site, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
-    return ct.histogram(x, bins, low, high)
+    # By PyTorch's formula, which decides the bin of what lies on an edge.
+    positions = ct.minimum(ct.floor((x - low) * bins / (high - low)), bins - 1)
+    return ct.histogram(ct.where((x >= low) & (x <= high), positions + 0.5, -1), bins, 0, bins)
 
 
 @rule("cumsum")
@@ -170,6 +172,11 @@ def topk(at: Site, x: Tensor, k: int, axis: int, largest: bool, _: bool) -> list
 def kthvalue(at: Site, x: Tensor, k: Any, axis: int, _: bool) -> list[Tensor]:
     positions = sliced(ct.argsort(x := at_least_1d(x), axis), axis, slice(k - 1, k))
     return [y.reshape(at.shape) for y in (ct.take_along_axis(x, positions, axis), positions)]
+
+
+@decomposition("median")
+def median_of_all(x: Any) -> Any:
+    return x.reshape(-1).median(0).values
 
 
 @rule("median.dim")
