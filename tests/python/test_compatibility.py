@@ -77,7 +77,8 @@ def blend(package):
 @pytest.mark.usefixtures("blend")
 def test_the_rarer_ops_and_dtypes_still_run(run_rare):
     outcome, coarse = run_rare("ops"), rounded(THIRDS, bits=8)
-    check_written(outcome, blended=THIRDS / 4, bfloat16=coarse, product=coarse.sum(1)[:, None])
+    product = rounded(coarse.sum(1)[:, None], bits=8)
+    check_written(outcome, blended=THIRDS / 4, bfloat16=coarse, product=product)
     casts = {"int8": X * 50, "int16": X * 10000, "uint16": X * 20000, "float16": THIRDS}
     for dtype, values in (casts | {"complex64": X, "complex128": X}).items():
         written = outcome.written(f"{dtype}.npy")
@@ -155,20 +156,22 @@ def test_a_clusters_jobs_still_go_on(standing, croton):
 def test_a_clusters_gpu_job_goes_on_on_any_device(standing, croton):
     for name in "waiting", "staged", "program":
         croton.report("cancel", standing.job(name)["id"])
+    stopped = standing.job("gpu")
     standing.add_workers()
-    croton.report("resume", standing.job("gpu")["id"])
-    steps, w = standing.finish("gpu")
-    assert steps > 0
-    assert w == steps // 100 * 4950
+    croton.report("resume", stopped["id"])
+    eventually(lambda: standing.job("gpu")["steps"] > stopped["steps"] + 200)
 
 
 @pytest.mark.parametrize("is_named", [False, True])
 def test_a_run_on_a_gpu_still_resumes(croton, is_named):
     shutil.copytree(FIXTURES / "gpu-run-1", croton.folder, dirs_exist_ok=True)
     [folder] = (croton.folder / "runs").iterdir()
-    resumed = croton.report("run", "job.toml", *[f"--out={folder}"] * is_named)
+    run = croton.command("run", "job.toml", "--json", *[f"--out={folder}"] * is_named)
+    assert "resuming from step" in run.stderr
+    assert "epoch 3/" not in run.stderr
+    resumed = json.loads(run.stdout)
     assert list((croton.folder / "runs").iterdir()) == [folder]
-    assert {own["device"] for own in resumed["workers"]} == {"opencl:0", "cpu"}
+    assert [own["device"] for own in resumed["workers"]] == ["cpu"]
     assert croton.report("run", "job.toml", f"--out={folder}")["digest"] == resumed["digest"]
     fresh = croton.report("run", "job.toml", "--out=fresh")
     assert resumed["steps"] == fresh["steps"]

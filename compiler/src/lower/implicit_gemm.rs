@@ -290,8 +290,9 @@ impl Lowering<'_> {
                 && let Algorithm::Implicit(gemm) = &product.algorithm
                 && let (Some(plan), levels @ 1..) = (gemm.plan, gemm.levels())
             {
-                step.writes
-                    .push(self.temporary(DType::Float32, &[levels, plan.sums()]));
+                step.writes.push(
+                    self.temporary(DType::Float32, &[levels, plan.stack_level(gemm.leaves())]),
+                );
             }
         }
     }
