@@ -117,13 +117,14 @@ def test_one_digest_on_any_workers_and_through_kills(name, sessions):
     # A job that ends before both kills have hit is followed by a longer one.
     for epochs in 10, 40, 160, 640:
         running = three.submit(same := job(epochs))
-        for role in "worker", "coordinator":
+        for role in "coordinator", "worker":
             steps = running.progress.steps
             eventually(lambda now=running, steps=steps: now.progress.steps > steps or now.done)
             child(role, others).kill()
-        if (killed := running.wait()).recoveries >= 2:
+        steps, killed = running.progress.steps, running.wait()
+        if were_in_time := steps < killed.steps and killed.recoveries > 0:
             break
-    assert killed.recoveries >= 2
+    assert were_in_time
     assert one.run(same).digest == two.run(same).digest == killed.digest
 
 
