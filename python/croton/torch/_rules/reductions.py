@@ -112,6 +112,13 @@ def pdist(x: Any, order: float = 2) -> Any:
     return torch.linalg.vector_norm(x[first] - x[second], order, -1)
 
 
+@rule("histc", when=lambda x, bins, low, high: low != high)
+def histc(_: Site, x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
+    # By PyTorch's formula, which decides the bin of what lies on an edge.
+    positions = ct.minimum(ct.floor((x - low) * bins / (high - low)), bins - 1)
+    return ct.histogram(ct.where((x >= low) & (x <= high), positions + 0.5, -1), bins, 0, bins)
+
+
 @rule("cumsum")
 def cumsum(at: Site, x: Tensor, axis: int) -> Tensor:
     return _shaped(at, ct.cumsum(at_least_1d(as_dtype(x, at.dtype)), axis))
@@ -165,6 +172,11 @@ def topk(at: Site, x: Tensor, k: int, axis: int, largest: bool, _: bool) -> list
 def kthvalue(at: Site, x: Tensor, k: Any, axis: int, _: bool) -> list[Tensor]:
     positions = sliced(ct.argsort(x := at_least_1d(x), axis), axis, slice(k - 1, k))
     return [y.reshape(at.shape) for y in (ct.take_along_axis(x, positions, axis), positions)]
+
+
+@decomposition("median")
+def median_of_all(x: Any) -> Any:
+    return x.reshape(-1).median(0).values
 
 
 @rule("median.dim")
