@@ -11,15 +11,19 @@ const ENOUGH_BLOCKS: usize = 4 * PROCESSORS;
 const SUM_REGISTERS: usize = 128;
 
 /// Each with the nanoseconds that a block takes for one term.
-const TILINGS: [(Tiling, f32); 7] = [
+const TILINGS: [(Tiling, f32); 6] = [
     (Tiling::new([128, 64], [8, 8], 16), 52.0),
     (Tiling::new([64, 64], [8, 4], 32), 30.0),
-    (Tiling::new([64, 32], [4, 4], 32), 17.5),
-    (Tiling::new([32, 64], [4, 4], 32), 18.0),
+    (Tiling::new([32, 32], [4, 4], 32), 8.8),
     (Tiling::new([32, 32], [2, 2], 64), 12.0),
     (Tiling::new([16, 16], [2, 1], 128), 5.0),
     (Tiling::new([8, 16], [1, 1], 128), 3.2),
 ];
+/// The threads that give each of a processor's schedulers a warp.
+const BUSY_THREADS: usize = 128;
+/// Beside another kernel, one wave of large blocks lands unevenly on the processors. It counts as this many.
+const UNEVEN_WAVE: f32 = 1.3;
+const LARGE_BLOCK_SUMS: usize = 64 * 64;
 /// In nanoseconds: to wait for a slab, to launch the sum of the splits, and for each of their elements.
 const SLAB_TIME: f32 = 400.0;
 const LAUNCH_TIME: f32 = 1000.0;
@@ -111,7 +115,12 @@ impl Gemm {
         };
         // To start and to store take longer, the more sums a thread has.
         let steps = slabs * depth + spills * SPILL_TERMS + self.tiling.sums() / 4;
-        let busy = self.blocks().div_ceil(PROCESSORS) as f32 * steps as f32 * term_time;
+        let [rows, columns] = self.tiling.block;
+        let waves = match self.blocks().div_ceil(PROCESSORS) {
+            1 if rows * columns >= LARGE_BLOCK_SUMS => UNEVEN_WAVE,
+            waves => waves.max(BUSY_THREADS / self.tiling.threads()) as f32,
+        };
+        let busy = waves * steps as f32 * term_time;
         let summing = match self.splits() {
             1 => 0.0,
             splits => LAUNCH_TIME + splits as f32 * (batch * m * n) as f32 * SPLIT_ELEMENT_TIME,

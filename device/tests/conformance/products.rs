@@ -74,8 +74,8 @@ fn long_sums_follow_the_tree_over_blocks_and_then_over_shards() {
 fn results_of_every_size_keep_their_shards_apart() {
     let (executors, random) = (&mut executors(Linker::Fast), &mut Random::new(42));
     for [m, n] in [
+        [1400, 1530],
         [1020, 1020],
-        [700, 724],
         [260, 1000],
         [28, 8000],
         [380, 332],
