@@ -19,8 +19,9 @@ const TILINGS: [(Tiling, f32); 6] = [
     (Tiling::new([16, 16], [2, 1], 128), 5.0),
     (Tiling::new([8, 16], [1, 1], 128), 3.2),
 ];
-/// The threads that give each of a processor's schedulers a warp.
+/// Smaller blocks leave some of a processor's schedulers idle, and so count as at least this many waves.
 const BUSY_THREADS: usize = 128;
+const LEAST_SMALL_WAVES: f32 = 2.25;
 /// Beside another kernel, one wave of large blocks lands unevenly on the processors. It counts as this many.
 const UNEVEN_WAVE: f32 = 1.3;
 const LARGE_BLOCK_SUMS: usize = 64 * 64;
@@ -118,7 +119,8 @@ impl Gemm {
         let [rows, columns] = self.tiling.block;
         let waves = match self.blocks().div_ceil(PROCESSORS) {
             1 if rows * columns >= LARGE_BLOCK_SUMS => UNEVEN_WAVE,
-            waves => waves.max(BUSY_THREADS / self.tiling.threads()) as f32,
+            1 | 2 if self.tiling.threads() < BUSY_THREADS => LEAST_SMALL_WAVES,
+            waves => waves as f32,
         };
         let busy = waves * steps as f32 * term_time;
         let summing = match self.splits() {
