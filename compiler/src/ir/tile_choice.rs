@@ -7,6 +7,8 @@ use super::{
 use crate::target::Target;
 
 const MOST_STAGES: usize = 8;
+/// Single elements are loaded through L1, which has what shared memory leaves.
+const MOST_STAGES_OF_ELEMENTS: usize = 3;
 
 /// Rows, columns, and whether the two warpgroups take turns.
 const WGMMA_TILES: [(usize, usize, bool); 9] = [
@@ -53,6 +55,10 @@ impl ImplicitGemm {
         let are_boxed = loadings
             .iter()
             .all(|loading| matches!(loading, Loading::Boxes { .. }));
+        let most_stages = match loadings.contains(&Loading::Elements) {
+            true => MOST_STAGES_OF_ELEMENTS,
+            false => MOST_STAGES,
+        };
         let shapes = if target.has_wgmma {
             &WGMMA_TILES[..]
         } else {
@@ -79,7 +85,7 @@ impl ImplicitGemm {
                         take_turns,
                         has_wgmma: target.has_wgmma,
                         loadings,
-                        stages: (room / ((rows + columns) * ROW_BYTES)).min(MOST_STAGES),
+                        stages: (room / ((rows + columns) * ROW_BYTES)).min(most_stages),
                         blocks: if is_shared {
                             target.processors / 2 * 2
                         } else {

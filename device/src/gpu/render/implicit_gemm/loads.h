@@ -35,19 +35,23 @@ template <class Factor, int PANELS, int SHARERS> struct Loader {
                 }
             }
         } else if constexpr (Factor::LOADING == BY_ELEMENTS) {
-            u32 words[4 * PANELS][4] = {};
-            EACH(e, CHUNK) {
-                const Place along = term(THREAD % 8 * CHUNK + e);
-                EACH(i, 4 * PANELS) {
-                    // A load that no branch guards is on its way with all the others.
-                    const bool is_present = is_inside(places[i], along, Factor::LAST_PIXEL);
-                    const u32 bits = __ldg(memory + (is_present ? places[i].at + along.at : 0));
-                    words[i][e * 4 / CHUNK] |= (is_present ? bits : 0) << e * 128 / CHUNK % 32;
+            // A panel's loads are all on their way at once, as no branch guards them. More would spill.
+            EACH(panel, PANELS) {
+                u32 words[4][4] = {};
+                EACH(e, CHUNK) {
+                    const Place along = term(THREAD % 8 * CHUNK + e);
+                    EACH(i, 4) {
+                        const Place row = places[4 * panel + i];
+                        const bool is_present = is_inside(row, along, Factor::LAST_PIXEL);
+                        const u32 bits = __ldca(memory + (is_present ? row.at + along.at : 0));
+                        words[i][e * 4 / CHUNK] |= (is_present ? bits : 0) << e * 128 / CHUNK % 32;
+                    }
                 }
-            }
-            EACH(i, 4 * PANELS) {
-                asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
-                    :: "r"(mine + i * 2048), "r"(words[i][0]), "r"(words[i][1]), "r"(words[i][2]), "r"(words[i][3]) : "memory");
+                EACH(i, 4) {
+                    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" :: "r"(mine + panel * PANEL_BYTES + i * 2048),
+                        "r"(words[i][0]), "r"(words[i][1]), "r"(words[i][2]), "r"(words[i][3]) : "memory");
+                }
+                __syncwarp();
             }
         } else {
 #if HAS_WGMMA
