@@ -132,7 +132,7 @@ FUNCTION void implicit_gemm(
         barrier_init(Ring{ring.base, THREAD}.empty(), CLUSTER * (TAKE_TURNS ? 4 : 8));
     }
 #if HAS_WGMMA
-    constexpr int LOADERS_REGISTERS = Loads::GATHERS ? 104 : 24;
+    constexpr int LOADERS_REGISTERS = !Loads::GATHERS ? 24 : Loads::uses(BY_ELEMENTS) && sizeof(Sums) <= 384 ? 152 : 104;
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     // No block may start or end while another of its cluster can write to it.
     if (CLUSTER > 1) cluster_barrier();
