@@ -146,9 +146,7 @@ impl Rules for Composite {
             .collect::<Result<Vec<_>>>()?;
         self.body.interpret(&arguments, |node, operands| {
             interrupt::check()?;
-            node.op
-                .evaluate(operands)
-                .map_err(|error| node.blame(error))
+            node.op.evaluate(operands)
         })
     }
 
