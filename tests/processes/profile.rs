@@ -100,7 +100,7 @@ fn a_gpu_that_is_not_there_has_its_kernels_listed() {
 #[ignore = "needs OpenCL or CUDA"]
 fn a_profile_times_each_kernel_of_a_gpu() {
     let device = std::env::var("CROTON_TEST_DEVICE").unwrap_or("opencl".into());
-    let (case, brief) = (Case::mlp(), "--set epochs=1 --set phase.0.steps=2");
+    let (case, brief) = (Case::mlp(), "--set epochs=1");
     let run = case
         .start(&format!("--device {device} {brief} --profile trace.json"))
         .finish();
