@@ -150,7 +150,35 @@ pub fn convolve(op: &Convolution, inputs: &[Tensor]) -> Tensor {
             }
         }
     }
+    if matches!(op.form, ConvolutionForm::Images(_)) && op.precision.rounds(sums.dtype) {
+        add_taps_beyond_the_features(op, &mut sums, &b);
+    }
     sums
+}
+
+/// On the tensor cores the window slides on past the edges, where its weights multiply zeros.
+fn add_taps_beyond_the_features(op: &Convolution, images: &mut Tensor, weights: &Tensor) {
+    let (window, filters) = (op.window, weights.shape[0] / op.groups);
+    for x in indices(&images.shape.clone()) {
+        let (group, channel) = (x[1] / weights.shape[1], x[1] % weights.shape[1]);
+        for w in indices(&weights.shape).filter(|w| (w[0] / filters, w[1]) == (group, channel)) {
+            let lands = |axis: usize| {
+                let padded = (x[2 + axis] + window.padding[axis][0]) as isize;
+                let start = padded - (w[2 + axis] * window.dilation[axis]) as isize;
+                start % window.stride[axis] as isize == 0
+            };
+            let is_beyond = |axis: usize| {
+                let padding = window.padding[axis];
+                let start =
+                    (x[2 + axis] + padding[0]).checked_sub(w[2 + axis] * window.dilation[axis]);
+                let padded = images.shape[2 + axis] + padding[0] + padding[1];
+                start.is_none_or(|start| start + window.span(axis) > padded)
+            };
+            if lands(0) && lands(1) && (is_beyond(0) || is_beyond(1)) {
+                add_at(images, &x, 0.0 * weights.at(&w).real());
+            }
+        }
+    }
 }
 
 pub fn pool(op: &Pooling, inputs: &[Tensor]) -> Tensor {

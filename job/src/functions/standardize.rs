@@ -60,8 +60,8 @@ pub(super) fn standardize_by(
 
 /// As [`standardize_by`], with the [`moments`] of `x` itself.
 ///
-/// The two sums of its gradient need nothing of each other, so one pass over memory makes both.
-/// Differentiating the body would give two that do.
+/// Over the batch, the two sums of its gradient need nothing of each other, so one pass over memory
+/// makes both. A row stays at hand, so there the second is of centred terms, which cancel less.
 pub(super) fn standardize(x: &Expr, axes: &[usize], eps: f64) -> Result<Expr> {
     let op = Composite::trace("standardize", &[], &[x], |x| {
         let [centre, scale] = centre_and_scale(&x[0], axes, eps)?;
@@ -70,9 +70,10 @@ pub(super) fn standardize(x: &Expr, axes: &[usize], eps: f64) -> Result<Expr> {
     .with_gradient(&[x], |node| {
         let (x, y, g) = (&node.inputs[0], &node.outputs[0], &node.gradients[0]);
         let mean = |terms: &Expr| mean_along(terms, axes)?.unreduce(axes, x.shape());
-        let (shift, slope) = (mean(g)?, mean(&g.mul(y)?)?);
+        let centred = g.sub(mean(g)?)?;
+        let slope = mean(&(if axes.contains(&0) { g } else { &centred }).mul(y)?)?;
         let [_, scale] = centre_and_scale(x, axes, eps)?;
-        Ok(vec![g.sub(shift)?.sub(y.mul(slope)?)?.mul(scale)?])
+        Ok(vec![centred.sub(y.mul(slope)?)?.mul(scale)?])
     })?;
     Expr::apply(op, &[x])
 }
