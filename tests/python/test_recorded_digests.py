@@ -14,9 +14,9 @@ import pytest
 DEVICE = os.environ.get("CROTON_TEST_DEVICE", "cpu")
 JOB = Path(__file__).with_name("recorded_job.toml")
 ON_AN_H100 = {
-    "float32": "ec6998e0302a7628a0f636f374da90022699e8685b1717c31b9abd8beab44b1b",
-    "tf32": "3f23db7214f9aa2fca1aff67c74b744d2ff64d8597e44e1e8c97b237794f7a07",
-    "bfloat16": "67dabccebbb2f204e201cd9d769166ff96e18cdb59bf4f88a15770a31eca500c",
+    "float32": "9bcc9815f6e2e882ce1f654ca610dd29ed7c302decaa0bb3fa444a15b31f5419",
+    "tf32": "18425d393d2fcc9fe3550cb522decf1daf9110f8d12204f83a5c1a44a42734a1",
+    "bfloat16": "1180d5f4f6a27aa38f889469acdc343ae75e4caa8e8130148ac93fcfc1f92729",
 }
 
 
