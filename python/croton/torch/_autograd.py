@@ -147,14 +147,29 @@ def _replacements(function: Any) -> dict[str, Callable[..., Any]]:
     }
 
 
+def _refuse_hook(owner: str) -> None:
+    raise UnsupportedError(
+        f"{owner} has a hook on the backward pass, which Croton would not run; remove it, or "
+        "write what it does to the gradient as a `torch.autograd.Function`"
+    )
+
+
+def _refuse_tensor_hook(*_: Any) -> None:
+    _refuse_hook("a tensor in `forward`")
+
+
 @contextlib.contextmanager
-def tracing_backward_passes() -> Iterator[None]:
+def tracing_backward_passes(module: Any) -> Iterator[None]:
     """It replaces `forward`, since modules often keep their own reference to `apply`."""
+    for name, part in (*module.named_modules(), *module.named_parameters()):
+        if part._backward_hooks or getattr(part, "_backward_pre_hooks", None):
+            _refuse_hook(f"`{name}`" if name else "the module")
     functions = _subclasses(torch.autograd.Function)
     replaced = {
         own: _replacements(own) for own in functions if not own.__module__.startswith("torch.")
     }
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch.Tensor, "register_hook", _refuse_tensor_hook))
         for function, methods in (
             replaced | {CheckpointFunction: {"forward": _recomputed}}
         ).items():

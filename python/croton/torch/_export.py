@@ -140,7 +140,11 @@ def _traced(flat: _Flat, examples: Sequence[Example], training: bool) -> Any:
         for example in examples
     )
     try:
-        with in_mode(flat.module, training), tracing_backward_passes(), warnings.catch_warnings():
+        with (
+            in_mode(flat.module, training),
+            tracing_backward_passes(flat.module),
+            warnings.catch_warnings(),
+        ):
             # A recurrent layer lists its own parameters again as it runs.
             warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
             return torch.export.export(

@@ -284,12 +284,28 @@ def test_all_unsupported_ops_are_named_at_once():
         (lambda _, y: y if y.sum() > 0 else -y, r"(?s)value, at .*test_importing.py:\d+.*`loss=`"),
         (lambda _, y: y if y.shape[0] < 8 else -y, "takes another path unless batch < 8"),
         (lambda _, y: Clipping.apply(y), "`backward` of this function is not linear"),
+        (lambda _, y: (y.register_hook(torch.neg), y)[1], "a tensor in `forward` has a hook"),
         (lambda _, y: sum(row for row in y), "works only where axis 0 of `x` has length 3"),
     ],
 )
 def test_what_a_trace_would_get_wrong_is_refused(function, words):
     with pytest.raises(ct.UnsupportedError, match=words):
         ct.from_torch(Module(function), torch.ones(3, 4))
+
+
+@pytest.mark.parametrize(
+    ("hook", "owner"),
+    [
+        (lambda layer: layer.register_full_backward_hook(print), "`0`"),
+        (lambda layer: layer.register_full_backward_pre_hook(print), "`0`"),
+        (lambda layer: layer.weight.register_hook(torch.neg), "`0.weight`"),
+    ],
+)
+def test_a_hook_on_the_backward_pass_is_refused(hook, owner):
+    model = nn.Sequential(nn.Linear(4, 2))
+    hook(model[0])
+    with pytest.raises(ct.UnsupportedError, match=f"{owner} has a hook"):
+        ct.from_torch(model, torch.ones(3, 4))
 
 
 def test_random_ops_have_their_distributions():
