@@ -1,6 +1,5 @@
 """Trains a real-size model of transformers or torchvision, unchanged, through `ct.fit`."""
 
-import argparse
 import json
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torch import nn
 import croton as ct
 
 from .model_modules import normalized
-from .model_sizes import LEARNING_RATE, Size
+from .model_sizes import LEARNING_RATE, Size, peer_parser
 
 
 class Classifier(nn.Module):  # type: ignore[misc]
@@ -70,11 +69,7 @@ def columns_of(size: Size, folder: Path) -> dict[str, Path]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("size", type=Size.parse)
-    parser.add_argument("device")
-    parser.add_argument("precision")
-    parser.add_argument("epochs", type=int)
+    parser = peer_parser(__doc__)
     parser.add_argument("data_dir", type=Path)
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()

@@ -1,5 +1,6 @@
 """The real-size workloads: their sizes, their random data and their arithmetic."""
 
+import argparse
 import json
 import tomllib
 from dataclasses import asdict, dataclass
@@ -102,3 +103,13 @@ def _resnet_products(size: Size) -> tuple[int, int]:
             rest += side**2 * channels * (13 * channels + (4 * before if index == 0 else 0))
             before = 4 * channels
     return stem, rest + before * size.constants["classes"]
+
+
+def peer_parser(description: str) -> argparse.ArgumentParser:
+    """The arguments that each timed peer starts with."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("size", type=Size.parse)
+    parser.add_argument("device")
+    parser.add_argument("precision")
+    parser.add_argument("epochs", type=int)
+    return parser

@@ -1,6 +1,5 @@
 """Trains a real-size model in PyTorch, with its data on the device."""
 
-import argparse
 import json
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import model_modules
-from .model_sizes import LEARNING_RATE, Size, random_columns
+from .model_sizes import LEARNING_RATE, Size, peer_parser, random_columns
 
 WARM_UP_STEPS = 3
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -122,11 +121,7 @@ def losses(trainer: Trainer, start: Path, epochs: int, in_float64: bool = False)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("size", type=Size.parse)
-    parser.add_argument("device")
-    parser.add_argument("precision")
-    parser.add_argument("epochs", type=int)
+    parser = peer_parser(__doc__)
     parser.add_argument("--losses", type=Path, metavar="START")
     arguments = parser.parse_args()
     allows_tf32 = arguments.precision == "tf32"
